@@ -1,0 +1,136 @@
+"""What the infrastructure can do wrong. What sandboxed code does is a result, never one of these."""
+
+from typing import ClassVar
+
+
+class SandboxdError(Exception):
+    """A failure with its cause (`message`) and, where there is one, its fix (`hint`)."""
+
+    code: ClassVar[str] = "internal"
+    status: ClassVar[int] = 500
+    #: Whether running the rollout again, in a new sandbox, may succeed.
+    retryable: ClassVar[bool] = False
+
+    def __init__(self, message: str, hint: str | None = None) -> None:
+        super().__init__(message, hint)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message}; {self.hint}" if self.hint else self.message
+
+
+class InvalidRequest(SandboxdError):
+    """The call can never succeed as it was made."""
+
+    code = "invalid_request"
+    status = 400
+
+
+class ConfigError(InvalidRequest):
+    code = "config_error"
+
+
+class Unauthorized(SandboxdError):
+    code = "unauthorized"
+    status = 401
+
+
+class Forbidden(SandboxdError):
+    code = "forbidden"
+    status = 403
+
+
+class NotFound(SandboxdError):
+    code = "not_found"
+    status = 404
+
+
+class SandboxNotFound(NotFound):
+    """The sandbox was destroyed, its lease expired, or it never existed."""
+
+    code = "sandbox_not_found"
+
+
+class TemplateNotFound(NotFound):
+    code = "template_not_found"
+
+
+class CommandNotFound(NotFound):
+    """No command has this id. A missing program is a result instead, with exit code 127."""
+
+    code = "command_not_found"
+
+
+class FileError(SandboxdError):
+    """The sandbox's file system refused a read or a write."""
+
+    code = "file_error"
+    status = 409
+
+
+class FileNotFound(FileError, NotFound):
+    code = "file_not_found"
+    status = 404
+
+
+class Conflict(SandboxdError):
+    """The call clashes with the present state."""
+
+    code = "conflict"
+    status = 409
+
+
+class LimitExceeded(SandboxdError):
+    """The request is over one of the stated limits."""
+
+    code = "limit_exceeded"
+    status = 413
+
+
+class TemplateError(SandboxdError):
+    """A template could not be built or restored."""
+
+    code = "template_error"
+    status = 422
+
+
+class HostError(SandboxdError):
+    """The host lacks something that sandboxd needs, or refused it."""
+
+    code = "host_error"
+
+
+class SandboxLost(SandboxdError):
+    """The sandbox died or stopped answering, and nothing shows that its own code did it."""
+
+    code = "sandbox_lost"
+    status = 502
+    retryable = True
+
+
+class HostOverloaded(SandboxdError):
+    """The host had no room before the deadline, or took too much time from a command."""
+
+    code = "host_overloaded"
+    status = 503
+    retryable = True
+
+
+class DaemonUnavailable(SandboxdError):
+    """The daemon could not be reached, or the connection to it broke."""
+
+    code = "daemon_unavailable"
+    status = 503
+    retryable = True
+
+
+def error_from_code(code: str, message: str, hint: str | None = None) -> SandboxdError:
+    """Rebuild an error from its wire form. A code from a newer daemon becomes the base class."""
+    pending: list[type[SandboxdError]] = [SandboxdError]
+    while pending:
+        kind = pending.pop()
+        if kind.code == code:
+            return kind(message, hint)
+        pending.extend(kind.__subclasses__())
+    return SandboxdError(message, hint)
