@@ -1,0 +1,128 @@
+"""The one interface behind which the backends differ."""
+
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from sandboxd.config import Config
+from sandboxd.guestlink import GuestLink
+from sandboxd.host.launcher.client import Launcher, Process
+from sandboxd.host.slots import Slot, Slots
+from sandboxd.model.template import Recipe
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    #: A template's warm-up lives on in its image. Without this, it runs in every sandbox.
+    snapshots: bool
+    #: Each slot needs a network namespace with a tap.
+    taps: bool
+    #: Commands can run as other users than root.
+    users: bool
+    #: What this backend cannot hold a sandbox to on this host, a phrase each, for `status`.
+    unenforced: tuple[str, ...]
+
+
+@dataclass
+class Site:
+    """What a backend works with. `config` follows reloads."""
+
+    config: Config
+    launcher: Launcher
+    slots: Slots
+
+    @property
+    def jails(self) -> Path:
+        return jails_folder(self.config)
+
+
+def jails_folder(config: Config) -> Path:
+    """Where every sandbox's own files go. The launcher deletes it when it stops."""
+    return config.store / "jails"
+
+
+@dataclass(frozen=True)
+class Image:
+    """A built template: a folder that only its backend reads, and that never changes once published."""
+
+    template: str
+    key: str
+    path: Path
+    recipe: Recipe
+
+
+@dataclass
+class Machine:
+    """A started sandbox. Its agent may not be answering yet.
+
+    `vcpu_threads` are host thread ids in vCPU order; there are none where guest code runs as host processes.
+    """
+
+    process: Process
+    link: GuestLink
+    vcpu_threads: tuple[int, ...] = ()
+
+
+@dataclass
+class Stages:
+    """A stopwatch whose laps have names."""
+
+    seconds: dict[str, float] = field(default_factory=dict)
+    _last: float = field(default_factory=time.monotonic)
+
+    def lap(self, name: str) -> None:
+        now = time.monotonic()
+        self.seconds[name] = now - self._last
+        self._last = now
+
+
+@dataclass(frozen=True)
+class Build:
+    """One template's build. `root` holds its unpacked files, which the backend may move or change."""
+
+    image: Image
+    root: Path
+    slot: Slot
+    #: Names the process and the files of a machine that the build starts.
+    sandbox_id: str
+    #: Runs the recipe's warm-up in a booted guest.
+    warm_up: Callable[[GuestLink], Awaitable[None]]
+    progress: Callable[[str], None]
+
+
+class Backend(Protocol):
+    """A sandbox's process bears its id as its name in the launcher.
+
+    After `build` or `launch`, whether they succeed or not, the caller stops that process and calls `clean`.
+    It also bounds both with a time-out, and closes the machine's link when the process ends.
+    """
+
+    name: str
+    version: str
+    capabilities: Capabilities
+
+    async def fingerprint(self) -> str:
+        """Everything besides the recipe that an image depends on. A new value means a rebuild."""
+
+    async def build(self, build: Build) -> None:
+        """Fill the empty folder `build.image.path`, which is renamed afterwards."""
+
+    async def launch(self, image: Image, slot: Slot, sandbox_id: str, stages: Stages) -> Machine:
+        """Start a clean sandbox, with a lap for `spawn` and, where it applies, `load`."""
+
+    def attach(self, process: Process) -> Machine:
+        """Take over a sandbox that an earlier daemon launched."""
+
+    async def clean(self, sandbox_id: str) -> None:
+        """Delete whatever a sandbox left, now that its process is gone. Safe to repeat."""
+
+    def leftovers(self) -> list[str]:
+        """The ids of all sandboxes that have files under `Site.jails`."""
+
+    def forget(self, image: Path) -> None:
+        """Drop what is remembered of an image that is about to be deleted."""
+
+    def crashed_itself(self, console: str) -> bool:
+        """Whether the console proves that the guest's own code brought it down."""

@@ -1,0 +1,59 @@
+"""Read `sandboxd.toml` and its drop-ins, however an editor saved them."""
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+try:
+    import tomli
+except ImportError:  # `sandboxctl config check` also runs without the daemon's extra
+    import tomllib as tomli  # type: ignore[no-redef]
+
+from sandboxd.config.parse import merge, parse_config
+from sandboxd.config.schema import Config
+from sandboxd.errors import ConfigError
+
+DEFAULT_PATH = Path("/etc/sandboxd/sandboxd.toml")
+
+
+def config_files(path: Path) -> list[Path]:
+    """The file, then the `conf.d/*.toml` beside it, by name. Later ones win."""
+    return [path, *sorted((path.parent / "conf.d").glob("[!.]*.toml"))]
+
+
+def load_config(path: Path) -> Config:
+    merged: dict[str, Any] = {}
+    # A later file may complete an earlier one, so blame the file from which the last error stood.
+    blame: tuple[Path, ConfigError] | None = None
+    for file in config_files(path):
+        merged = merge(merged, _read_toml(file))
+        try:
+            config, blame = parse_config(merged), None
+        except ConfigError as error:
+            if blame is None or str(blame[1]) != str(error):
+                blame = file, error
+    if blame:
+        raise ConfigError(f"{blame[0]}: {blame[1].message}", blame[1].hint)
+    return config
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(
+            f"cannot read {path}: {error.strerror}", "check the path and its permissions"
+        ) from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}: line {line} is not UTF-8", "save the file as UTF-8") from None
+    try:
+        return tomli.loads(text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"))
+    except tomli.TOMLDecodeError as error:
+        raise ConfigError(
+            f"{path}: {error}",
+            'fix the TOML there; text, sizes and durations need straight quotes, like "512MiB"',
+        ) from None

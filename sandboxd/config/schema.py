@@ -1,0 +1,139 @@
+"""Every config key, with its reader and default. `sandboxd.toml` says what each one does."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+from sandboxd.config import values as v
+from sandboxd.model.command import MAX_OUTPUT_LIMIT
+from sandboxd.model.template import Recipe
+from sandboxd.model.topology import Placement
+from sandboxd.model.units import KIB, MIB, TIB, parse_size
+
+Duration = Annotated[float, v.duration]
+AbsolutePath = Annotated[Path, v.path]
+
+
+@dataclass(frozen=True)
+class Tokens:
+    admin: Annotated[str | None, v.token] = field(default=None, repr=False)
+    sandboxes: Annotated[str | None, v.token] = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Api:
+    #: None is `sandboxd.sock` in the runtime directory.
+    socket: Annotated[Path | None, v.path] = None
+    listen: Annotated[tuple[str, int] | None, v.address] = None
+    tokens: Tokens = Tokens()
+
+
+@dataclass(frozen=True)
+class Host:
+    reserved_cpus: Annotated[frozenset[int] | None, v.cpus_or_auto] = None
+    memory_overcommit: Annotated[float, v.number(0.01, 100)] = 1.5
+    first_uid: Annotated[int, v.whole(1000, 2_000_000_000)] = 1_900_000_000
+    halt_poll_ns: Annotated[int | None, v.whole(0, 10_000_000)] = None
+
+
+@dataclass(frozen=True)
+class Pool:
+    size: Annotated[int | None, v.whole(0, 4096)] = None
+    refill_concurrency: Annotated[int | None, v.whole(1, 1024)] = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    cpu_quota: Annotated[float, v.cpu_quota] = 0.0
+    pids: Annotated[int, v.whole(64, 4_000_000)] = 1024
+
+
+@dataclass(frozen=True)
+class Leases:
+    ttl: Duration = 300.0
+
+
+@dataclass(frozen=True)
+class Commands:
+    timeout: Duration = 600.0
+    max_host_delay: Duration = 300.0
+    max_output: Annotated[int, v.size(KIB, MAX_OUTPUT_LIMIT)] = 4 * MIB
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    create: Duration = 300.0
+    boot: Duration = 120.0
+    restore: Duration = 15.0
+    guest: Duration = 30.0
+
+
+@dataclass(frozen=True)
+class Firecracker:
+    binary: Annotated[str, v.text] = "firecracker"
+    jailer: Annotated[str, v.text] = "jailer"
+    extra_boot_args: Annotated[str, v.text] = ""
+
+
+@dataclass(frozen=True)
+class Trace:
+    probes: Annotated[bool, v.flag] = True
+    history_size: Annotated[int, v.size(MIB, TIB)] = 512 * MIB
+    slow: Duration = 1.0
+
+
+@dataclass(frozen=True)
+class Config:
+    backend: Annotated[str, v.one_of("firecracker", "bubblewrap")] = "firecracker"
+    density: Annotated[int | None, v.whole(1, 100_000)] = None
+    placement: Annotated[Placement, v.one_of(*get_args(Placement))] = "shared"
+    store: AbsolutePath = Path("/var/lib/sandboxd")
+    runtime_dir: AbsolutePath = Path("/run/sandboxd")
+    kernel: AbsolutePath = Path("/usr/share/sandboxd/kernel")
+    agent: AbsolutePath = Path("/usr/lib/sandboxd/sandboxd-agent")
+    log_level: Annotated[str, v.one_of("debug", "info", "warning", "error")] = "info"
+    api: Api = Api()
+    host: Host = Host()
+    pool: Pool = Pool()
+    limits: Limits = Limits()
+    leases: Leases = Leases()
+    commands: Commands = Commands()
+    timeouts: Timeouts = Timeouts()
+    firecracker: Firecracker = Firecracker()
+    trace: Trace = Trace()
+    templates: dict[str, Recipe] = field(default_factory=dict)
+    #: The merged TOML that this was read from, for overrides to be laid over.
+    source: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def socket(self) -> Path:
+        return self.api.socket or self.runtime_dir / "sandboxd.sock"
+
+
+RECIPE_KEYS: dict[str, v.Reader] = {
+    "rootfs": lambda value: str(v.path(value)),
+    "vcpus": v.whole(1, 32),
+    "memory": parse_size,
+    "disk": parse_size,
+    "warmup": v.command,
+    "prefault": v.command,
+    "env": v.environment,
+    "workdir": v.text,
+    "user": v.text,
+    "pool": v.whole(0, 4096),
+    "enabled": v.flag,
+}
+
+#: Keys that a reload cannot change, since live sandboxes or open sockets rest on them.
+NEEDS_RESTART = (
+    "backend",
+    "store",
+    "runtime_dir",
+    "kernel",
+    "agent",
+    "api.socket",
+    "api.listen",
+    "host.reserved_cpus",
+    "host.first_uid",
+    "firecracker",
+)

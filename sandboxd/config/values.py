@@ -1,0 +1,120 @@
+"""Readers for single config values. Each raises ValueError with the cause and the fix."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from sandboxd.model.text import suggest
+from sandboxd.model.units import format_size, parse_cpu_list, parse_duration, parse_size
+
+Reader = Callable[[object], object]
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or "\0" in value:
+        raise ValueError(f"{value!r} is not text; put it in double quotes")
+    return value
+
+
+def path(value: object) -> Path:
+    if not text(value).startswith("/"):
+        raise ValueError(f"{value!r} is not an absolute path; begin it with /")
+    return Path(text(value))
+
+
+def flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{value!r} is not a switch; write true or false, without quotes")
+    return value
+
+
+def whole(least: int, most: int) -> Reader:
+    def read(value: object) -> int:
+        if type(value) is not int or not least <= value <= most:
+            raise ValueError(
+                f"{value!r} is not possible; give a whole number from {least} to {most}, unquoted"
+            )
+        return value
+
+    return read
+
+
+def number(least: float, most: float) -> Reader:
+    def read(value: object) -> float:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most:
+            raise ValueError(f"{value!r} is not possible; give a number from {least:g} to {most:g}, unquoted")
+        return float(value)
+
+    return read
+
+
+def size(least: int, most: int) -> Reader:
+    def read(value: object) -> int:
+        if not least <= (count := parse_size(value)) <= most:
+            raise ValueError(
+                f"{value!r} is an impossible size; give {format_size(least)} to {format_size(most)}, with the unit"
+            )
+        return count
+
+    return read
+
+
+def duration(value: object) -> float:
+    if not 0 < (seconds := parse_duration(value)) <= 366 * 86400:
+        raise ValueError(f'{value!r} is not possible; give more than 0 and at most a year, like "30s"')
+    return seconds
+
+
+def one_of(*choices: str) -> Reader:
+    def read(value: object) -> str:
+        if value not in choices:
+            raise ValueError(f"{value!r} is unknown; {suggest(str(value), choices)}")
+        return str(value)
+
+    return read
+
+
+def cpu_quota(value: object) -> float:
+    """0 is no quota, and the kernel takes none under 1 ms in each 100 ms."""
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or not (value == 0 or 0.01 <= value <= 4096)
+    ):
+        raise ValueError(f"{value!r} is not possible; give CPUs from 0.01 up, or 0 for no quota")
+    return float(value)
+
+
+def cpus_or_auto(value: object) -> frozenset[int] | None:
+    return None if value == "auto" else parse_cpu_list(text(value))
+
+
+def address(value: object) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})", text(value))
+    if not match or not 0 < int(match[3]) < 65536:
+        raise ValueError(f'{value!r} is not an address; write it like "127.0.0.1:7070"')
+    return match[1] or match[2], int(match[3])
+
+
+def token(value: object) -> str:
+    # The message leaves the value out, since it goes to the journal.
+    if not isinstance(value, str) or not re.fullmatch(r"[!-~]{16,512}", value):
+        raise ValueError("the token is not 16 or more visible ASCII characters; try `openssl rand -hex 24`")
+    return value
+
+
+def command(value: object) -> str | list[str] | None:
+    if isinstance(value, list):
+        return [text(word) for word in value] or None
+    return text(value) or None
+
+
+def environment(value: object) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise ValueError('it is not a table; write it like { NAME = "value" }')
+    for name, content in value.items():
+        if not name or "=" in name or "\0" in name:
+            raise ValueError(f"{name!r} cannot name a variable; leave out '='")
+        if not isinstance(content, str) or "\0" in content:
+            raise ValueError(f"the value of {name} is not text; put it in double quotes")
+    return value

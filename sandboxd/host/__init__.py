@@ -1,0 +1,1 @@
+"""The kernel's interfaces: topology, cgroups, namespaces, processes and the journal."""

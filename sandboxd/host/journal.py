@@ -1,0 +1,67 @@
+"""Structured logging and service notification: to systemd where it runs us, else to stderr."""
+
+import os
+import sys
+import time
+from contextlib import suppress
+
+from sandboxd.errors import HostError
+from sandboxd.model.text import printable
+
+try:
+    from systemd import daemon as _daemon
+    from systemd import journal as _journal
+except ImportError:
+    _daemon = _journal = None
+
+_PRIORITIES = {"error": 3, "warning": 4, "info": 6, "debug": 7}
+_threshold = _PRIORITIES["info"]
+
+
+def _stderr_is_journal() -> bool:
+    # The variable is inherited by children whose stderr goes elsewhere, so compare it.
+    stat = os.fstat(2)
+    return os.environ.get("JOURNAL_STREAM") == f"{stat.st_dev}:{stat.st_ino}"
+
+
+_native = _journal is not None and _stderr_is_journal()
+
+
+def set_level(level: str) -> None:
+    global _threshold
+    _threshold = _PRIORITIES[level]
+
+
+def log(level: str, event: str, message: str, **fields: object) -> None:
+    """Write one entry. `sandbox_id="x"` becomes the field `SANDBOX_ID=x`; None is left out."""
+    priority = _PRIORITIES[level]
+    if priority > _threshold:
+        return
+    # A full or absent log must not fail the operation that it describes.
+    with suppress(OSError):
+        if _native:
+            _journal.sendv(
+                f"MESSAGE={printable(message)}",
+                f"PRIORITY={priority}",
+                "SYSLOG_IDENTIFIER=sandboxd",
+                f"EVENT={event}",
+                *(
+                    f"{key.upper()}={printable(str(value))}"
+                    for key, value in fields.items()
+                    if value is not None
+                ),
+            )
+        else:
+            subject = f" {fields['sandbox_id']}:" if fields.get("sandbox_id") else ""
+            sys.stderr.write(f"{time.strftime('%H:%M:%S')} {level}:{subject} {printable(message)}\n")
+
+
+def notify(state: str) -> None:
+    """Tell systemd `READY=1`, `WATCHDOG=1` and the like, if it is listening."""
+    if "NOTIFY_SOCKET" not in os.environ:
+        return
+    if _daemon is None:
+        raise HostError(
+            "systemd's Python binding is missing", "install python3-systemd, or sandboxd[systemd]"
+        )
+    _daemon.notify(state)

@@ -1,0 +1,225 @@
+"""The daemon's side of the launcher."""
+
+import asyncio
+import itertools
+import os
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence, Set
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sandboxd.errors import HostError
+from sandboxd.host.launcher import PROTOCOL_VERSION
+
+#: Set by sandboxd.service to the holder's socket.
+HOLDER_VARIABLE = "SANDBOXD_HOLDER"
+_START_TIMEOUT = 60
+
+
+@dataclass(frozen=True)
+class Ending:
+    """`code` is the exit status, or minus the signal. `console` is the end of what the process wrote."""
+
+    code: int
+    console: str
+
+    def __str__(self) -> str:
+        how = f"was killed by signal {-self.code}" if self.code < 0 else f"exited with status {self.code}"
+        last = [line.strip() for line in self.console.splitlines() if line.strip()][-3:]
+        return f"{how}: {' | '.join(last)[-600:]}" if last else how
+
+
+class Process:
+    """A child of the launcher. Await `ended` only through `wait`, which a cancellation cannot spoil."""
+
+    def __init__(self, launcher: "Launcher", name: str, pid: int = 0) -> None:
+        self._launcher = launcher
+        self.name = name
+        self.pid = pid
+        self.ended: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+
+    def kill(self) -> None:
+        if not self.ended.done():
+            self._launcher.post("kill", name=self.name)
+
+    async def wait(self) -> Ending:
+        return await asyncio.shield(self.ended)
+
+    async def stop(self) -> Ending:
+        """Kill it and wait until it is reaped: only then are its tap and its uid free."""
+        self.kill()
+        return await self.wait()
+
+    async def console(self) -> str:
+        reply = await self._launcher.call("console", name=self.name)
+        return self.ended.result().console if self.ended.done() else str(reply["console"])
+
+
+class Launcher:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, private: bool) -> None:
+        self._writer = writer
+        self._ids = itertools.count(1)
+        self._replies: dict[int, asyncio.Future[dict[str, Any]]] = {}
+        self._helpers = itertools.count(1)
+        #: A private launcher ends with this daemon, and its sandboxes with it.
+        self.private = private
+        self.pid = 0
+        self.cgroup: Path | None = None
+        self.namespaces: dict[str, int] = {}
+        self.children: dict[str, Process] = {}
+        #: Done once the launcher is gone.
+        self.listening = asyncio.create_task(self._listen(reader))
+
+    def post(self, op: str, **arguments: object) -> int:
+        request_id = next(self._ids)
+        if not self.listening.done():
+            self._writer.write(msgspec.json.encode({"id": request_id, "op": op, **arguments}) + b"\n")
+        return request_id
+
+    async def call(self, op: str, **arguments: object) -> dict[str, Any]:
+        if self.listening.done():
+            raise _gone()
+        future = self._replies[self.post(op, **arguments)] = asyncio.get_running_loop().create_future()
+        reply: dict[str, Any] = await future
+        if "error" in reply:
+            raise HostError(f"the launcher's {op} failed: {reply['error']}")
+        return reply
+
+    async def namespace(self, name: str) -> Path:
+        """The network namespace of that name, made if need be."""
+        self.namespaces[name] = (await self.call("namespace", name=name))["descriptor"]
+        return Path(f"/proc/{self.pid}/fd/{self.namespaces[name]}")
+
+    async def spawn(
+        self,
+        name: str,
+        argv: Sequence[str],
+        *,
+        cgroup: Path | None = None,
+        namespace: str | None = None,
+        cpus: Set[int] = frozenset(),
+        uid: int | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> Process:
+        """Start `argv`, whose first word is a full path. A failure to execute shows as status 127.
+
+        If this is cancelled, the process is in `children` until someone stops it.
+        """
+        process = self.children[name] = Process(self, name)
+        try:
+            reply = await self.call(
+                "spawn",
+                name=name,
+                argv=list(argv),
+                cgroup=cgroup and str(cgroup),
+                namespace=namespace,
+                cpus=sorted(cpus),
+                uid=uid,
+                env=env or {},
+            )
+        except HostError as error:
+            self._end(name, Ending(127, str(error)))
+            raise
+        process.pid = reply["pid"]
+        return process
+
+    async def run(
+        self, argv: Sequence[str], *, cgroup: Path | None = None, cpus: Set[int] = frozenset()
+    ) -> Ending:
+        """Run a host program to its end. The daemon is too large to fork cheaply."""
+        name = f"helper-{os.getpid()}-{next(self._helpers)}"
+        try:
+            process = await self.spawn(
+                name, argv, cgroup=cgroup, cpus=cpus, env={"PATH": os.environ.get("PATH", "")}
+            )
+            return await process.wait()
+        finally:
+            await self.stop(name)
+
+    async def stop(self, name: str) -> None:
+        if process := self.children.get(name):
+            await process.stop()
+
+    async def greet(self, leftovers: Sequence[Path]) -> None:
+        hello = await self.call("hello", leftovers=[str(path) for path in leftovers])
+        if hello["version"] != PROTOCOL_VERSION:
+            raise HostError(
+                f"the running holder speaks protocol {hello['version']}, and this daemon {PROTOCOL_VERSION}",
+                "stop sandboxd and start it again, which ends its sandboxes",
+            )
+        self.pid = hello["pid"]
+        self.cgroup = Path(hello["cgroup"]) if hello["cgroup"] else None
+        self.namespaces = hello["namespaces"]
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        try:
+            while (line := await reader.readline()).endswith(b"\n"):
+                message = msgspec.json.decode(line)
+                if "exit" in message:
+                    self._end(message["exit"], Ending(message["code"], message["console"]))
+                    continue
+                # Taken here, since the next line may already be the exit of one of them.
+                for name, pid in message.get("children", {}).items():
+                    self.children[name] = Process(self, name, pid)
+                if (future := self._replies.pop(message["id"], None)) and not future.done():
+                    future.set_result(message)
+        except ConnectionError:
+            pass
+        for future in self._replies.values():
+            if not future.done():
+                future.set_exception(_gone())
+        for name in list(self.children):
+            self._end(name, Ending(-9, "the holder stopped"))
+
+    def _end(self, name: str, ending: Ending) -> None:
+        if process := self.children.pop(name, None):
+            process.ended.set_result(ending)
+
+
+def _gone() -> HostError:
+    return HostError("the launcher is gone", "see `journalctl -u sandboxd-holder`")
+
+
+@asynccontextmanager
+async def open_launcher(runtime_dir: Path, leftovers: Sequence[Path]) -> AsyncIterator[Launcher]:
+    """Join the holder's launcher, or start a private one. It deletes `leftovers` when it stops."""
+    async with AsyncExitStack() as stack:
+        path = os.environ.get(HOLDER_VARIABLE)
+        private = path is None
+        if path is None:
+            path = str(runtime_dir / "launcher.sock")
+            child = stack.enter_context(_start_private(path))
+            stack.callback(child.terminate)
+        reader, writer = await _connect(path)
+        stack.callback(writer.close)
+        launcher = Launcher(reader, writer, private=private)
+        stack.callback(launcher.listening.cancel)
+        await launcher.greet(leftovers)
+        yield launcher
+
+
+def _start_private(path: str) -> "subprocess.Popen[bytes]":
+    Path(path).unlink(missing_ok=True)
+    package_parent = str(Path(__file__).parents[3])
+    code = f"import sys; sys.path.append({package_parent!r}); import {__package__}.server as s; s.main()"
+    argv = [sys.executable, "-I", "-S", "-c", code, path, "--private"]
+    return subprocess.Popen(argv, stdin=subprocess.PIPE, start_new_session=True)
+
+
+async def _connect(path: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    deadline = asyncio.get_running_loop().time() + _START_TIMEOUT
+    while True:
+        try:
+            return await asyncio.open_unix_connection(path, limit=1 << 24)
+        except OSError as error:
+            starting = isinstance(error, FileNotFoundError | ConnectionRefusedError)
+            if not starting or asyncio.get_running_loop().time() > deadline:
+                raise HostError(
+                    f"cannot reach the launcher at {path}: {error}", "see `systemctl status sandboxd-holder`"
+                ) from None
+            await asyncio.sleep(0.02)

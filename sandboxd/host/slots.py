@@ -1,0 +1,91 @@
+"""Slots: a uid, a cgroup, and a network namespace with its tap. Slow to make, so they are reused."""
+
+import asyncio
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+
+from sandboxd.host.cgroups import Cgroup, Limits
+from sandboxd.host.launcher.client import Launcher
+from sandboxd.host.network import make_tap
+
+
+@dataclass(eq=False)
+class Slot:
+    """`cgroup` is None without a delegated tree, and `namespace` where the backend has no taps."""
+
+    index: int
+    node: int
+    uid: int
+    cgroup: Cgroup | None
+    namespace: str | None
+    #: Those of the present tenant.
+    limits: Limits | None = None
+    has_tap: bool = False
+
+
+class Slots:
+    def __init__(self, launcher: Launcher, first_uid: int, *, taps: bool) -> None:
+        self._launcher = launcher
+        self._first_uid = first_uid
+        self._taps = taps
+        self._root = Cgroup(launcher.cgroup) if launcher.cgroup else None
+        self._node_cgroups: dict[int, Cgroup] = {}
+        self._all: dict[int, Slot] = {}
+        self._free: dict[int, list[Slot]] = defaultdict(list)
+        # Slots outlive the daemon, in the holder's cgroup tree.
+        for path in sorted(launcher.cgroup.glob("node*/slot*")) if launcher.cgroup else ():
+            self.release(self._add(int(path.name[4:]), int(path.parent.name[4:])))
+
+    def count(self, node: int) -> int:
+        return sum(slot.node == node for slot in self._all.values())
+
+    async def acquire(self, node: int, limits: Limits) -> Slot:
+        if self._free[node]:
+            slot = self._free[node].pop()
+        else:
+            slot = self._add(next(i for i in itertools.count(len(self._all)) if i not in self._all), node)
+        try:
+            if slot.namespace and not slot.has_tap:
+                namespace = await self._launcher.namespace(slot.namespace)
+                await asyncio.to_thread(make_tap, namespace, slot.uid)
+                slot.has_tap = True
+            if slot.cgroup:
+                slot.cgroup.apply(limits)
+        except BaseException:
+            self.release(slot)
+            raise
+        slot.limits = limits
+        return slot
+
+    def reclaim(self, index: int, node: int) -> Slot:
+        """The slot of a sandbox that an earlier daemon started."""
+        if slot := self._all.get(index):
+            self._free[slot.node].remove(slot)
+            return slot
+        return self._add(index, node)
+
+    def release(self, slot: Slot) -> None:
+        """Call only once the tenant's process is reaped and its files are gone."""
+        self._free[slot.node].append(slot)
+
+    def cache_cgroup(self, node: int, cpus: frozenset[int], mems: frozenset[int]) -> Cgroup | None:
+        """A long-lived cgroup that reads shared files in on the node, and is charged for them."""
+        if self._root is None:
+            return None
+        cgroup = self._node_cgroup(self._root, node).child("cache")
+        cgroup.confine(cpus, mems)
+        return cgroup
+
+    def _node_cgroup(self, root: Cgroup, node: int) -> Cgroup:
+        if node not in self._node_cgroups:
+            self._node_cgroups[node] = root.child(f"node{node}")
+        return self._node_cgroups[node]
+
+    def _add(self, index: int, node: int) -> Slot:
+        name = f"slot{index}"
+        cgroup = self._node_cgroup(self._root, node).child(name) if self._root else None
+        slot = self._all[index] = Slot(
+            index, node, self._first_uid + index, cgroup, name if self._taps else None
+        )
+        return slot

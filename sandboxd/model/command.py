@@ -1,0 +1,88 @@
+"""Commands and their results."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from sandboxd.model.sandbox import RequestId, Seconds
+from sandboxd.model.text import Argument, VariableName
+from sandboxd.model.units import MIB
+
+#: An argv, or a line for `sh -c`.
+CommandLine = Annotated[list[Argument], Meta(min_length=1)] | Argument
+MAX_OUTPUT_LIMIT = 32 * MIB
+
+
+class ExecRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Run a command. Sending the same `id` again joins the first run and starts no other.
+
+    Time that the host takes from the command does not count against `timeout`, unless `wall_clock` is set.
+    """
+
+    command: CommandLine
+    id: RequestId | None = None
+    env: dict[VariableName, Argument] = {}
+    cwd: Argument | None = None
+    user: Argument | None = None
+    stdin: bytes = b""
+    timeout: Seconds | None = None
+    wall_clock: bool = False
+    max_output: Annotated[int, Meta(ge=2, le=MAX_OUTPUT_LIMIT)] | None = None
+
+
+class StartRequest(ExecRequest, kw_only=True):
+    """Run a command in the background, with no time-out unless one is given.
+
+    With `lossless`, output is never cut: the command blocks until its output has been read.
+    """
+
+    keep_stdin: bool = False
+    lossless: bool = False
+
+
+class CommandStarted(Struct):
+    id: str
+
+
+class SignalRequest(Struct, forbid_unknown_fields=True):
+    signal: Annotated[int, Meta(ge=1, le=64)]
+
+
+class ExecResult(Struct, kw_only=True):
+    """What a command did.
+
+    `exit_code` is 128 + N after signal N. `duration` is its wall time at the daemon, and `timing` splits
+    that into causes. A cause that could not be measured is left out, and `timing_partial` is then set.
+    `overlapped` means that another command ran in the sandbox meanwhile, and shares in `timing`.
+    """
+
+    exit_code: int
+    stdout: bytes = b""
+    stderr: bytes = b""
+    signal: int | None = None
+    timed_out: bool = False
+    oom_killed: bool = False
+    crashed: bool = False
+    truncated: bool = False
+    duration: float = 0.0
+    timing: dict[str, float] = {}
+    timing_partial: bool = False
+    overlapped: bool = False
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0 and not (self.timed_out or self.crashed)
+
+
+class Output(Struct, kw_only=True):
+    """A piece of a command's output. Ask for the next from its offsets; the last one carries `result`.
+
+    `skipped` means that output before this piece was cut before anyone read it.
+    """
+
+    stdout: bytes = b""
+    stderr: bytes = b""
+    stdout_offset: int = 0
+    stderr_offset: int = 0
+    skipped: bool = False
+    result: ExecResult | None = None

@@ -1,0 +1,75 @@
+"""Sandboxes and their leases."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from sandboxd.model.text import Argument, VariableName
+
+LabelKey = Annotated[str, Meta(min_length=1, max_length=128, pattern=r"^[^=]+$")]
+Labels = Annotated[dict[LabelKey, Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)]
+#: Up to a year, which keeps timers and sums finite.
+Seconds = Annotated[float, Meta(gt=0, le=366 * 86400)]
+RequestId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}$(?!\n)")]
+
+
+class CreateRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Lease a sandbox. `timeout` bounds the wait for room on a full host."""
+
+    template: str = "python"
+    ttl: Seconds | None = None
+    labels: Labels = {}
+    env: dict[VariableName, Argument] = {}
+    timeout: Annotated[float, Meta(ge=0, le=86400)] | None = None
+    idempotency_key: RequestId | None = None
+
+
+class GroupRequest(CreateRequest, kw_only=True):
+    """Lease `count` sandboxes, all or none."""
+
+    count: Annotated[int, Meta(ge=1, le=100_000)]
+
+
+class RenewRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Let the lease run for `ttl` from now; by default, for its last `ttl`."""
+
+    ttl: Seconds | None = None
+
+
+class SandboxInfo(Struct, kw_only=True):
+    """A leased sandbox.
+
+    `stages` holds the seconds of the create: `admission` and `pool` (the wait for a clone), then what
+    making the clone took: `slot`, `spawn`, `load`, `handshake` and `warm`. After a pool hit those were
+    spent ahead of the request. After a miss they overlap `pool`.
+    """
+
+    id: str
+    template: str
+    backend: str
+    labels: dict[str, str]
+    created_at: float
+    expires_at: float
+    ttl: float
+    vcpus: int
+    memory: int
+    node: int
+    slot: int
+    pid: int
+    uid: int
+    cgroup: str | None
+    pool_hit: bool
+    stages: dict[str, float]
+
+
+class SandboxList(Struct):
+    sandboxes: list[SandboxInfo]
+
+
+class Destroyed(Struct):
+    ids: list[str]
+
+
+class FileWritten(Struct):
+    path: str
+    size: int

@@ -1,0 +1,80 @@
+"""The daemon's state, and the settings that an operator's tool may override for a while."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from sandboxd.model.template import TemplateInfo
+
+Setting = bool | int | float | str
+
+
+class HostInfo(Struct, kw_only=True):
+    """Where a figure was measured. `virtualisation` is `metal`, `virtual` or `emulated`."""
+
+    hostname: str
+    kernel: str
+    cpu_model: str
+    cpus: int
+    memory: int
+    virtualisation: str
+
+
+class NodeStatus(Struct, kw_only=True):
+    id: int
+    cpus: str
+    leased: int
+    pooled: int
+    slots: int
+
+
+class ProbeStatus(Struct, kw_only=True):
+    """`state` is `on`, `starting`, `off` or `failed`; `reason` says why it is not on."""
+
+    state: str
+    reason: str | None = None
+
+
+class Status(Struct, kw_only=True):
+    """`density` is the most sandboxes leased at once. `unenforced` names what this host cannot hold to.
+
+    `settings` has the present value of each key that an override may set, by its dotted config name.
+    `counters` count since the daemon started.
+    """
+
+    version: str
+    backend: str
+    backend_version: str
+    unenforced: list[str]
+    host: HostInfo
+    started_at: float
+    placement: str
+    density: int
+    leased: int
+    queued: int
+    nodes: list[NodeStatus]
+    templates: list[TemplateInfo]
+    probes: ProbeStatus
+    counters: dict[str, int]
+    settings: dict[str, Setting | None]
+    overridden_by: str | None = None
+    config_error: str | None = None
+
+
+class OverrideRequest(Struct, kw_only=True, forbid_unknown_fields=True):
+    """Lay `settings` (dotted config keys) over the config for `ttl` seconds. Send it again as a heartbeat.
+
+    One `owner` holds overrides at a time. A new one is refused while leases live, unless `force` is set.
+    """
+
+    owner: Annotated[str, Meta(min_length=1, max_length=128)]
+    settings: dict[str, Setting]
+    ttl: Annotated[float, Meta(gt=0, le=3600)] = 30.0
+    force: bool = False
+
+
+class ErrorBody(Struct, kw_only=True):
+    code: str
+    message: str
+    hint: str | None = None
+    retryable: bool = False
