@@ -1,0 +1,48 @@
+BIN := .venv/bin
+# Runs what follows with the environment that points clients at the test host.
+AT_TESTHOST := exports=$$(tools/testhost env) && eval "$$exports" &&
+
+.PHONY: help demo check test bench deb lock deps agent guest-assets clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s%s\n", $$1, $$2 }' Makefile
+
+demo: ## Boot the test host, grade HumanEval in microVMs and print the density table
+	@echo "This installs QEMU and build tools with apt (each is named first; it needs root or sudo) and Python"
+	@echo "packages into .venv, and keeps about 2 GB of images in $${XDG_CACHE_HOME:-~/.cache}/sandboxd."
+	@echo "The test host is left running: 'tools/testhost down' ends it."
+	@tools/testhost up
+	@$(AT_TESTHOST) tools/demo
+
+check: deps agent guest-assets ## Lint, types and the tests that need no test host
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict sandboxd tools/devtools
+	$(BIN)/lint-imports
+	$(BIN)/pytest -m "not host"
+
+test: check ## Every test; a test host booted for them is taken down again
+	tools/testhost status >/dev/null 2>&1 || { trap 'tools/testhost down' EXIT; trap 'exit 130' INT TERM; }; \
+	tools/testhost up && $(AT_TESTHOST) $(BIN)/pytest -m host
+
+bench: ## Run the benchmarks in the test host; BENCH="..." passes arguments
+	tools/testhost up
+	$(AT_TESTHOST) $(BIN)/python -m benchmarks $(BENCH)
+
+deb: deps ## Build sandboxd and sandboxd-guest into dist/
+	tools/build deb
+
+lock: deps ## Pin the wheels that the deb bundles, anew
+	tools/build lock
+
+deps: ## Install the system packages and .venv
+	@tools/deps
+
+agent: deps ## Build the guest agent into build/
+	$(MAKE) -C guest
+
+guest-assets: deps ## Build the guest kernel and root files, linked at build/guest/
+	tools/build guest-assets
+
+clean: ## Remove what was built in this checkout, except .venv
+	rm -rf build dist .*_cache .hypothesis

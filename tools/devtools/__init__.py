@@ -1,0 +1,1 @@
+"""Builds the guest assets, the packages and the test host. Standard library only: it runs before .venv."""
