@@ -1,0 +1,28 @@
+/* A cgroup for each command, under one that leaves the agent room. Only microVMs have them. */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+struct cgroup {
+	struct cgroup *next;
+	char name[16];
+	int directory, events, memory_events, cpu_stat;
+	bool spoiled; /* never to be used again */
+	uint64_t oom_kills, cpu_us; /* the counters when it was last measured */
+};
+
+void cgroups_init(void);
+bool cgroups_enabled(void);
+/* An empty cgroup, or NULL with errno set. */
+struct cgroup *cgroup_take(void);
+/* What happened in it since it was taken. */
+void cgroup_measure(struct cgroup *g, bool *oom_killed, uint64_t *cpu_us);
+bool cgroup_is_empty(const struct cgroup *g);
+void cgroup_kill(struct cgroup *g);
+/* Gives back one that is empty and was measured after its last process ended. */
+void cgroup_recycle(struct cgroup *g);
+/* Gives back any other. It is removed once its processes have gone. */
+void cgroup_retire(struct cgroup *g);
+void cgroups_remove_retired(void);
+/* Makes the next command's cgroup ahead of time. */
+void cgroups_make_spare(void);

@@ -1,0 +1,37 @@
+/* Commands, from start to release. They belong to the agent, and outlive connections. */
+#pragma once
+#include <sys/types.h>
+
+#include "input.h"
+#include "output.h"
+#include "wire.h"
+
+struct command {
+	struct command *next;
+	char id[MAX_COMMAND_ID + 1];
+	struct verdict verdict; /* why it never started; kept for a repeated request */
+	pid_t pid; /* the leader; 0 once it has exited */
+	bool released, killed, oom_killed;
+	bool just_exited;
+	uint32_t exit_code, signal;
+	uint64_t started_ns, backstop_ns, wall_ns, cpu_us;
+	struct cgroup *cgroup;
+	uint64_t mark;
+	struct input in;
+	struct output out[2];
+};
+
+void commands_init(void);
+void commands_release_all(void);
+/* Housekeeping that no reply waits for. */
+void commands_tidy(void);
+/* Kills what is past its backstop. Returns the milliseconds until the next one, or -1. */
+int commands_enforce_backstops(void);
+
+void handle_start(struct request *r);
+void handle_wait(struct request *r);
+void handle_read(struct request *r);
+void handle_stdin(struct request *r);
+void handle_signal(struct request *r);
+void handle_kill(struct request *r);
+void handle_release(struct request *r);

@@ -1,0 +1,98 @@
+/* Bubblewrap provides /lower (the root files), /link (a directory of the host), /dev and /proc. */
+#include <fcntl.h>
+#include <grp.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "fatal.h"
+#include "fs.h"
+#include "machine.h"
+
+#define ID_COUNT 65536
+#define LAYERS "lowerdir=/lower,upperdir=/scratch/upper,workdir=/scratch/work"
+
+static int listen_on_link(void)
+{
+	struct sockaddr_un address = {AF_UNIX, "/link/agent.sock"};
+	int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+
+	if (listener < 0 || bind(listener, (struct sockaddr *)&address, sizeof address) < 0 ||
+	    listen(listener, SOMAXCONN) < 0)
+		fatal("cannot listen on %s", address.sun_path);
+	return listener;
+}
+
+/* Leaves /link behind, so that nothing in the sandbox can replace the socket that the daemon dials. */
+static void switch_root(const char *disk_bytes, uid_t first_id)
+{
+	char size[64];
+
+	snprintf(size, sizeof size, "size=%s", disk_bytes);
+	must_mount("tmpfs", "/scratch", "tmpfs", 0, size);
+	mkdir("/scratch/upper", 0755);
+	mkdir("/scratch/work", 0755);
+	if (chown("/scratch/upper", first_id, first_id) < 0)
+		fatal("cannot give the writable layer to uid %u", first_id);
+	must_mount("overlay", "/sandbox", "overlay", MS_NODEV | MS_NOATIME,
+		   first_id ? LAYERS ",redirect_dir=on" : LAYERS ",userxattr");
+	must_mount("/dev", "/sandbox/dev", NULL, MS_BIND | MS_REC, NULL);
+	must_mount("/proc", "/sandbox/proc", NULL, MS_BIND | MS_REC, NULL);
+	must_mount("tmpfs", "/sandbox/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, size);
+	if (chdir("/sandbox") < 0 || syscall(SYS_pivot_root, ".", ".") < 0 || umount2(".", MNT_DETACH) < 0 ||
+	    chdir("/") < 0)
+		fatal("cannot switch to the sandbox's root");
+}
+
+/* Only a process that stays outside a user namespace may map a range of ids into it. */
+static _Noreturn void map_parent(int go, uid_t first_id)
+{
+	char map[48];
+
+	if (read(go, map, 1) != 1)
+		_exit(1);
+	snprintf(map, sizeof map, "0 %u %u", first_id, ID_COUNT);
+	if (!write_text(AT_FDCWD, "/proc/1/uid_map", map) || !write_text(AT_FDCWD, "/proc/1/gid_map", map))
+		fatal("cannot map %d ids from %u", ID_COUNT, first_id);
+	_exit(0);
+}
+
+static void give_up_host_root(uid_t first_id)
+{
+	int go[2], status;
+	pid_t mapper;
+
+	if (pipe(go) < 0 || (mapper = fork()) < 0)
+		fatal("cannot start a process");
+	if (!mapper)
+		map_parent(go[0], first_id);
+	/* The others are made now too, so that they belong to the new user namespace. */
+	if (unshare(CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS) < 0)
+		fatal("cannot make a user namespace");
+	if (write(go[1], "", 1) != 1 || waitpid(mapper, &status, 0) < 0 || status)
+		_exit(1);
+	close(go[0]);
+	close(go[1]);
+	if (setgroups(0, NULL) < 0 || setgid(0) < 0 || setuid(0) < 0)
+		fatal("cannot become the sandbox's root");
+	/* Changing uid undid bubblewrap's --die-with-parent. */
+	prctl(PR_SET_PDEATHSIG, SIGKILL);
+}
+
+int enter_container(const char *disk_bytes, uid_t first_id)
+{
+	int listener = listen_on_link();
+
+	switch_root(disk_bytes, first_id);
+	if (first_id)
+		give_up_host_root(first_id);
+	return listener;
+}

@@ -1,0 +1,69 @@
+/* sandboxd's guest agent: PID 1 of every sandbox. See docs/guest-agent.md. */
+#include <net/if.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "command.h"
+#include "connection.h"
+#include "fatal.h"
+#include "fs.h"
+#include "loop.h"
+#include "machine.h"
+#include "prepare.h"
+#include "waiters.h"
+
+#define OPEN_FILES 65536
+
+static void bring_up_loopback(void)
+{
+	struct ifreq request = {.ifr_name = "lo", .ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING};
+	int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+
+	if (fd < 0 || ioctl(fd, SIOCSIFFLAGS, &request) < 0)
+		fatal("cannot bring up lo");
+	close(fd);
+}
+
+static void raise_open_files(void)
+{
+	struct rlimit limit = {OPEN_FILES, OPEN_FILES};
+
+	if (setrlimit(RLIMIT_NOFILE, &limit) < 0 && getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+		limit.rlim_cur = limit.rlim_max;
+		setrlimit(RLIMIT_NOFILE, &limit);
+	}
+}
+
+int main(int argc, char **argv)
+{
+	bool container = argc == 4 && !strcmp(argv[1], "--container");
+
+	/* The kernel passes init the boot arguments that it does not know, so those are no error. */
+	if (getpid() != 1 || (!container && strcmp(argv[0], "/init"))) {
+		fputs("sandboxd-agent runs as PID 1: as /init of a microVM, or with --container DISK_BYTES FIRST_ID\n",
+		      stderr);
+		return 2;
+	}
+	umask(022);
+	raise_open_files();
+	int listener = container ? enter_container(argv[2], strtoul(argv[3], NULL, 10)) : boot_microvm();
+
+	bring_up_loopback();
+	make_shared_directory("/tmp", 01777);
+	prepare_init(!container);
+	loop_init();
+	commands_init();
+	connection_listen(listener);
+	for (;;) {
+		commands_tidy();
+		loop_turn(commands_enforce_backstops());
+		waiters_answer();
+		connection_flush();
+	}
+}

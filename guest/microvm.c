@@ -1,0 +1,106 @@
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mount.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "cgroup.h"
+#include "fatal.h"
+#include "fs.h"
+#include "machine.h"
+
+#define PORT 1024
+#define KERNEL_FS (MS_NOSUID | MS_NODEV | MS_NOEXEC)
+
+/* musl has no kernel headers. */
+struct vsock_address {
+	uint16_t family, reserved;
+	uint32_t port, cid, zero;
+};
+
+static int is_module(const struct dirent *entry)
+{
+	return entry->d_name[0] != '.';
+}
+
+static void load_modules(void)
+{
+	struct dirent **modules;
+
+	/* A kernel with its drivers built in needs none. */
+	if (chdir("/modules") < 0)
+		return;
+	int count = scandir(".", &modules, is_module, alphasort);
+
+	if (count < 0)
+		fatal("cannot list /modules");
+	for (int i = 0; i < count; i++) {
+		const char *name = modules[i]->d_name;
+		int fd = open(name, O_RDONLY | O_CLOEXEC);
+
+		if (fd < 0 || (syscall(SYS_finit_module, fd, "", 0) < 0 && errno != EEXIST))
+			fatal("cannot load the kernel module %s", name);
+		close(fd);
+		unlink(name);
+		free(modules[i]);
+	}
+	free(modules);
+}
+
+static void switch_root(void)
+{
+	must_mount("devtmpfs", "/dev", "devtmpfs", MS_NOSUID, "mode=0755");
+	must_mount("/dev/vda", "/lower", "ext4", MS_RDONLY, NULL);
+	/* The scratch disk dies with the sandbox, so nothing is done to survive a crash. */
+	must_mount("/dev/vdb", "/scratch", "ext4", MS_NOATIME, "noinit_itable,nobarrier,noauto_da_alloc");
+	mkdir("/scratch/upper", 0755);
+	mkdir("/scratch/work", 0755);
+	must_mount("overlay", "/sandbox", "overlay", MS_NOATIME,
+		   "lowerdir=/lower,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on,volatile");
+	must_mount("/dev", "/sandbox/dev", NULL, MS_MOVE, NULL);
+	unlink("/init");
+	if (chdir("/sandbox") < 0 || mount(".", "/", NULL, MS_MOVE, NULL) < 0 || chroot(".") < 0)
+		fatal("cannot switch to the root disk");
+}
+
+static void mount_kernel_file_systems(void)
+{
+	static const char *const links[][2] = {
+		{"/proc/self/fd", "/dev/fd"},
+		{"/proc/self/fd/0", "/dev/stdin"},
+		{"/proc/self/fd/1", "/dev/stdout"},
+		{"/proc/self/fd/2", "/dev/stderr"},
+	};
+
+	must_mount("proc", "/proc", "proc", KERNEL_FS, NULL);
+	must_mount("sysfs", "/sys", "sysfs", KERNEL_FS, NULL);
+	must_mount("cgroup2", "/sys/fs/cgroup", "cgroup2", KERNEL_FS, NULL);
+	must_mount("devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=0620,ptmxmode=0666");
+	must_mount("tmpfs", "/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777");
+	for (size_t i = 0; i < sizeof links / sizeof *links; i++)
+		if (symlink(links[i][0], links[i][1]) < 0)
+			fatal("cannot make %s", links[i][1]);
+}
+
+int boot_microvm(void)
+{
+	struct vsock_address address = {.family = AF_VSOCK, .port = PORT, .cid = UINT32_MAX};
+
+	fatal_resets_machine();
+	load_modules();
+	switch_root();
+	mount_kernel_file_systems();
+	cgroups_init();
+	/* A report on the serial console takes longer than the kill itself. */
+	write_text(AT_FDCWD, "/proc/sys/vm/oom_dump_tasks", "0");
+	int listener = socket(AF_VSOCK, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+
+	if (listener < 0 || bind(listener, (struct sockaddr *)&address, sizeof address) < 0 ||
+	    listen(listener, SOMAXCONN) < 0)
+		fatal("cannot listen on vsock port %d", PORT);
+	return listener;
+}

@@ -1,0 +1,55 @@
+"""What goes into a command, and what comes out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    argv: Sequence[str]
+    env: Mapping[str, str]
+    cwd: str
+    #: A name, a uid or `user:group`. Empty is root.
+    user: str = ""
+    stdin: bytes = b""
+    #: Leave stdin open for `write_stdin`.
+    keep_stdin: bool = False
+    #: Bytes kept of each stream: the first half and the last.
+    max_output: int = 1 << 20
+    #: Drop nothing: the command blocks while `max_output` bytes are unread.
+    lossless: bool = False
+    #: Seconds after which the agent kills the tree by itself. Zero is never.
+    backstop: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    exit_code: int
+    signal: int | None
+    oom_killed: bool
+    #: `kill` or the backstop hit the command while it still ran.
+    killed: bool
+    #: By the guest's clock, from start to exit.
+    seconds: float
+    cpu_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    exit: Exit
+    stdout: bytes
+    stderr: bytes
+    truncated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    stdout: bytes
+    stderr: bytes
+    #: To pass to the next read.
+    stdout_offset: int
+    stderr_offset: int
+    #: Output just before this was dropped.
+    skipped: bool
+    #: Set once all output has been handed over.
+    exit: Exit | None

@@ -1,0 +1,77 @@
+"""One connection to an agent, from the handshake until it breaks."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from typing import cast
+
+from sandboxd.guestlink import wire
+
+
+class Connection(asyncio.Protocol):
+    def __init__(
+        self, on_reply: Callable[[int, wire.Reply], None], on_end: Callable[[wire.Garbage | None], None]
+    ) -> None:
+        """Neither callback is called before `greet` has returned, or after `abort`."""
+        self._on_reply = on_reply
+        self._on_end = on_end
+        self._decoder = wire.ReplyDecoder()
+        self._transport: asyncio.Transport | None = None
+        self._greeting: asyncio.Future[wire.Reply] = asyncio.get_running_loop().create_future()
+        self._established = False
+
+    async def greet(self, sock: socket.socket, link_id: int) -> None:
+        """Take over the socket and shake hands. Raises OSError or Garbage."""
+        try:
+            await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=sock)
+            self.write(wire.frame(wire.Kind.HELLO, 0, wire.encode_hello(link_id)))
+            version = wire.decode_greeting(await self._greeting)
+            if version != wire.VERSION:
+                raise wire.Garbage(f"protocol version {version}, where this daemon speaks {wire.VERSION}")
+            if self._transport is None:
+                raise ConnectionResetError("the connection closed after the handshake")
+        except BaseException:
+            self.abort()
+            if not self._greeting.cancel() and not self._greeting.cancelled():
+                self._greeting.exception()
+            raise
+        self._established = True
+
+    def write(self, data: bytes) -> None:
+        if self._transport is not None and not self._transport.is_closing():
+            self._transport.write(data)
+
+    def abort(self) -> None:
+        self._established = False
+        transport, self._transport = self._transport, None
+        if transport is not None:
+            transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            for serial, reply in self._decoder.feed(data):
+                if self._established:
+                    self._on_reply(serial, reply)
+                elif not self._greeting.done():
+                    self._greeting.set_result(reply)
+        except wire.Garbage as garbage:
+            self._end(garbage)
+
+    def eof_received(self) -> None:
+        # Left to itself, the transport would first wait for its unsent bytes to drain.
+        self._end(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._transport = None
+        self._end(None)
+
+    def _end(self, garbage: wire.Garbage | None) -> None:
+        established = self._established
+        self.abort()
+        if established:
+            self._on_end(garbage)
+        elif not self._greeting.done():
+            self._greeting.set_exception(garbage or ConnectionResetError("the connection closed unanswered"))

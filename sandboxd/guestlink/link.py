@@ -1,0 +1,183 @@
+"""What the daemon can ask of one sandbox's agent."""
+
+import asyncio
+import os
+import time
+import uuid
+from collections.abc import AsyncIterable
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+from sandboxd.errors import SandboxdError, SandboxLost
+from sandboxd.guestlink import files, refusals, wire
+from sandboxd.guestlink.channel import Channel
+from sandboxd.guestlink.commands import Chunk, Launch, Outcome
+from sandboxd.guestlink.dial import Dial
+from sandboxd.guestlink.wire import Kind, Refusal
+
+
+class GuestLink:
+    """Connects lazily, and carries calls over dropped connections. Any call may be cancelled."""
+
+    def __init__(self, dial: Dial, *, patience: float) -> None:
+        self._channel = Channel(dial, patience)
+        self._output_limits: dict[str, int] = {}
+        self._feeders: dict[str, asyncio.Task[None]] = {}
+        self._stdin_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    @property
+    def patience(self) -> float:
+        """Seconds without a connection or a prompt answer, after which pending calls raise SandboxLost.
+
+        Later calls try again. Setting it starts the count anew.
+        """
+        return self._channel.patience
+
+    @patience.setter
+    def patience(self, seconds: float) -> None:
+        self._channel.patience = seconds
+
+    @property
+    def reconnects(self) -> int:
+        return max(self._channel.connections - 1, 0)
+
+    async def ping(self) -> None:
+        if isinstance(reply := await self._channel.call(Kind.PING), Refusal):
+            raise refusals.unexpected(reply)
+
+    async def prepare(self, hostname: str, workdir: str) -> None:
+        """Give the sandbox fresh entropy, the right time, a boot id, a name and a working directory."""
+        boot_id = str(uuid.uuid4())
+
+        def body() -> bytes:
+            return wire.encode_prepare(time.time_ns(), os.urandom(32), boot_id, hostname, workdir)
+
+        body()  # A bad name must fail this call, not a resend.
+        if isinstance(reply := await self._channel.call(Kind.PREPARE, body), Refusal):
+            raise refusals.about_directory(reply, workdir)
+
+    async def quiesce(self) -> None:
+        """Release every command, end every transfer and sync, as before a template's snapshot."""
+        self._output_limits.clear()
+        if isinstance(reply := await self._channel.call(Kind.QUIESCE), Refusal):
+            raise refusals.unexpected(reply)
+
+    async def run(self, command_id: str, launch: Launch) -> Outcome:
+        """`start` and `wait` in one round trip."""
+        return await self._collect(command_id, await self._start(command_id, launch, then_wait=True))
+
+    async def start(self, command_id: str, launch: Launch) -> None:
+        """Start a command, unless the sandbox already has one with this id."""
+        await self._start(command_id, launch, then_wait=False)
+
+    async def wait(self, command_id: str) -> Outcome:
+        """Repeatable until `release`. A lossless command's output is left to `read`."""
+        body = await self._ask(command_id, Kind.WAIT, wire.encode_command_id(command_id), prompt=False)
+        return await self._collect(command_id, body)
+
+    async def read(self, command_id: str, stdout_offset: int, stderr_offset: int) -> Chunk:
+        """Wait for output past these offsets, or for the exit."""
+        return await self._read(command_id, stdout_offset, stderr_offset, prompt=False)
+
+    async def write_stdin(self, command_id: str, data: bytes, *, close: bool = False) -> None:
+        """Return once the data is in the command's pipe, or the command has closed it."""
+        async with self._stdin_locks.setdefault(command_id, asyncio.Lock()):
+            if (feeder := self._feeders.get(command_id)) is not None:
+                await asyncio.wait([feeder])
+            await self._send_stdin(command_id, data, 0, append=True, close=close)
+
+    async def signal(self, command_id: str, number: int) -> None:
+        """Signal the process group of a command that still runs."""
+        await self._ask(command_id, Kind.SIGNAL, wire.encode_signal(command_id, number))
+
+    async def kill(self, command_id: str) -> None:
+        """Kill the command's whole tree, or what is left of it."""
+        await self._ask(command_id, Kind.KILL, wire.encode_command_id(command_id))
+
+    def release(self, command_id: str) -> None:
+        """Forget a command. One that still runs goes on, with stdin closed and output discarded."""
+        self._output_limits.pop(command_id, None)
+        if (feeder := self._feeders.pop(command_id, None)) is not None:
+            feeder.cancel()
+        if wire.is_command_id(command_id):
+            self._channel.notify(Kind.RELEASE, wire.encode_command_id(command_id))
+
+    async def write_file(
+        self, path: str, chunks: AsyncIterable[bytes], *, mode: int | None = None, user: str = ""
+    ) -> int:
+        """Replace a file atomically, and return its size. `user` will own it and any new parents."""
+        return await files.write_file(self._channel, path, chunks, mode, user)
+
+    async def open_file(self, path: str) -> files.GuestFile:
+        return await files.open_file(self._channel, path)
+
+    def drop_connection(self) -> None:
+        """Abort the socket. Pending calls carry on over a new one."""
+        self._channel.drop_connection()
+
+    def close(self, error: SandboxdError | None = None) -> None:
+        """Make pending and later calls raise `error`."""
+        self._channel.close(error or SandboxLost("the link to the sandbox is closed"))
+
+    async def _ask(self, command_id: str, kind: Kind, body: bytes, *, prompt: bool = True) -> bytes:
+        if isinstance(reply := await self._channel.call(kind, body, prompt=prompt), Refusal):
+            raise refusals.about_command(reply, command_id)
+        return reply
+
+    async def _start(self, command_id: str, launch: Launch, *, then_wait: bool) -> bytes:
+        body = wire.encode_start(command_id, launch, then_wait=then_wait)
+        request = self._channel.submit(Kind.START, body, prompt=not then_wait)
+        self._output_limits.setdefault(command_id, launch.max_output)
+        if len(launch.stdin) > wire.PIECE and command_id not in self._feeders:
+            self._feeders[command_id] = asyncio.create_task(self._feed(command_id, launch))
+        if isinstance(reply := await self._channel.result(request), Refusal):
+            if reply.reason is not wire.Reason.NO_COMMAND:
+                self.release(command_id)
+            raise refusals.about_start(reply, command_id, launch.user, launch.cwd)
+        return reply
+
+    async def _feed(self, command_id: str, launch: Launch) -> None:
+        """Send the rest of a large stdin, beside whoever reads the output."""
+        # Whatever fails here fails the calls that wait for the command as well.
+        with suppress(SandboxdError):
+            await self._send_stdin(
+                command_id, launch.stdin, wire.PIECE, append=False, close=not launch.keep_stdin
+            )
+        self._feeders.pop(command_id, None)
+
+    async def _send_stdin(
+        self, command_id: str, data: bytes, skip: int, *, append: bool, close: bool
+    ) -> None:
+        for start in range(skip, max(len(data), 1), wire.PIECE):
+            end = start + wire.PIECE
+            offset = wire.APPEND if append else start
+            body = wire.encode_stdin(command_id, offset, data[start:end], last=close and end >= len(data))
+            if not wire.decode_stdin_is_open(await self._ask(command_id, Kind.STDIN, body, prompt=False)):
+                return
+
+    async def _read(self, command_id: str, stdout_offset: int, stderr_offset: int, *, prompt: bool) -> Chunk:
+        body = wire.encode_read(command_id, stdout_offset, stderr_offset)
+        reply = await self._ask(command_id, Kind.READ, body, prompt=prompt)
+        return self._decode(reply, stdout_offset, stderr_offset)
+
+    def _decode(self, body: bytes, stdout_offset: int, stderr_offset: int) -> Chunk:
+        try:
+            return wire.decode_chunk(body, stdout_offset, stderr_offset)
+        except wire.Garbage as garbage:
+            raise self._channel.condemn(garbage) from None
+
+    async def _collect(self, command_id: str, first: bytes) -> Outcome:
+        """Fetch whatever output did not fit in the answer that told of the exit."""
+        limit = self._output_limits.get(command_id, wire.MAX_OUTPUT)
+        chunks = [chunk := self._decode(first, 0, 0)]
+        stdout_size, stderr_size = len(chunk.stdout), len(chunk.stderr)
+        # The head and the tail may each end in a short piece.
+        while max(stdout_size, stderr_size) <= limit and len(chunks) <= limit // wire.PIECE + 2:
+            if chunk.exit is not None:
+                stdout, stderr = b"".join(c.stdout for c in chunks), b"".join(c.stderr for c in chunks)
+                return Outcome(chunk.exit, stdout, stderr, any(c.skipped for c in chunks))
+            chunk = await self._read(command_id, chunk.stdout_offset, chunk.stderr_offset, prompt=True)
+            chunks.append(chunk)
+            stdout_size += len(chunk.stdout)
+            stderr_size += len(chunk.stderr)
+        raise self._channel.condemn(wire.Garbage("more output than it was told to keep"))

@@ -1,0 +1,70 @@
+"""Puts the agent's refusals into words."""
+
+import errno
+
+from sandboxd.errors import (
+    CommandNotFound,
+    FileError,
+    FileNotFound,
+    InvalidRequest,
+    SandboxdError,
+    SandboxLost,
+)
+from sandboxd.guestlink.wire import Reason, Refusal
+
+
+def unexpected(refusal: Refusal) -> SandboxdError:
+    return SandboxLost(f"the sandbox's agent refused a request ({refusal.reason.name}: {refusal.cause})")
+
+
+def about_user(refusal: Refusal, user: str) -> SandboxdError:
+    name, _, group = user.partition(":")
+    match refusal.reason:
+        case Reason.NO_USER:
+            return InvalidRequest(
+                f"the sandbox has no user {name!r}", "name one from its /etc/passwd, or give a uid"
+            )
+        case Reason.NO_GROUP:
+            return InvalidRequest(
+                f"the sandbox has no group {group!r}", "name one from its /etc/group, or give a gid"
+            )
+        case Reason.CANNOT_BECOME:
+            return InvalidRequest(
+                f"the sandbox cannot act as user {user!r}: {refusal.cause}",
+                "under bubblewrap, ids end at 65535, and only root exists unless sandboxd runs as root",
+            )
+    return unexpected(refusal)
+
+
+def about_directory(refusal: Refusal, directory: str) -> SandboxdError:
+    if refusal.reason is not Reason.BAD_CWD:
+        return unexpected(refusal)
+    return InvalidRequest(
+        f"cannot use {directory!r} as the working directory: {refusal.cause}",
+        "create it first, or choose another",
+    )
+
+
+def about_command(refusal: Refusal, command_id: str) -> SandboxdError:
+    # A command that was refused at its start does not exist either.
+    if refusal.reason is Reason.MALFORMED:
+        return unexpected(refusal)
+    return CommandNotFound(f"the sandbox has no command {command_id!r}")
+
+
+def about_start(refusal: Refusal, command_id: str, user: str, cwd: str) -> SandboxdError:
+    if refusal.reason is Reason.NO_COMMAND:
+        return about_command(refusal, command_id)
+    if refusal.reason is Reason.BAD_CWD:
+        return about_directory(refusal, cwd)
+    return about_user(refusal, user)
+
+
+def about_file(refusal: Refusal, verb: str, path: str, user: str = "") -> SandboxdError:
+    if refusal.reason is Reason.NOT_REGULAR:
+        return FileError(f"cannot {verb} {path!r}: not a regular file", "use a command for pipes and devices")
+    if refusal.reason is not Reason.FILE_FAILED:
+        return about_user(refusal, user)
+    if verb == "read" and refusal.errno in (errno.ENOENT, errno.ENOTDIR):
+        return FileNotFound(f"the sandbox has no file {path!r}", "check the path")
+    return FileError(f"cannot {verb} {path!r}: {refusal.cause}")

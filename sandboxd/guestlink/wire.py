@@ -1,0 +1,280 @@
+"""The wire format, as pure functions. guest/wire.h is its twin."""
+
+import os
+import struct
+from dataclasses import dataclass
+from enum import IntEnum
+
+from sandboxd.errors import InvalidRequest, LimitExceeded
+from sandboxd.guestlink.commands import Chunk, Exit, Launch
+
+MAGIC = b"SBXD"
+VERSION = 1
+#: The most of one file or stream that one frame carries.
+PIECE = 128 << 10
+MAX_REQUEST = 4 << 20
+MAX_REPLY = 2 * PIECE + 1024
+MAX_COMMAND_ID = 64
+MAX_OUTPUT = 256 << 20
+MAX_PATH = 4095
+MAX_SIGNAL = 64
+#: As an offset into stdin: wherever it ends now.
+APPEND = (1 << 64) - 1
+
+HEADER = struct.Struct("<IIQ")
+_HELLO = struct.Struct("<4sIQ")
+_GREETING = struct.Struct("<4sI")
+_REFUSAL = struct.Struct("<II")
+_START = struct.Struct("<IIQII")
+_PROGRESS = struct.Struct("<IIIQQQQII")
+_STDIN = struct.Struct("<QI")
+_FILE_WRITE = struct.Struct("<QII")
+_U32 = struct.Struct("<I")
+_U64 = struct.Struct("<Q")
+_U64_PAIR = struct.Struct("<QQ")
+
+_THEN_WAIT, _MORE_STDIN, _LOSSLESS = 1, 2, 4
+_COMPLETE, _KILLED, _OOM_KILLED = 1, 2, 4
+_FIRST, _LAST = 1, 2
+_KEEP_MODE = (1 << 32) - 1
+_MAX_BACKSTOP = 1e9
+_MAX_OFFSET = (1 << 63) - 1
+
+
+class Kind(IntEnum):
+    HELLO = 1
+    PING = 2
+    PREPARE = 3
+    QUIESCE = 4
+    CANCEL = 5
+    START = 6
+    WAIT = 7
+    READ = 8
+    STDIN = 9
+    SIGNAL = 10
+    KILL = 11
+    RELEASE = 12
+    FILE_WRITE = 13
+    FILE_OPEN = 14
+    FILE_READ = 15
+    FILE_CLOSE = 16
+    OK = 128
+    REFUSED = 129
+
+
+class Reason(IntEnum):
+    MALFORMED = 1
+    CANCELLED = 2
+    NO_COMMAND = 3
+    NO_USER = 4
+    NO_GROUP = 5
+    CANNOT_BECOME = 6
+    BAD_CWD = 7
+    FILE_FAILED = 8
+    NOT_REGULAR = 9
+    PREPARE_FAILED = 10
+
+
+class Garbage(Exception):
+    """The guest sent what no agent would."""
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """Numbers only, so that no text of the guest's reaches a message or a log."""
+
+    reason: Reason
+    errno: int
+
+    @property
+    def cause(self) -> str:
+        return os.strerror(self.errno).lower()
+
+
+Reply = bytes | Refusal
+
+
+def frame(kind: int, serial: int, body: bytes) -> bytes:
+    return HEADER.pack(len(body), kind, serial) + body
+
+
+class ReplyDecoder:
+    """Cuts a stream into replies. It holds at most one unfinished frame."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[tuple[int, Reply]]:
+        buffer = self._buffer
+        buffer += data
+        replies: list[tuple[int, Reply]] = []
+        while len(buffer) >= HEADER.size:
+            size, kind, serial = HEADER.unpack_from(buffer)
+            if size > MAX_REPLY or kind not in (Kind.OK, Kind.REFUSED):
+                raise Garbage(f"a frame of kind {kind} and {size} bytes")
+            end = HEADER.size + size
+            if len(buffer) < end:
+                break
+            body = bytes(memoryview(buffer)[HEADER.size : end])
+            del buffer[:end]
+            replies.append((serial, body if kind == Kind.OK else _decode_refusal(body)))
+        return replies
+
+
+def _decode_refusal(body: bytes) -> Refusal:
+    try:
+        reason, errno = _REFUSAL.unpack(body)
+        return Refusal(Reason(reason), min(errno, 4095))
+    except (struct.error, ValueError):
+        raise Garbage("a refusal without a known reason") from None
+
+
+def _string(text: str, what: str) -> bytes:
+    try:
+        encoded = text.encode("utf-8", "surrogateescape")
+    except UnicodeEncodeError:
+        raise InvalidRequest(f"{what} is not valid Unicode") from None
+    if b"\0" in encoded:
+        raise InvalidRequest(f"{what} contains a NUL byte")
+    return encoded + b"\0"
+
+
+def _name(text: str, what: str) -> bytes:
+    encoded = _string(text, what)
+    if len(encoded) > MAX_PATH + 1:
+        raise InvalidRequest(f"{what} is longer than {MAX_PATH} bytes")
+    return encoded
+
+
+def encode_hello(link_id: int) -> bytes:
+    return _HELLO.pack(MAGIC, VERSION, link_id)
+
+
+def decode_greeting(reply: Reply) -> int:
+    """The agent's version. A later version may add fields."""
+    if isinstance(reply, Refusal) or len(reply) < _GREETING.size or not reply.startswith(MAGIC):
+        raise Garbage("something other than a greeting")
+    return int(_GREETING.unpack_from(reply)[1])
+
+
+def encode_prepare(time_ns: int, entropy: bytes, boot_id: str, hostname: str, workdir: str) -> bytes:
+    names = _name(boot_id, "the boot id") + _name(hostname, "the hostname") + _name(workdir, "the workdir")
+    return struct.pack("<Q32s", time_ns, entropy) + names
+
+
+def encode_serial(serial: int) -> bytes:
+    return _U64.pack(serial)
+
+
+def is_command_id(text: str) -> bool:
+    return 0 < len(text) <= MAX_COMMAND_ID and text.isascii() and "\0" not in text
+
+
+def encode_command_id(command_id: str) -> bytes:
+    if not is_command_id(command_id):
+        raise InvalidRequest(f"a command id is 1 to {MAX_COMMAND_ID} ASCII characters")
+    return command_id.encode() + b"\0"
+
+
+def encode_start(command_id: str, launch: Launch, *, then_wait: bool) -> bytes:
+    """Carries the first piece of stdin."""
+    if not launch.argv:
+        raise InvalidRequest("the command is empty", "name a program to run")
+    if not 0 <= launch.max_output <= MAX_OUTPUT:
+        raise LimitExceeded(f"the output limit must be between 0 and {MAX_OUTPUT} bytes")
+    for name in launch.env:
+        if not name or "=" in name:
+            raise InvalidRequest(f"{name!r} cannot name an environment variable")
+    more_stdin = launch.keep_stdin or len(launch.stdin) > PIECE
+    flags = then_wait * _THEN_WAIT | more_stdin * _MORE_STDIN | launch.lossless * _LOSSLESS
+    backstop_ns = int(launch.backstop * 1e9) if 0 < launch.backstop < _MAX_BACKSTOP else 0
+    body = b"".join(
+        (
+            encode_command_id(command_id),
+            _START.pack(flags, launch.max_output, backstop_ns, len(launch.argv), len(launch.env)),
+            _name(launch.cwd, "the working directory"),
+            _name(launch.user, "the user"),
+            *(_string(argument, "an argument") for argument in launch.argv),
+            *(_string(f"{name}={value}", "an environment variable") for name, value in launch.env.items()),
+            launch.stdin[:PIECE],
+        )
+    )
+    if len(body) > MAX_REQUEST:
+        raise LimitExceeded(
+            f"the arguments and environment take more than {MAX_REQUEST >> 20} MiB",
+            "pass large data in a file or on stdin",
+        )
+    return body
+
+
+def encode_read(command_id: str, stdout_offset: int, stderr_offset: int) -> bytes:
+    if not (0 <= stdout_offset <= _MAX_OFFSET and 0 <= stderr_offset <= _MAX_OFFSET):
+        raise InvalidRequest("an output offset is out of range", "pass 0, or what the last read returned")
+    return encode_command_id(command_id) + _U64_PAIR.pack(stdout_offset, stderr_offset)
+
+
+def decode_chunk(body: bytes, stdout_offset: int, stderr_offset: int) -> Chunk:
+    """The answer to a wait or a read from these offsets."""
+    if len(body) < _PROGRESS.size:
+        raise Garbage("a short answer about a command")
+    flags, code, signal, wall_ns, cpu_us, out_at, err_at, out_size, err_size = _PROGRESS.unpack_from(body)
+    middle = _PROGRESS.size + out_size
+    if middle + err_size != len(body):
+        raise Garbage("output of the wrong length")
+    if not (
+        stdout_offset <= out_at <= _MAX_OFFSET - out_size
+        and stderr_offset <= err_at <= _MAX_OFFSET - err_size
+    ):
+        raise Garbage("output from the wrong place")
+    if code > 255 or signal > MAX_SIGNAL:
+        raise Garbage("an impossible exit status")
+    skipped = out_at > stdout_offset or err_at > stderr_offset
+    ended = None
+    if flags & _COMPLETE:
+        oom_killed, killed = bool(flags & _OOM_KILLED), bool(flags & _KILLED)
+        ended = Exit(code, signal or None, oom_killed, killed, wall_ns / 1e9, cpu_us / 1e6)
+    elif not (out_size or err_size or skipped):
+        raise Garbage("an answer with neither output nor an exit")
+    stdout, stderr = body[_PROGRESS.size : middle], body[middle:]
+    return Chunk(stdout, stderr, out_at + out_size, err_at + err_size, skipped, ended)
+
+
+def encode_stdin(command_id: str, offset: int, data: bytes, *, last: bool) -> bytes:
+    return encode_command_id(command_id) + _STDIN.pack(offset, last) + data
+
+
+def decode_stdin_is_open(body: bytes) -> bool:
+    return any(body)
+
+
+def encode_signal(command_id: str, number: int) -> bytes:
+    if not 0 <= number <= MAX_SIGNAL:
+        raise InvalidRequest(f"there is no signal {number}", f"use 1 to {MAX_SIGNAL}")
+    return encode_command_id(command_id) + _U32.pack(number)
+
+
+def encode_file_write(
+    handle: int, path: str, user: str, mode: int | None, data: bytes, *, first: bool, last: bool
+) -> bytes:
+    if mode is not None and not 0 <= mode <= 0o7777:
+        raise InvalidRequest(f"{mode:#o} is not a file mode", "use 0 to 0o7777")
+    fixed = _FILE_WRITE.pack(handle, first * _FIRST | last * _LAST, _KEEP_MODE if mode is None else mode)
+    return b"".join((fixed, _name(path, "the path"), _name(user, "the user"), data))
+
+
+def encode_file_open(handle: int, path: str) -> bytes:
+    return _U64.pack(handle) + _name(path, "the path")
+
+
+def decode_file_open(body: bytes) -> tuple[int, int, bytes]:
+    """The size, the mode and the first piece."""
+    if len(body) < _U64_PAIR.size:
+        raise Garbage("a short answer about a file")
+    size, mode = _U64_PAIR.unpack_from(body)
+    if size > _MAX_OFFSET:
+        raise Garbage("an impossible file size")
+    return size, mode & 0o7777, body[_U64_PAIR.size :]
+
+
+def encode_file_read(handle: int, offset: int) -> bytes:
+    return _U64_PAIR.pack(handle, offset)
