@@ -1,0 +1,1 @@
+"""Where each operation's time went: the probes, the accounting, the history and its diagnosis."""

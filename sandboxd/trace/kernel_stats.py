@@ -1,0 +1,132 @@
+"""What schedstat and cgroups say of a sandbox. They are always there, so they back the probes up."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(slots=True)
+class Stats:
+    """Running totals in seconds. None is unknown.
+
+    `waited` is the vCPUs' time in run queues, throttling included. A `stall` is time in which no thread
+    of the sandbox could run.
+    """
+
+    cpu: float | None = None
+    waited: float | None = None
+    throttled: float | None = None
+    cpu_stall: float | None = None
+    disk_stall: float | None = None
+
+    def since(self, before: "Stats") -> "Stats":
+        return Stats(
+            _less(self.cpu, before.cpu),
+            _less(self.waited, before.waited),
+            _less(self.throttled, before.throttled),
+            _less(self.cpu_stall, before.cpu_stall),
+            _less(self.disk_stall, before.disk_stall),
+        )
+
+
+def _less(after: float | None, before: float | None) -> float | None:
+    return None if after is None or before is None else max(0.0, after - before)
+
+
+def _open(path: str | Path) -> int | None:
+    try:
+        return os.open(path, os.O_RDONLY)
+    except OSError:
+        return None
+
+
+def _words(descriptor: int | None) -> list[bytes]:
+    try:
+        return [] if descriptor is None else os.pread(descriptor, 1024, 0).split()
+    except OSError:
+        return []
+
+
+class CgroupFiles:
+    """A slot's statistics, kept open from one tenant to the next: an open costs more than a read."""
+
+    def __init__(self, path: Path) -> None:
+        self._files = [_open(path / name) for name in ("cpu.stat", "cpu.pressure", "io.pressure")]
+
+    def read(self) -> Stats:
+        cpu, cpu_pressure, io_pressure = map(_words, self._files)
+        return Stats(
+            cpu=self._field(cpu, b"usage_usec"),
+            throttled=self._field(cpu, b"throttled_usec"),
+            cpu_stall=self._full_stall(cpu_pressure),
+            disk_stall=self._full_stall(io_pressure),
+        )
+
+    def close(self) -> None:
+        for descriptor in self._files:
+            if descriptor is not None:
+                os.close(descriptor)
+        self._files = [None] * 3
+
+    @staticmethod
+    def _field(words: list[bytes], name: bytes) -> float | None:
+        return int(words[words.index(name) + 1]) / 1e6 if name in words else None
+
+    @staticmethod
+    def _full_stall(words: list[bytes]) -> float | None:
+        return int(words[-1].removeprefix(b"total=")) / 1e6 if b"full" in words else None
+
+
+class KernelStats:
+    """One sandbox's totals."""
+
+    def __init__(self, cgroup: CgroupFiles | None, pid: int, vcpu_threads: Sequence[int]) -> None:
+        self._cgroup = cgroup
+        self._threads = [_open(f"/proc/{pid}/task/{thread}/schedstat") for thread in vcpu_threads]
+
+    def read(self) -> Stats:
+        stats = self._cgroup.read() if self._cgroup else Stats()
+        threads = [_words(descriptor) for descriptor in self._threads]
+        if threads and all(threads):
+            stats.waited = sum(int(words[1]) for words in threads) / 1e9
+            if stats.cpu is None:
+                stats.cpu = sum(int(words[0]) for words in threads) / 1e9
+        return stats
+
+    def close(self) -> None:
+        for descriptor in self._threads:
+            if descriptor is not None:
+                os.close(descriptor)
+        self._threads = []
+
+
+def read_process_tree(pid: int) -> Stats:
+    """The totals of `pid` and all below it, for sandboxes that have neither vCPUs nor pressure figures.
+
+    A process that has ended leaves its CPU time to its parent, but not its waiting. So it is taken to
+    have waited as long for each second of CPU as the living have.
+    """
+    ran = waited = ticks = 0
+    pending = [pid]
+    budget = 2048  # threads; a fork bomb must not hold up the event loop
+    while pending and budget > 0:
+        process = pending.pop()
+        with suppress(OSError, IndexError, ValueError):
+            ticks += sum(map(int, _slurp(f"/proc/{process}/stat").rpartition(b")")[2].split()[13:15]))
+            for thread in os.listdir(f"/proc/{process}/task")[:budget]:
+                budget -= 1
+                figures = _slurp(f"/proc/{process}/task/{thread}/schedstat").split()
+                ran += int(figures[0])
+                waited += int(figures[1])
+                pending += map(int, _slurp(f"/proc/{process}/task/{thread}/children").split())
+    if not ran:
+        return Stats()
+    cpu = ran / 1e9 + ticks / os.sysconf("SC_CLK_TCK")
+    return Stats(cpu=cpu, waited=cpu * waited / ran)
+
+
+def _slurp(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
