@@ -1,0 +1,62 @@
+"""Recycled Firecracker microVMs for reinforcement-learning rollouts.
+
+    with Client() as client, client.create("python") as box:
+        print(box.exec(["python3", "-c", "print(6 * 7)"]).stdout)
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from sandboxd.errors import (
+    CommandNotFound,
+    ConfigError,
+    Conflict,
+    DaemonUnavailable,
+    FileError,
+    FileNotFound,
+    Forbidden,
+    HostError,
+    HostOverloaded,
+    InvalidRequest,
+    LimitExceeded,
+    NotFound,
+    SandboxCrashed,
+    SandboxdError,
+    SandboxLost,
+    SandboxNotFound,
+    TemplateError,
+    TemplateNotFound,
+    Unauthorized,
+)
+from sandboxd.version import __version__
+
+if TYPE_CHECKING:
+    from sandboxd.client.aio import AsyncClient, AsyncCommand, AsyncGroup, AsyncSandbox
+    from sandboxd.client.sync import Client, Command, Group, Sandbox
+    from sandboxd.model.command import ExecResult, Output
+    from sandboxd.model.sandbox import SandboxInfo
+    from sandboxd.model.template import Recipe
+
+# Loaded on first use: the launcher lives in this package and must stay small, and aiohttp is slow to import.
+_LAZY = {
+    "client.aio": ("AsyncClient", "AsyncCommand", "AsyncGroup", "AsyncSandbox"),
+    "client.sync": ("Client", "Command", "Group", "Sandbox"),
+    "model.command": ("ExecResult", "Output"),
+    "model.sandbox": ("SandboxInfo",),
+    "model.template": ("Recipe",),
+}
+
+__all__ = [
+    "AsyncClient", "AsyncCommand", "AsyncGroup", "AsyncSandbox", "Client", "Command", "CommandNotFound",
+    "ConfigError", "Conflict", "DaemonUnavailable", "ExecResult", "FileError", "FileNotFound", "Forbidden",
+    "Group", "HostError", "HostOverloaded", "InvalidRequest", "LimitExceeded", "NotFound", "Output", "Recipe",
+    "Sandbox", "SandboxCrashed", "SandboxInfo", "SandboxLost", "SandboxNotFound", "SandboxdError",
+    "TemplateError", "TemplateNotFound", "Unauthorized", "__version__",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(import_module(f"sandboxd.{module}"), name)
+    raise AttributeError(f"module 'sandboxd' has no attribute {name!r}")

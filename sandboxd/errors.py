@@ -81,6 +81,12 @@ class Conflict(SandboxdError):
     status = 409
 
 
+class SandboxCrashed(Conflict):
+    """The sandbox's own code brought it down. Commands report that as `crashed`; other calls raise this."""
+
+    code = "sandbox_crashed"
+
+
 class LimitExceeded(SandboxdError):
     """The request is over one of the stated limits."""
 

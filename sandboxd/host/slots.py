@@ -3,11 +3,13 @@
 import asyncio
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sandboxd.host.cgroups import Cgroup, Limits
-from sandboxd.host.launcher.client import Launcher
+from sandboxd.host.launcher.client import Ending, Launcher
 from sandboxd.host.network import make_tap
+from sandboxd.model.topology import Topology
 
 
 @dataclass(eq=False)
@@ -25,8 +27,9 @@ class Slot:
 
 
 class Slots:
-    def __init__(self, launcher: Launcher, first_uid: int, *, taps: bool) -> None:
+    def __init__(self, launcher: Launcher, topology: Topology, first_uid: int, *, taps: bool) -> None:
         self._launcher = launcher
+        self._nodes = {node.id: node for node in topology.usable()}
         self._first_uid = first_uid
         self._taps = taps
         self._root = Cgroup(launcher.cgroup) if launcher.cgroup else None
@@ -69,13 +72,14 @@ class Slots:
         """Call only once the tenant's process is reaped and its files are gone."""
         self._free[slot.node].append(slot)
 
-    def cache_cgroup(self, node: int, cpus: frozenset[int], mems: frozenset[int]) -> Cgroup | None:
-        """A long-lived cgroup that reads shared files in on the node, and is charged for them."""
-        if self._root is None:
-            return None
-        cgroup = self._node_cgroup(self._root, node).child("cache")
-        cgroup.confine(cpus, mems)
-        return cgroup
+    async def run_on_node(self, node: int, argv: Sequence[str]) -> Ending:
+        """Run a host program whose page cache lands on `node`, charged to a long-lived cgroup."""
+        cpus, path = self._nodes[node].cpus, None
+        if self._root:
+            cgroup = self._node_cgroup(self._root, node).child("cache")
+            cgroup.confine(cpus, {self._nodes[node].memory_node})
+            path = cgroup.path
+        return await self._launcher.run(argv, cgroup=path, cpus=cpus)
 
     def _node_cgroup(self, root: Cgroup, node: int) -> Cgroup:
         if node not in self._node_cgroups:

@@ -62,6 +62,13 @@ class SandboxInfo(Struct, kw_only=True):
     stages: dict[str, float]
 
 
+class MemoryUse(Struct, kw_only=True):
+    """A sandbox's host memory. `pss` counts its share of shared pages, and `private` none of them."""
+
+    pss: int
+    private: int
+
+
 class SandboxList(Struct):
     sandboxes: list[SandboxInfo]
 

@@ -1,0 +1,230 @@
+"""The Firecracker backend."""
+
+import asyncio
+import os
+import re
+import socket
+import subprocess
+from pathlib import Path
+
+from sandboxd.backends.base import Build, Capabilities, Image, Machine, Site, Stages
+from sandboxd.backends.firecracker import disks, snapshot
+from sandboxd.backends.firecracker.api import Vmm
+from sandboxd.backends.firecracker.guest_kernel import GuestKernel
+from sandboxd.backends.firecracker.jail import MEMORY, ROOT_DISK, SCRATCH_DISK, VM_STATE, Jail
+from sandboxd.errors import HostError, SandboxLost, TemplateError
+from sandboxd.guestlink import GuestLink, dial_vsock
+from sandboxd.host.facts import cpu_facts
+from sandboxd.host.files import file_digest, file_identity
+from sandboxd.host.launcher.client import Process
+from sandboxd.host.programs import find_program, run_program
+from sandboxd.host.slots import Slot
+
+#: Raise it when an image's files or devices change.
+_IMAGE_FORMAT = 1
+# What the guest's kernel prints when it is told to go down. A bare reset or panic proves nothing.
+_SELF_INFLICTED = re.compile(
+    r"reboot: (Restarting system|Power down|System halted)|sysrq triggered crash|sysrq: Resetting"
+)
+# Firecracker sizes its descriptor table to this limit.
+_VMM_DESCRIPTORS = 256
+# The rest of a larger guest is read on demand, by a VMM that is confined to the same node.
+_READ_AHEAD_MIB = 1024
+
+
+class FirecrackerBackend:
+    name = "firecracker"
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        config = site.config
+        _check_host(config.store)
+        fix = "install Firecracker's release, or set its path under [firecracker]"
+        # The jailer names its folder after the real file.
+        self._firecracker = Path(find_program(config.firecracker.binary, fix)).resolve()
+        self._jailer = find_program(config.firecracker.jailer, fix)
+        self._jails = site.jails / self._firecracker.name
+        self._kernel = GuestKernel.find(config.kernel)
+        self._memory_files: dict[tuple[Path, int], asyncio.Task[Path]] = {}
+        self.version = _version(self._firecracker)
+        unenforced = (
+            ()
+            if site.launcher.cgroup
+            else ("host cgroup limits and NUMA memory binding: not run by systemd",)
+        )
+        self.capabilities = Capabilities(snapshots=True, taps=True, users=True, unenforced=unenforced)
+
+    async def fingerprint(self) -> str:
+        config, cpu = self._site.config, cpu_facts()
+        return repr((
+            _IMAGE_FORMAT,
+            self.version,
+            [cpu.get(key) for key in ("vendor_id", "cpu family", "model", "stepping", "microcode", "flags")],
+            os.uname().release,
+            [file_identity(path) for path in (self._kernel.vmlinux, *self._kernel.modules)],
+            file_digest(config.agent),
+            snapshot.BOOT_ARGS,
+            config.firecracker.extra_boot_args,
+        ))  # fmt: skip
+
+    async def build(self, build: Build) -> None:
+        config, launcher = self._site.config, self._site.launcher
+        folder, jail = build.image.path, self._jail(build.sandbox_id)
+        build.progress("making the disks")
+        await disks.make_root_disk(launcher, build.root, folder / ROOT_DISK)
+        await disks.make_scratch_disk(launcher, folder / SCRATCH_DISK, build.image.recipe.disk)
+        (folder / ROOT_DISK).chmod(0o444)
+
+        build.progress("booting")
+        await asyncio.to_thread(
+            jail.furnish, {ROOT_DISK: folder / ROOT_DISK}, folder / SCRATCH_DISK, build.slot.uid
+        )
+        await asyncio.to_thread(snapshot.add_boot_files, jail, self._kernel, config.agent)
+        process = await self._spawn(build.sandbox_id, build.slot)
+        vmm = Vmm(jail, process)
+        await snapshot.boot(vmm, build.image.recipe, config.firecracker.extra_boot_args)
+        link = self._link(jail, config.timeouts.boot)
+        process.ended.add_done_callback(lambda end: link.close(SandboxLost(f"Firecracker {end.result()}")))
+        try:
+            await build.warm_up(link)
+            await link.quiesce()
+        finally:
+            link.close()
+
+        build.progress("taking the snapshot")
+        await snapshot.save(vmm)
+        await process.stop()
+        await asyncio.to_thread(snapshot.collect, jail, folder)
+        for name in (MEMORY, SCRATCH_DISK):
+            await run_program(launcher, "util-linux", "fallocate", "--dig-holes", folder / name)
+
+    async def launch(self, image: Image, slot: Slot, sandbox_id: str, stages: Stages) -> Machine:
+        jail = self._jail(sandbox_id)
+        shared = {
+            ROOT_DISK: image.path / ROOT_DISK,
+            VM_STATE: image.path / VM_STATE,
+            MEMORY: await self._memory_file(image, slot.node),
+        }
+        await asyncio.to_thread(jail.furnish, shared, image.path / SCRATCH_DISK, slot.uid)
+        process = await self._spawn(sandbox_id, slot)
+        vmm = Vmm(jail, process)
+        await vmm.wait_until_listening()
+        stages.lap("spawn")
+        await snapshot.load(vmm)
+        stages.lap("load")
+        return self.attach(process)
+
+    def attach(self, process: Process) -> Machine:
+        link = self._link(self._jail(process.name), self._site.config.timeouts.guest)
+        return Machine(process, link, _vcpu_threads(process.pid))
+
+    async def clean(self, sandbox_id: str) -> None:
+        await asyncio.to_thread(self._jail(sandbox_id).remove)
+
+    def leftovers(self) -> list[str]:
+        return [path.name for path in self._jails.glob("*")]
+
+    def forget(self, image: Path) -> None:
+        self._memory_files = {key: task for key, task in self._memory_files.items() if key[0] != image}
+
+    def crashed_itself(self, console: str) -> bool:
+        return bool(_SELF_INFLICTED.search(console))
+
+    def _jail(self, sandbox_id: str) -> Jail:
+        return Jail(self._jails / sandbox_id)
+
+    def _link(self, jail: Jail, patience: float) -> GuestLink:
+        async def dial() -> socket.socket:
+            with jail.socket(Jail.VSOCK) as path:
+                return await dial_vsock(path)()
+
+        return GuestLink(dial, patience=patience)
+
+    async def _spawn(self, sandbox_id: str, slot: Slot) -> Process:
+        # The launcher has entered the cgroup and the namespace already; the jailer's own flags for them
+        # would write outside our delegation, and need a mount for each namespace.
+        argv = [
+            self._jailer,
+            *("--id", sandbox_id, "--exec-file", str(self._firecracker)),
+            *("--uid", str(slot.uid), "--gid", str(slot.uid)),
+            *("--chroot-base-dir", str(self._site.jails)),
+            *("--resource-limit", f"no-file={_VMM_DESCRIPTORS}"),
+            *("--", "--api-sock", Jail.API_SOCKET),
+        ]
+        return await self._site.launcher.spawn(
+            sandbox_id,
+            argv,
+            cgroup=slot.cgroup and slot.cgroup.path,
+            namespace=slot.namespace,
+            cpus=slot.limits.cpus if slot.limits else frozenset(),
+        )
+
+    async def _memory_file(self, image: Image, node: int) -> Path:
+        task = self._memory_files.get((image.path, node))
+        if task is None or (task.done() and (task.cancelled() or task.exception())):
+            task = self._memory_files[image.path, node] = asyncio.create_task(self._read_in(image, node))
+        return await asyncio.shield(task)
+
+    async def _read_in(self, image: Image, node: int) -> Path:
+        """Give the node a file of its own: the page cache is per file, and cpuset.mems moves none of it."""
+
+        async def run(name: str, *arguments: str) -> None:
+            ending = await self._site.slots.run_on_node(
+                node, [find_program(name, "install coreutils"), *arguments]
+            )
+            if ending.code:
+                raise TemplateError(
+                    f"cannot prepare the memory of {image.template!r} on node {node}: {name} {ending}"
+                )
+
+        path = image.path / f"{MEMORY}.node{node}"
+        if not path.exists():
+            partial = path.with_name(f"{path.name}.partial")
+            await run(
+                "cp", "--force", "--reflink=auto", "--sparse=auto", str(image.path / MEMORY), str(partial)
+            )
+            await run("sync", str(partial))
+            partial.chmod(0o444)
+            partial.replace(path)
+        await run("dd", f"if={path}", "of=/dev/null", "bs=1M", f"count={_READ_AHEAD_MIB}", "status=none")
+        return path
+
+
+def _check_host(store: Path) -> None:
+    fallback = 'or set backend = "bubblewrap", which shares the host\'s kernel'
+    if os.geteuid():
+        raise HostError("Firecracker's jailer needs root", f"run sandboxd as root, {fallback}")
+    if not os.path.exists("/dev/kvm") or not {"vmx", "svm"} & set(cpu_facts().get("flags", "").split()):
+        raise HostError(
+            "this host has no usable KVM", f"use a metal host with the kvm module loaded, {fallback}"
+        )
+    if os.statvfs(store).f_flag & (os.ST_NODEV | os.ST_NOEXEC):
+        raise HostError(
+            f"{store} is mounted nodev or noexec, where no jail works", "remount it, or move `store`"
+        )
+
+
+def _version(firecracker: Path) -> str:
+    try:
+        output = subprocess.run(
+            [firecracker, "--version"], capture_output=True, timeout=60, check=False
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise HostError(
+            f"cannot run {firecracker}: {error}", "install Firecracker's release for x86-64"
+        ) from None
+    if match := re.match(rb"Firecracker v(\S+)", output):
+        return match[1].decode()
+    raise HostError(f"{firecracker} is not Firecracker", "correct firecracker.binary")
+
+
+def _vcpu_threads(pid: int) -> tuple[int, ...]:
+    threads = {}
+    try:
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with open(f"/proc/{pid}/task/{thread}/comm") as comm:
+                if match := re.fullmatch(r"fc_vcpu (\d+)\n", comm.read()):
+                    threads[int(match[1])] = int(thread)
+    except (FileNotFoundError, ProcessLookupError):  # it has died, which its link is about to report
+        return ()
+    return tuple(threads[index] for index in sorted(threads))

@@ -1,0 +1,69 @@
+"""Boot a template's guest, and save it as the snapshot that clones start from."""
+
+import os
+import shutil
+import stat
+from pathlib import Path
+
+from sandboxd.backends.firecracker.api import Vmm
+from sandboxd.backends.firecracker.guest_kernel import GuestKernel
+from sandboxd.backends.firecracker.jail import MEMORY, ROOT_DISK, SCRATCH_DISK, VM_STATE, Jail
+from sandboxd.errors import TemplateError
+from sandboxd.host.network import TAP_NAME
+from sandboxd.model.template import Recipe
+from sandboxd.model.units import MIB
+
+# reboot=k and panic=-1 make the VMM exit when the guest goes down. The rest skips slow probing.
+BOOT_ARGS = (
+    "console=ttyS0 quiet reboot=k panic=-1 pci=off cryptomgr.notests"
+    " i8042.noaux i8042.nomux i8042.nokbd i8042.dumbkbd swiotlb=noforce"
+)
+_GUEST_MAC = "06:00:00:00:00:02"
+_GUEST_CID = 3
+
+
+def add_boot_files(jail: Jail, kernel: GuestKernel, agent: Path) -> None:
+    shutil.copyfile(kernel.vmlinux, jail.root / "vmlinux")
+    (jail.root / "initramfs").write_bytes(kernel.initramfs(agent))
+    for name in ("vmlinux", "initramfs"):
+        (jail.root / name).chmod(0o444)
+
+
+async def boot(vmm: Vmm, recipe: Recipe, extra_boot_args: str) -> None:
+    await vmm.put("/machine-config", {"vcpu_count": recipe.vcpus, "mem_size_mib": recipe.memory // MIB})
+    boot_args = f"{BOOT_ARGS} {extra_boot_args}".strip()
+    await vmm.put(
+        "/boot-source", {"kernel_image_path": "vmlinux", "initrd_path": "initramfs", "boot_args": boot_args}
+    )
+    for name, path, read_only in (("root", ROOT_DISK, True), ("scratch", SCRATCH_DISK, False)):
+        drive = {"drive_id": name, "path_on_host": path, "is_root_device": False, "is_read_only": read_only}
+        await vmm.put(f"/drives/{name}", drive)
+    await vmm.put(
+        "/network-interfaces/eth0", {"iface_id": "eth0", "host_dev_name": TAP_NAME, "guest_mac": _GUEST_MAC}
+    )
+    await vmm.put("/vsock", {"guest_cid": _GUEST_CID, "uds_path": Jail.VSOCK})
+    # A balloon cannot be added to a snapshot later.
+    await vmm.put("/balloon", {"amount_mib": 0, "deflate_on_oom": True})
+    await vmm.put("/actions", {"action_type": "InstanceStart"})
+
+
+async def save(vmm: Vmm) -> None:
+    await vmm.patch("/vm", {"state": "Paused"})
+    await vmm.put(
+        "/snapshot/create", {"snapshot_type": "Full", "snapshot_path": VM_STATE, "mem_file_path": MEMORY}
+    )
+
+
+async def load(vmm: Vmm) -> None:
+    memory = {"backend_type": "File", "backend_path": MEMORY}
+    await vmm.put("/snapshot/load", {"snapshot_path": VM_STATE, "mem_backend": memory, "resume_vm": True})
+
+
+def collect(jail: Jail, image: Path) -> None:
+    """Take the snapshot out of the jail of a VMM that is dead, so that the disk is as it was at the pause."""
+    for name in (VM_STATE, MEMORY, SCRATCH_DISK):
+        (jail.root / name).replace(image / name)
+        if not stat.S_ISREG((image / name).lstat().st_mode):
+            raise TemplateError(f"the VMM left {name} as something other than a file")
+        os.chown(image / name, 0, 0)
+        (image / name).chmod(0o444)

@@ -1,0 +1,271 @@
+"""The asyncio client. It has the shape of the blocking one, whose docstrings hold here too."""
+
+import asyncio
+import builtins
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Generator, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from typing import Any, BinaryIO, Self, TypeVar, Unpack
+
+from sandboxd.client import calls
+from sandboxd.client.aio_transport import AsyncTransport
+from sandboxd.client.calls import (
+    Call,
+    CommandLine,
+    CreateOptions,
+    ExecOptions,
+    Labels,
+    PathLike,
+    StartOptions,
+)
+from sandboxd.client.endpoint import find_endpoint
+from sandboxd.client.handles import CHUNK, Leased, renewal_delay
+from sandboxd.errors import DaemonUnavailable, SandboxdError, SandboxNotFound, TemplateError
+from sandboxd.model.command import ExecResult, Output
+from sandboxd.model.sandbox import MemoryUse, SandboxInfo
+from sandboxd.model.status import Setting, Status
+from sandboxd.model.template import Recipe, TemplateInfo
+from sandboxd.model.topology import Topology
+
+T = TypeVar("T")
+Held = TypeVar("Held", bound=AbstractAsyncContextManager[Any])
+Source = BinaryIO | Iterable[bytes] | AsyncIterable[bytes]
+
+
+class Creating(Coroutine[Any, Any, Held]):
+    """A create under way: `await` it, or use it in `async with`."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Held]) -> None:
+        self._coroutine = coroutine
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *arguments: Any) -> Any:
+        return self._coroutine.throw(*arguments)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Generator[Any, None, Held]:
+        return self._coroutine.__await__()
+
+    async def __aenter__(self) -> Held:
+        self._held = await self._coroutine
+        await self._held.__aenter__()
+        return self._held
+
+    async def __aexit__(self, *exception: Any) -> None:
+        await self._held.__aexit__(*exception)
+
+
+class AsyncClient:
+    def __init__(self, url: str | None = None, token: str | None = None, *, retry_for: float = 60.0) -> None:
+        self._transport = AsyncTransport(find_endpoint(url, token), retry_for)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    async def _send(self, call: Call[T]) -> T:
+        return await self._transport.send(call)
+
+    def create(self, template: str = "python", **options: Unpack[CreateOptions]) -> "Creating[AsyncSandbox]":
+        async def create() -> AsyncSandbox:
+            return AsyncSandbox(self, await self._send(calls.create(template, options)))
+
+        return Creating(create())
+
+    def create_group(
+        self, template: str, count: int, **options: Unpack[CreateOptions]
+    ) -> "Creating[AsyncGroup]":
+        async def create() -> AsyncGroup:
+            reply = await self._send(calls.create_group(template, count, options))
+            return AsyncGroup(AsyncSandbox(self, info) for info in reply.sandboxes)
+
+        return Creating(create())
+
+    async def get(self, sandbox_id: str) -> "AsyncSandbox":
+        return AsyncSandbox(self, await self._send(calls.get(sandbox_id)))
+
+    async def list(self, labels: Labels | None = None) -> "builtins.list[AsyncSandbox]":
+        return [
+            AsyncSandbox(self, info) for info in (await self._send(calls.list_sandboxes(labels))).sandboxes
+        ]
+
+    async def destroy(self, sandbox_id: str) -> None:
+        await self._send(calls.destroy(sandbox_id))
+
+    async def destroy_all(self, labels: Labels) -> builtins.list[str]:
+        return (await self._send(calls.destroy_labelled(labels))).ids
+
+    async def memory(self, sandbox_id: str) -> MemoryUse:
+        return await self._send(calls.memory(sandbox_id))
+
+    async def status(self) -> Status:
+        return await self._send(calls.status())
+
+    async def topology(self) -> Topology:
+        return await self._send(calls.topology())
+
+    async def templates(self) -> builtins.list[TemplateInfo]:
+        return (await self._send(calls.templates())).templates
+
+    async def template(self, name: str) -> TemplateInfo:
+        return await self._send(calls.template(name))
+
+    async def wait_for_template(self, name: str, timeout: float = 3600.0) -> TemplateInfo:
+        deadline = time.monotonic() + timeout
+        while not calls.built(info := await self._send(calls.template(name, wait=min(timeout, 10)))):
+            if (timeout := deadline - time.monotonic()) <= 0:
+                raise TemplateError(f"template {name!r} is still building: {info.detail}", "wait longer")
+        return info
+
+    async def upload_root(self, archive: BinaryIO) -> str:
+        return (await self._transport.send(calls.upload_root(), _chunks(archive))).digest
+
+    async def build_template(self, name: str, recipe: Recipe, *, wait: bool = True) -> TemplateInfo:
+        info = await self._send(calls.build_template(name, recipe))
+        return await self.wait_for_template(name) if wait else info
+
+    async def remove_template(self, name: str) -> None:
+        await self._send(calls.remove_template(name))
+
+    async def override(
+        self, owner: str, settings: Mapping[str, Setting], *, ttl: float = 30.0, force: bool = False
+    ) -> Status:
+        return await self._send(calls.override(owner, settings, ttl, force))
+
+    async def clear_overrides(self, owner: str) -> Status:
+        return await self._send(calls.clear_overrides(owner))
+
+    async def reload(self) -> Status:
+        return await self._send(calls.reload())
+
+
+class AsyncSandbox(Leased):
+    def __init__(self, client: AsyncClient, info: SandboxInfo) -> None:
+        super().__init__(info)
+        self._client = client
+        self._renewing: asyncio.Task[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        self._start_renewing()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        # The block's results stand, and the lease will expire by itself.
+        with suppress(DaemonUnavailable):
+            await self.destroy()
+
+    def _start_renewing(self) -> None:
+        self._stop_renewing()
+        self._renewing = asyncio.create_task(self._keep_renewing())
+
+    def _stop_renewing(self) -> None:
+        if self._renewing:
+            self._renewing.cancel()
+            self._renewing = None
+
+    async def _keep_renewing(self) -> None:
+        with suppress(SandboxdError):  # it has ended, and the owner's next call will say how
+            while True:
+                await asyncio.sleep(renewal_delay(self.info))
+                with suppress(DaemonUnavailable):
+                    self.info = await self._client._send(calls.renew(self.id, None))
+
+    async def exec(self, command: CommandLine, **options: Unpack[ExecOptions]) -> ExecResult:
+        command_id = calls.new_id()
+        try:
+            return await self._client._send(calls.execute(self.id, command_id, command, options))
+        except asyncio.CancelledError:
+            with suppress(SandboxdError):
+                await self._client._send(calls.kill(self.id, command_id, repeatable=False))
+            raise
+
+    async def start(self, command: CommandLine, **options: Unpack[StartOptions]) -> "AsyncCommand":
+        return self.command((await self._client._send(calls.start(self.id, command, options))).id)
+
+    def command(self, command_id: str) -> "AsyncCommand":
+        return AsyncCommand(self._client, self.id, command_id)
+
+    async def write(
+        self, path: PathLike, data: bytes | str | Source, *, mode: int | None = None, user: str | None = None
+    ) -> None:
+        if isinstance(data, bytes | bytearray | memoryview | str):
+            await self._client._send(calls.write(self.id, path, calls.as_bytes(data), mode, user))
+        else:
+            await self._client._transport.send(calls.write(self.id, path, None, mode, user), _chunks(data))
+
+    async def read(self, path: PathLike) -> bytes:
+        return await self._client._send(calls.read(self.id, path))
+
+    def read_chunks(self, path: PathLike) -> AsyncIterator[bytes]:
+        return self._client._transport.receive(calls.read(self.id, path))
+
+    async def renew(self, ttl: float | None = None) -> None:
+        self.info = await self._client._send(calls.renew(self.id, ttl))
+        if self._renewing:
+            self._start_renewing()
+
+    async def refresh(self) -> SandboxInfo:
+        self.info = await self._client._send(calls.get(self.id))
+        return self.info
+
+    async def destroy(self) -> None:
+        self._stop_renewing()
+        with suppress(SandboxNotFound):
+            await self._client.destroy(self.id)
+
+
+class AsyncGroup(list[AsyncSandbox]):
+    async def __aenter__(self) -> Self:
+        self._stack = AsyncExitStack()
+        for sandbox in self:
+            await self._stack.enter_async_context(sandbox)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+
+class AsyncCommand:
+    def __init__(self, client: AsyncClient, sandbox_id: str, command_id: str) -> None:
+        self._client = client
+        self.sandbox_id = sandbox_id
+        self.id = command_id
+
+    async def wait(self) -> ExecResult:
+        return await self._client._send(calls.wait(self.sandbox_id, self.id))
+
+    async def output(self) -> AsyncIterator[Output]:
+        piece = Output()
+        while piece.result is None:
+            piece = await self._client._send(calls.output(self.sandbox_id, self.id, piece))
+            yield piece
+
+    async def write_stdin(self, data: bytes | str = b"", *, close: bool = False) -> None:
+        await self._client._send(calls.write_stdin(self.sandbox_id, self.id, data, close))
+
+    async def signal(self, number: int) -> None:
+        await self._client._send(calls.send_signal(self.sandbox_id, self.id, number))
+
+    async def kill(self) -> None:
+        await self._client._send(calls.kill(self.sandbox_id, self.id))
+
+
+async def _chunks(source: Source) -> AsyncIterator[bytes]:
+    if isinstance(source, AsyncIterable):
+        async for chunk in source:
+            yield calls.as_bytes(chunk)
+    elif hasattr(source, "read"):
+        while chunk := await asyncio.to_thread(source.read, CHUNK):
+            yield calls.as_bytes(chunk)
+    else:
+        for chunk in source:
+            yield calls.as_bytes(chunk)

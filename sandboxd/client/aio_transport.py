@@ -1,0 +1,124 @@
+"""HTTP on asyncio."""
+
+import asyncio
+import socket
+import time
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import aiohttp
+from yarl import URL
+
+from sandboxd.client.calls import Call, error_in
+from sandboxd.client.endpoint import CONNECT_TIMEOUT, Endpoint, Retries, keep_alive
+from sandboxd.errors import DaemonUnavailable
+
+T = TypeVar("T")
+# A connection for each waiting call: any bound would let queued creates block the destroys they wait for.
+_NO_LIMIT = 0
+
+
+class AsyncTransport:
+    def __init__(self, endpoint: Endpoint, retry_for: float) -> None:
+        self._endpoint = endpoint
+        self._retry_for = retry_for
+        scheme = "https" if endpoint.tls else "http"
+        self._base = str(URL.build(scheme=scheme, host=endpoint.host, port=endpoint.port)) + endpoint.prefix
+        self._session: aiohttp.ClientSession | None = None
+        # Until then a failure more likely means a wrong address than a restart, and is reported at once.
+        self._has_connected = False
+
+    async def send(self, call: Call[T], chunks: AsyncIterable[bytes] | None = None) -> T:
+        retries = Retries(self._retry_for)
+        while True:
+            began = time.monotonic()
+            try:
+                async with self._exchange(call, chunks) as response:
+                    return call.decode(response.status, await response.read())
+            except DaemonUnavailable:
+                delay = retries.next_delay(began) if call.repeatable and self._has_connected else None
+                if delay is None:
+                    raise
+                await asyncio.sleep(delay)
+
+    async def receive(self, call: Call[T]) -> AsyncIterator[bytes]:
+        """The reply's body in pieces. One that is cut short raises."""
+        async with self._exchange(call, None) as response:
+            if response.status >= 300:
+                raise error_in(response.status, await response.read())
+            async for chunk in response.content.iter_any():
+                yield chunk
+
+    async def close(self) -> None:
+        if self._session:
+            session, self._session = self._session, None
+            await session.close()
+
+    @asynccontextmanager
+    async def _exchange(
+        self, call: Call[T], chunks: AsyncIterable[bytes] | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        source = None if chunks is None else _Source(chunks)
+        try:
+            async with self._open().request(
+                call.method,
+                URL(self._base + call.target, encoded=True),
+                data=source
+                or (_Source(_once(call.body)) if call.body and len(call.body) > 1 << 20 else call.body),
+                headers={"Content-Type": call.content_type},
+                allow_redirects=False,
+            ) as response:
+                self._has_connected = True
+                yield response
+        except (aiohttp.ClientError, OSError) as error:
+            if source and source.error:
+                raise source.error from None
+            raise self._endpoint.unreachable(error) from None
+
+    def _open(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            path = self._endpoint.socket_path
+            self._session = aiohttp.ClientSession(
+                connector=(
+                    aiohttp.UnixConnector(path, limit=_NO_LIMIT)
+                    if path
+                    else aiohttp.TCPConnector(limit=_NO_LIMIT, socket_factory=_tcp_socket)
+                ),
+                headers=self._endpoint.headers,
+                timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT),
+                cookie_jar=aiohttp.DummyCookieJar(),
+            )
+        return self._session
+
+
+class _Source:
+    """A body that can be sent only once, and that keeps its own error from passing as the network's."""
+
+    def __init__(self, chunks: AsyncIterable[bytes]) -> None:
+        self._chunks = chunks
+        self._used = False
+        self.error: Exception | None = None
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        # aiohttp repeats a PUT whose connection broke, which would store only the rest of the stream.
+        if self._used:
+            raise ConnectionResetError("the connection broke during an upload")
+        self._used = True
+        try:
+            async for chunk in self._chunks:
+                yield chunk
+        except Exception as error:
+            self.error = error
+            raise
+
+
+async def _once(data: bytes) -> AsyncIterator[bytes]:
+    """aiohttp warns of large bodies unless they are streamed."""
+    yield data
+
+
+def _tcp_socket(address: tuple[Any, ...]) -> socket.socket:
+    connection = socket.socket(*address[:3])
+    keep_alive(connection)
+    return connection

@@ -1,0 +1,294 @@
+"""Each API request as data, so that both clients send the same thing."""
+
+import math
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypedDict, TypeVar
+from urllib.parse import quote, urlencode
+
+import msgspec
+
+from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError, TemplateError, error_from_code
+from sandboxd.model.command import CommandStarted, ExecResult, Output, SignalRequest
+from sandboxd.model.sandbox import Destroyed, FileWritten, MemoryUse, SandboxInfo, SandboxList
+from sandboxd.model.status import ErrorBody, OverrideRequest, Setting, Status
+from sandboxd.model.template import Recipe, RootUploaded, TemplateInfo, TemplateList
+from sandboxd.model.topology import Topology
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+CommandLine = str | Sequence[PathLike]
+Labels = Mapping[str, str]
+
+
+class CreateOptions(TypedDict, total=False):
+    #: Seconds that the lease lasts without renewal.
+    ttl: float | None
+    labels: Labels | None
+    #: Laid over the template's environment, for every command.
+    env: Mapping[str, str] | None
+    #: Seconds to wait for room on a full host, before HostOverloaded.
+    timeout: float | None
+
+
+class ExecOptions(TypedDict, total=False):
+    stdin: bytes | str | None
+    env: Mapping[str, str] | None
+    cwd: PathLike | None
+    user: str | None
+    #: Seconds, not counting time that the host takes, unless `wall_clock` is set.
+    timeout: float | None
+    wall_clock: bool
+    #: Bytes kept of each stream.
+    max_output: int | None
+
+
+class StartOptions(ExecOptions, total=False):
+    #: Leave stdin open for `write_stdin`.
+    keep_stdin: bool
+    #: Cut no output; the command blocks until `output` has read it.
+    lossless: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Call(Generic[T]):
+    """`target` is the path with its query. A `repeatable` call is sent again if the connection breaks."""
+
+    method: str
+    target: str
+    reply: type[T]
+    body: bytes | None = None
+    repeatable: bool = True
+    content_type: str = "application/json"
+
+    def decode(self, status: int, data: bytes) -> T:
+        if status >= 300:
+            raise error_in(status, data)
+        if self.reply is bytes:
+            return self.reply(data)  # type: ignore[call-arg]
+        try:
+            return msgspec.json.decode(data or b"null", type=self.reply)
+        except msgspec.DecodeError as error:
+            raise SandboxdError(f"the reply is not sandboxd's: {error}", "check SANDBOXD_URL") from None
+
+
+def error_in(status: int, data: bytes) -> SandboxdError:
+    try:
+        body = msgspec.json.decode(data, type=ErrorBody)
+    except msgspec.DecodeError:
+        kind = DaemonUnavailable if status in (502, 503, 504) else SandboxdError
+        return kind(f"HTTP {status} from something other than sandboxd: {data[:80]!r}", "check SANDBOXD_URL")
+    return error_from_code(body.code, body.message, body.hint)
+
+
+def target(path: str, labels: Labels | None = None, **query: object) -> str:
+    pairs = [(key, str(value)) for key, value in query.items() if value is not None]
+    pairs += [("label", f"{key}={value}") for key, value in (labels or {}).items()]
+    try:
+        return f"{path}?{urlencode(pairs)}" if pairs else path
+    except UnicodeError as error:
+        raise InvalidRequest(f"the request is not valid text: {error}") from None
+
+
+def as_bytes(data: bytes | str) -> bytes:
+    try:
+        return data.encode() if isinstance(data, str) else bytes(memoryview(data))
+    except UnicodeError as error:
+        raise InvalidRequest(f"the text has no UTF-8 form: {error}", "pass bytes") from None
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, str):
+        return str(value)
+    if hasattr(value, "item"):  # a numpy scalar
+        return value.item()
+    raise TypeError(f"{type(value).__name__} cannot be sent")
+
+
+_encoder = msgspec.json.Encoder(enc_hook=_plain)
+
+
+def encode(body: object) -> bytes:
+    try:
+        return _encoder.encode(body)
+    except (TypeError, UnicodeError) as error:
+        raise InvalidRequest(f"the request cannot be encoded: {error}") from None
+
+
+def _fields(options: Mapping[str, Any], known: type) -> dict[str, Any]:
+    for key, value in options.items():
+        if key not in known.__annotations__:
+            raise TypeError(f"unexpected keyword argument {key!r}")
+        # JSON would turn it into null, which means the default.
+        if isinstance(value, float) and not math.isfinite(value):
+            raise InvalidRequest(f"{key} cannot be {value}", "give a number of seconds, up to a year")
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def _segment(name: str) -> str:
+    if name in ("", ".", ".."):
+        raise InvalidRequest(f"{name!r} is not an id or a name")
+    return quote(name, safe="", errors="replace")
+
+
+def _sandbox(sandbox_id: str) -> str:
+    return f"/v1/sandboxes/{_segment(sandbox_id)}"
+
+
+def _command(sandbox_id: str, command_id: str) -> str:
+    return f"{_sandbox(sandbox_id)}/commands/{_segment(command_id)}"
+
+
+def new_id() -> str:
+    return secrets.token_hex(12)
+
+
+def _create_body(template: str, options: CreateOptions, **more: int) -> bytes:
+    return encode(
+        {"template": template, "idempotency_key": new_id(), **_fields(options, CreateOptions), **more}
+    )
+
+
+def create(template: str, options: CreateOptions) -> Call[SandboxInfo]:
+    return Call("POST", "/v1/sandboxes", SandboxInfo, _create_body(template, options))
+
+
+def create_group(template: str, count: int, options: CreateOptions) -> Call[SandboxList]:
+    return Call("POST", "/v1/groups", SandboxList, _create_body(template, options, count=count))
+
+
+def list_sandboxes(labels: Labels | None) -> Call[SandboxList]:
+    return Call("GET", target("/v1/sandboxes", labels), SandboxList)
+
+
+def destroy_labelled(labels: Labels) -> Call[Destroyed]:
+    return Call("DELETE", target("/v1/sandboxes", labels), Destroyed)
+
+
+def get(sandbox_id: str) -> Call[SandboxInfo]:
+    return Call("GET", _sandbox(sandbox_id), SandboxInfo)
+
+
+def memory(sandbox_id: str) -> Call[MemoryUse]:
+    return Call("GET", f"{_sandbox(sandbox_id)}/memory", MemoryUse)
+
+
+def renew(sandbox_id: str, ttl: float | None) -> Call[SandboxInfo]:
+    return Call(
+        "POST", f"{_sandbox(sandbox_id)}/renew", SandboxInfo, encode(_fields({"ttl": ttl}, CreateOptions))
+    )
+
+
+def destroy(sandbox_id: str) -> Call[None]:
+    return Call("DELETE", _sandbox(sandbox_id), type(None))
+
+
+def _command_body(command_id: str, command: CommandLine, options: ExecOptions, known: type) -> bytes:
+    fields = _fields(options, known)
+    if "stdin" in fields:
+        fields["stdin"] = as_bytes(fields["stdin"])
+    words = [command] if isinstance(command, str | bytes) else list(command)
+    if any(isinstance(word, bytes) for word in words):  # JSON would turn them into base64
+        raise InvalidRequest("a command is text, not bytes", "decode it first")
+    return encode({"id": command_id, "command": command if isinstance(command, str) else words, **fields})
+
+
+def execute(sandbox_id: str, command_id: str, command: CommandLine, options: ExecOptions) -> Call[ExecResult]:
+    body = _command_body(command_id, command, options, ExecOptions)
+    return Call("POST", f"{_sandbox(sandbox_id)}/exec", ExecResult, body)
+
+
+def start(sandbox_id: str, command: CommandLine, options: StartOptions) -> Call[CommandStarted]:
+    body = _command_body(new_id(), command, options, StartOptions)
+    return Call("POST", f"{_sandbox(sandbox_id)}/commands", CommandStarted, body)
+
+
+def wait(sandbox_id: str, command_id: str) -> Call[ExecResult]:
+    return Call("GET", _command(sandbox_id, command_id), ExecResult)
+
+
+def output(sandbox_id: str, command_id: str, after: Output) -> Call[Output]:
+    path = f"{_command(sandbox_id, command_id)}/output"
+    return Call(
+        "GET", target(path, stdout_offset=after.stdout_offset, stderr_offset=after.stderr_offset), Output
+    )
+
+
+def write_stdin(sandbox_id: str, command_id: str, data: bytes | str, close: bool) -> Call[None]:
+    path = target(f"{_command(sandbox_id, command_id)}/stdin", close="true" if close else None)
+    return Call("POST", path, type(None), as_bytes(data), False, "application/octet-stream")
+
+
+def send_signal(sandbox_id: str, command_id: str, number: int) -> Call[None]:
+    body = encode(SignalRequest(int(number)))
+    return Call("POST", f"{_command(sandbox_id, command_id)}/signal", type(None), body, repeatable=False)
+
+
+def kill(sandbox_id: str, command_id: str, *, repeatable: bool = True) -> Call[None]:
+    return Call("POST", f"{_command(sandbox_id, command_id)}/kill", type(None), b"", repeatable)
+
+
+def write(
+    sandbox_id: str, path: PathLike, data: bytes | None, mode: int | None, user: str | None
+) -> Call[FileWritten]:
+    """Without `data`, the transport supplies the body."""
+    octal = None if mode is None else f"{mode:o}"
+    where = target(f"{_sandbox(sandbox_id)}/files", path=os.fspath(path), mode=octal, user=user)
+    return Call("PUT", where, FileWritten, data, data is not None, "application/octet-stream")
+
+
+def read(sandbox_id: str, path: PathLike) -> Call[bytes]:
+    return Call("GET", target(f"{_sandbox(sandbox_id)}/files", path=os.fspath(path)), bytes)
+
+
+def status() -> Call[Status]:
+    return Call("GET", "/v1/status", Status)
+
+
+def topology() -> Call[Topology]:
+    return Call("GET", "/v1/topology", Topology)
+
+
+def templates() -> Call[TemplateList]:
+    return Call("GET", "/v1/templates", TemplateList)
+
+
+def template(name: str, wait: float | None = None) -> Call[TemplateInfo]:
+    return Call("GET", target(f"/v1/templates/{_segment(name)}", wait=wait), TemplateInfo)
+
+
+def built(info: TemplateInfo) -> bool:
+    if info.state == "failed":
+        raise TemplateError(f"template {info.name!r} failed: {info.error}")
+    return info.state == "ready"
+
+
+def build_template(name: str, recipe: Recipe) -> Call[TemplateInfo]:
+    return Call("PUT", f"/v1/templates/{_segment(name)}", TemplateInfo, encode(recipe))
+
+
+def remove_template(name: str) -> Call[None]:
+    return Call("DELETE", f"/v1/templates/{_segment(name)}", type(None), repeatable=False)
+
+
+def upload_root() -> Call[RootUploaded]:
+    return Call("POST", "/v1/roots", RootUploaded, None, False, "application/octet-stream")
+
+
+def override(owner: str, settings: Mapping[str, Setting], ttl: float, force: bool) -> Call[Status]:
+    body = OverrideRequest(owner=owner, settings=dict(settings), ttl=ttl, force=force)
+    return Call("PUT", "/v1/admin/overrides", Status, encode(body))
+
+
+def clear_overrides(owner: str) -> Call[Status]:
+    return Call("DELETE", target("/v1/admin/overrides", owner=owner), Status)
+
+
+def reload() -> Call[Status]:
+    return Call("POST", "/v1/admin/reload", Status, b"")

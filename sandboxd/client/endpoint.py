@@ -1,0 +1,79 @@
+"""Where the daemon is, and what to say when it is not there."""
+
+import os
+import socket
+import time
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from sandboxd.errors import DaemonUnavailable, InvalidRequest
+
+DEFAULT_URL = "unix:///run/sandboxd/sandboxd.sock"
+CONNECT_TIMEOUT = 10.0
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """`socket_path` is set for a Unix socket; else `host` and `port` say where to connect."""
+
+    url: str
+    socket_path: str | None
+    host: str = "localhost"
+    port: int = 80
+    tls: bool = False
+    prefix: str = ""
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def unreachable(self, error: BaseException) -> DaemonUnavailable:
+        number = getattr(error, "errno", None)
+        cause = os.strerror(number) if number and number > 0 else str(error) or type(error).__name__
+        if isinstance(error.__cause__ or error, PermissionError):
+            fix = "use sudo, or join the group sandboxd"
+        else:
+            fix = "start it with `systemctl start sandboxd`, or point SANDBOXD_URL at it"
+        return DaemonUnavailable(f"cannot reach sandboxd at {self.url}: {cause}", fix)
+
+
+def find_endpoint(url: str | None, token: str | None) -> Endpoint:
+    url = (url or os.environ.get("SANDBOXD_URL") or DEFAULT_URL).strip()
+    token = (token or os.environ.get("SANDBOXD_TOKEN") or "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise InvalidRequest("the token has characters that no token has", "copy it again from api.tokens")
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    if url.startswith(("unix:", "/")):
+        return Endpoint(url, url.removeprefix("unix:").removeprefix("//"), headers=headers)
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        tls = parts.scheme == "https"
+        if parts.hostname and parts.scheme in ("http", "https"):
+            port = parts.port or (443 if tls else 80)
+            return Endpoint(url, None, parts.hostname, port, tls, parts.path.rstrip("/"), headers)
+    except ValueError:
+        pass
+    raise InvalidRequest(f"{url!r} is not an address of sandboxd", "use http://HOST:PORT or unix:///PATH")
+
+
+def keep_alive(connection: socket.socket) -> None:
+    """Calls may wait for hours, so let TCP notice a host that has vanished, in about a minute."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+class Retries:
+    """Paces the attempts at one call through a restart of the daemon."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._deadline: float | None = None
+        self._delay = 0.0
+
+    def next_delay(self, attempt_began: float) -> float | None:
+        """None once it is time to give up."""
+        now = time.monotonic()
+        # A long attempt was being served, so its failure starts a new outage.
+        if self._deadline is None or now - attempt_began > 2 * CONNECT_TIMEOUT:
+            self._deadline = now + self._patience
+        self._delay = min(1.0, self._delay * 2 or 0.02)
+        return self._delay if now < self._deadline else None

@@ -1,0 +1,69 @@
+"""One thread that keeps a blocking client's leases alive."""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from sandboxd.client.handles import renewal_delay
+from sandboxd.errors import DaemonUnavailable, SandboxdError
+from sandboxd.model.sandbox import SandboxInfo
+
+
+class Renewer:
+    def __init__(self, renew: Callable[[str], SandboxInfo]) -> None:
+        self._renew = renew
+        self._reset()
+
+    def _reset(self) -> None:
+        self._pid = os.getpid()
+        self._changed = threading.Condition()
+        self._due: dict[str, float] = {}
+        self._wakes_at: float | None = None
+
+    def add(self, info: SandboxInfo) -> None:
+        if self._pid != os.getpid():  # a fork copies neither the thread nor the duty
+            self._reset()
+        with self._changed:
+            due = self._due[info.id] = time.monotonic() + renewal_delay(info)
+            if self._wakes_at is None:
+                self._wakes_at = due
+                threading.Thread(target=self._run, name="sandboxd-renewer", daemon=True).start()
+            elif due < self._wakes_at:
+                self._changed.notify()
+
+    def update(self, info: SandboxInfo) -> None:
+        with self._changed:
+            if info.id in self._due:
+                self.add(info)
+
+    def remove(self, sandbox_id: str) -> None:
+        with self._changed:
+            self._due.pop(sandbox_id, None)
+
+    def close(self) -> None:
+        with self._changed:
+            self._due.clear()
+            self._changed.notify()
+
+    def _run(self) -> None:
+        while sandbox_id := self._next():
+            try:
+                self.update(self._renew(sandbox_id))
+            except DaemonUnavailable:
+                time.sleep(1)
+            except SandboxdError:  # it has ended, and the owner's next call will say how
+                self.remove(sandbox_id)
+
+    def _next(self) -> str | None:
+        with self._changed:
+            while self._due:
+                sandbox_id = min(self._due, key=self._due.__getitem__)
+                self._wakes_at = self._due[sandbox_id]
+                if (delay := self._wakes_at - time.monotonic()) <= 0:
+                    self._wakes_at = -math.inf
+                    return sandbox_id
+                self._changed.wait(delay)
+            self._wakes_at = None
+            return None

@@ -1,0 +1,65 @@
+"""File operations that the store and the jails need. They block, so call them on a worker thread."""
+
+import errno
+import fcntl
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+_FICLONE = 0x40049409
+_COPY_CHUNK = 1 << 20
+
+
+def clone_file(source: Path, target: Path, *, owner: int) -> None:
+    """Copy by reflink where the file system can, and else only the parts that are not holes."""
+    with source.open("rb", buffering=0) as reader, target.open("xb", buffering=0) as writer:
+        os.fchown(writer.fileno(), owner, owner)
+        try:
+            fcntl.ioctl(writer, _FICLONE, reader.fileno())
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.ENOTTY, errno.EXDEV, errno.EINVAL):
+                raise
+            _copy_sparse(reader.fileno(), writer.fileno())
+
+
+def _copy_sparse(source: int, target: int) -> None:
+    os.ftruncate(target, os.fstat(source).st_size)
+    offset = 0
+    while True:
+        try:
+            offset = os.lseek(source, offset, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:  # only a hole is left
+                return
+            raise
+        end = os.lseek(source, offset, os.SEEK_HOLE)
+        while offset < end:
+            offset += os.pwrite(target, os.pread(source, min(_COPY_CHUNK, end - offset), offset), offset)
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_identity(path: Path) -> str:
+    """Changes whenever the file is replaced or written, and costs no reading."""
+    stat = path.stat()
+    return f"{path}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+
+
+def write_atomically(path: Path, data: bytes, *, durable: bool) -> None:
+    """Readers see the old content or the new. A `durable` write also survives a power cut."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            partial.unlink()
+        raise

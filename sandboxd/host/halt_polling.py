@@ -1,0 +1,24 @@
+"""KVM's host-wide halt polling."""
+
+from pathlib import Path
+
+from sandboxd.errors import ConfigError
+
+PARAMETER = Path("/sys/module/kvm/parameters/halt_poll_ns")
+
+
+def set_halt_polling(nanoseconds: int | None, runtime_dir: Path) -> None:
+    """None puts the host's own value back. That is kept in a file, so that a crash does not lose it."""
+    saved = runtime_dir / "halt_poll_ns"
+    try:
+        if nanoseconds is not None:
+            if not saved.exists():
+                saved.write_text(PARAMETER.read_text())
+            PARAMETER.write_text(str(nanoseconds))
+        elif saved.exists():
+            PARAMETER.write_text(saved.read_text())
+            saved.unlink()
+    except OSError as error:
+        raise ConfigError(
+            f"cannot set host.halt_poll_ns: {error}", "load the kvm module, or unset it"
+        ) from None

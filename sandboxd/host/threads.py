@@ -1,0 +1,42 @@
+"""The host threads and processes behind one sandbox."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+import psutil
+
+from sandboxd.host.placement import Seat
+from sandboxd.model.sandbox import MemoryUse
+
+
+def _tree(pid: int) -> list[psutil.Process]:
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        return [process, *process.children(recursive=True)]
+    return []
+
+
+def pin(pid: int, vcpu_threads: Sequence[int], seats: Sequence[Seat]) -> None:
+    """Give each vCPU thread its seat. Without vCPU threads, the whole process tree is the guest."""
+    # A sandbox that has just died is noticed elsewhere.
+    with suppress(ProcessLookupError, FileNotFoundError):
+        if not vcpu_threads:
+            for process in _tree(pid):
+                os.sched_setaffinity(process.pid, frozenset().union(*(seat.vcpu for seat in seats)))
+            return
+        vmm = frozenset().union(*(seat.vmm for seat in seats))
+        seat_of = dict(zip(vcpu_threads, seats, strict=False))
+        for thread in map(int, os.listdir(f"/proc/{pid}/task")):
+            os.sched_setaffinity(thread, seat_of[thread].vcpu if thread in seat_of else vmm)
+
+
+def memory_use(pid: int) -> MemoryUse:
+    """Walks page tables, so call it on a worker thread."""
+    use = MemoryUse(pss=0, private=0)
+    for process in _tree(pid):
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            figures = process.memory_full_info()
+            use.pss += figures.pss
+            use.private += figures.uss
+    return use
