@@ -10,7 +10,8 @@ from .paths import CHECKOUT
 
 def _debs() -> None:
     for package in (deb.daemon_package(), deb.guest_package()):
-        say(f"built {deb.build(package, CHECKOUT / 'dist', ('-Zzstd', '-z9')).relative_to(CHECKOUT)}")
+        built = deb.build(package, CHECKOUT / "dist", zstd_level=9)
+        say(f"built {built.relative_to(CHECKOUT)}")
 
 
 def main() -> int:

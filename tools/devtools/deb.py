@@ -116,11 +116,12 @@ def stage(package: Package, root: Path) -> None:
         (root / path).mkdir(parents=True)
 
 
-def build(package: Package, directory: Path, compression: tuple[str, ...]) -> Path:
+def build(package: Package, directory: Path, zstd_level: int) -> Path:
     deb = directory / f"{package.name}_{version()}_amd64.deb"
     directory.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=CACHE, prefix="staging-") as scratch:
         root = Path(scratch, "root")
         stage(package, root)
-        run("dpkg-deb", "--root-owner-group", *compression, "--build", root, deb, doing=f"build {deb.name}")
+        options = ("--root-owner-group", "-Zzstd", f"-z{zstd_level}")
+        run("dpkg-deb", *options, "--build", root, deb, doing=f"build {deb.name}")
     return deb

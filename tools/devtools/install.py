@@ -69,6 +69,7 @@ rm /run/testhost.deb
 echo {key} >{stamp}
 """
     with tempfile.TemporaryDirectory(dir=CACHE, prefix="deb-") as scratch:
-        built = deb.build(package, Path(scratch), ("-Znone",))
+        # Under emulation, undoing the lightest compression costs less than copying the bytes that it saves.
+        built = deb.build(package, Path(scratch), zstd_level=1)
         ssh.script(host, steps, doing=f"install {package.name}", stdin=built)
     say(f"installed {package.name} in {time.monotonic() - started:.0f} s")

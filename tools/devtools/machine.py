@@ -11,6 +11,7 @@ import socket
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from .cache import cached, digest
 from .errors import ToolError
 from .paths import STATE
 from .programs import run
@@ -92,6 +93,15 @@ def _cpu_arguments(shape: Shape, accelerated: bool) -> list[str]:
     return ["-accel", "tcg,thread=multi", "-cpu", EMULATED_CPU + (FORCE_TOPOEXT if shape.threads > 1 else "")]
 
 
+def _backlog_library() -> Path:
+    source = Path(__file__).with_name("backlog.c")
+
+    def build(out: Path) -> None:
+        run("gcc", "-shared", "-fPIC", "-o", out / "backlog.so", source, doing=f"compile {source.name}")
+
+    return cached("backlog", digest(source), "QEMU's backlog library", build) / "backlog.so"
+
+
 def start(image: Path, shape: Shape, accelerated: bool) -> Machine:
     """Replaces whatever ran before with a machine on clean disks."""
     stop()
@@ -124,6 +134,7 @@ def start(image: Path, shape: Shape, accelerated: bool) -> Machine:
         *("-device", "virtio-net-pci,netdev=net,romfile="),
         *("-serial", f"file:{CONSOLE}", "-pidfile", str(PIDFILE), "-daemonize"),
         doing="start QEMU",
+        env={"LD_PRELOAD": str(_backlog_library())},
     )
     draft = RECORD.with_suffix(".new")
     draft.write_text(json.dumps(asdict(machine)))

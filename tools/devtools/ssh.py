@@ -42,7 +42,8 @@ def _ssh(machine: Machine, *options: str) -> list[str]:
         "BatchMode=yes",
         "LogLevel=ERROR",
         # The cheapest to emulate.
-        "Ciphers=aes128-gcm@openssh.com",
+        "Ciphers=aes128-ctr",
+        "MACs=umac-64-etm@openssh.com",
         "KexAlgorithms=curve25519-sha256",
         "ServerAliveInterval=5",
         f"ServerAliveCountMax={SILENCE_SECONDS // 5}",
