@@ -1,0 +1,1 @@
+"""The programs: sandboxd, sandboxctl and labsweep. They parse, call and print."""

@@ -1,0 +1,58 @@
+"""sandboxctl: the command list, and the connection that the commands share."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, NoReturn
+
+import click
+
+from sandboxd.cli import output
+from sandboxd.model.text import suggest
+from sandboxd.version import __version__
+
+if TYPE_CHECKING:
+    from sandboxd.client.sync import Client
+
+#: Each command's `module:attribute` in this package, in the order of the help. Only the one that runs is
+#: imported, but the help imports them all: import rich, aiohttp and the daemon's extras inside functions.
+COMMANDS: dict[str, str] = {}
+
+
+class _Commands(output.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in COMMANDS:
+            ctx.fail(f"no such command {cmd_name!r}; {suggest(cmd_name, COMMANDS)}")
+        module, _, attribute = COMMANDS[cmd_name].partition(":")
+        command: click.Command = getattr(import_module(f"sandboxd.cli.{module}"), attribute)
+        return command
+
+
+@click.group(
+    "sandboxctl",
+    cls=_Commands,
+    examples="""
+        sandboxctl run -- python3 -c 'print(6 * 7)'
+        sandboxctl status
+        sandboxctl --url http://node7:7070 --token "$TOKEN" ls
+    """,
+)
+@click.option("--url", metavar="URL", help="The daemon. Default: SANDBOXD_URL, else the local socket.")
+@click.option("--token", metavar="TOKEN", help="Its token, for TCP. Default: SANDBOXD_TOKEN.")
+@click.version_option(__version__, message="%(prog)s %(version)s")
+def sandboxctl(url: str | None, token: str | None) -> None:
+    """Run code in sandboxd's sandboxes, and look after its host."""
+
+
+def connect() -> "Client":
+    """A client of the daemon that `--url` and `--token` name. It is closed when the command ends."""
+    from sandboxd.client.sync import Client
+
+    context = click.get_current_context()
+    options = context.find_root().params
+    return context.with_resource(Client(options["url"], options["token"]))
+
+
+def main() -> NoReturn:
+    output.run(sandboxctl)
