@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/param.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -21,16 +20,12 @@ static int workload = -1;
 static char command_pids[24];
 static struct cgroup *spares, *retired;
 
-/* The number after `key` in a kernel file; zero if there is none. */
 static uint64_t read_field(int fd, const char *key)
 {
 	char text[512];
-	ssize_t size = pread(fd, text, sizeof text - 1, 0);
 
-	text[MAX(size, 0)] = 0;
-	const char *found = strstr(text, key);
-
-	return found ? strtoull(found + strlen(key), NULL, 10) : 0;
+	read_start(fd, text, sizeof text);
+	return number_after(text, key);
 }
 
 static uint64_t must_read_field(const char *path, const char *key)

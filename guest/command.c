@@ -15,6 +15,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "budget.h"
 #include "cgroup.h"
 #include "fatal.h"
 #include "loop.h"
@@ -218,6 +219,7 @@ static void start(struct command *c, struct launch *l)
 	s->verdict = (struct verdict){0};
 	c->pid = connect_stdio(c, l) && assign_tree(c, s) ? spawn(s) : -1;
 	c->verdict = s->verdict;
+	budget_watch();
 	/* The sandbox's own code used up its processes or its memory, so this is a result. */
 	if (c->pid < 0) {
 		dprintf(s->stdio[2], "sandboxd: %.1024s: cannot start: %s; end some of the sandbox's processes\n",
@@ -353,6 +355,12 @@ void commands_release_all(void)
 		next = c->next;
 		release(c);
 	}
+}
+
+void commands_note_oom_kill(uint64_t mark)
+{
+	for (struct command *c = commands; c; c = c->next)
+		c->oom_killed |= c->pid && c->mark == mark;
 }
 
 void commands_tidy(void)

@@ -23,6 +23,8 @@ struct command {
 
 void commands_init(void);
 void commands_release_all(void);
+/* A process with this mark was killed for its memory. */
+void commands_note_oom_kill(uint64_t mark);
 /* Housekeeping that no reply waits for. */
 void commands_tidy(void);
 /* Kills what is past its backstop. Returns the milliseconds until the next one, or -1. */

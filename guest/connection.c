@@ -61,7 +61,7 @@ static void handle_quiesce(struct request *r)
 		commands_release_all();
 		files_close_all();
 		commands_tidy();
-		sync();
+		prepare_for_snapshot();
 	}
 	reply_ok(r->serial);
 }

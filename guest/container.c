@@ -15,9 +15,11 @@
 
 #include "fatal.h"
 #include "fs.h"
+#include "loop.h"
 #include "machine.h"
 
 #define ID_COUNT 65536
+#define KEEP_CAPABILITIES (1 << 2) /* SECBIT_NO_SETUID_FIXUP */
 #define LAYERS "lowerdir=/lower,upperdir=/scratch/upper,workdir=/scratch/work"
 
 static int listen_on_link(void)
@@ -72,8 +74,14 @@ static void give_up_host_root(uid_t first_id)
 
 	if (pipe(go) < 0 || (mapper = fork()) < 0)
 		fatal("cannot start a process");
-	if (!mapper)
+	if (!mapper) {
+		close(go[1]);
 		map_parent(go[0], first_id);
+	}
+	/* First, so that what the sandbox uses (inotify instances, say) is not charged to the host's root. */
+	if (prctl(PR_SET_SECUREBITS, KEEP_CAPABILITIES) < 0 || setgroups(0, NULL) < 0 || setgid(first_id) < 0 ||
+	    setuid(first_id) < 0)
+		fatal("cannot become uid %u", first_id);
 	/* The others are made now too, so that they belong to the new user namespace. */
 	if (unshare(CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS) < 0)
 		fatal("cannot make a user namespace");
@@ -81,10 +89,14 @@ static void give_up_host_root(uid_t first_id)
 		_exit(1);
 	close(go[0]);
 	close(go[1]);
-	if (setgroups(0, NULL) < 0 || setgid(0) < 0 || setuid(0) < 0)
-		fatal("cannot become the sandbox's root");
 	/* Changing uid undid bubblewrap's --die-with-parent. */
 	prctl(PR_SET_PDEATHSIG, SIGKILL);
+}
+
+static void on_orphaned(int fd, uint32_t events, void *context)
+{
+	(void)fd, (void)events, (void)context;
+	_exit(0);
 }
 
 int enter_container(const char *disk_bytes, uid_t first_id)
@@ -94,5 +106,7 @@ int enter_container(const char *disk_bytes, uid_t first_id)
 	switch_root(disk_bytes, first_id);
 	if (first_id)
 		give_up_host_root(first_id);
+	/* The parent's death signal is missed if it dies early. Its end of the console pipe is not. */
+	loop_watch(STDOUT_FILENO, EPOLLERR, on_orphaned, NULL);
 	return listener;
 }

@@ -59,6 +59,20 @@ char *read_text(const char *path)
 	return text;
 }
 
+void read_start(int fd, char *text, size_t capacity)
+{
+	ssize_t size = pread(fd, text, capacity - 1, 0);
+
+	text[MAX(size, 0)] = 0;
+}
+
+uint64_t number_after(const char *text, const char *key)
+{
+	const char *found = strstr(text, key);
+
+	return found ? strtoull(found + strlen(key), NULL, 10) : 0;
+}
+
 bool make_parents(const char *path, uid_t uid, gid_t gid)
 {
 	char parent[PATH_MAX];

@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "budget.h"
 #include "command.h"
 #include "connection.h"
 #include "fatal.h"
@@ -42,22 +43,24 @@ static void raise_open_files(void)
 
 int main(int argc, char **argv)
 {
-	bool container = argc == 4 && !strcmp(argv[1], "--container");
+	bool container = argc == 6 && !strcmp(argv[1], "--container");
 
 	/* The kernel passes init the boot arguments that it does not know, so those are no error. */
 	if (getpid() != 1 || (!container && strcmp(argv[0], "/init"))) {
-		fputs("sandboxd-agent runs as PID 1: as /init of a microVM, or with --container DISK_BYTES FIRST_ID\n",
-		      stderr);
+		fputs("sandboxd-agent runs as PID 1: as /init of a microVM, or with\n"
+		      "--container DISK_BYTES FIRST_ID MEMORY_BYTES PROCESSES\n", stderr);
 		return 2;
 	}
 	umask(022);
 	raise_open_files();
+	loop_init();
 	int listener = container ? enter_container(argv[2], strtoul(argv[3], NULL, 10)) : boot_microvm();
 
+	if (container)
+		budget_init(strtoull(argv[4], NULL, 10), strtoull(argv[5], NULL, 10));
 	bring_up_loopback();
 	make_shared_directory("/tmp", 01777);
 	prepare_init(!container);
-	loop_init();
 	commands_init();
 	connection_listen(listener);
 	for (;;) {

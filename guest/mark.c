@@ -22,17 +22,23 @@ void mark_self(uint64_t mark)
 	prlimit(0, RLIMIT_LOCKS, &(struct rlimit){mark, mark}, NULL);
 }
 
+uint64_t mark_of(pid_t pid)
+{
+	struct rlimit limit;
+
+	return prlimit(pid, RLIMIT_LOCKS, NULL, &limit) == 0 ? limit.rlim_max : 0;
+}
+
 /* Returns a digest of the processes that it found. */
 static uint64_t kill_marked(DIR *proc, uint64_t mark)
 {
 	uint64_t digest = 0;
-	struct rlimit limit;
 
 	rewinddir(proc);
 	for (struct dirent *entry; (entry = readdir(proc));) {
 		pid_t pid = atoi(entry->d_name);
 
-		if (pid > 1 && prlimit(pid, RLIMIT_LOCKS, NULL, &limit) == 0 && limit.rlim_max == mark) {
+		if (pid > 1 && mark_of(pid) == mark) {
 			kill(pid, SIGKILL);
 			digest = digest * 1000003 + pid;
 		}

@@ -4,7 +4,10 @@
  */
 #pragma once
 #include <stdint.h>
+#include <sys/types.h>
 
 uint64_t mark_new(void);
 void mark_self(uint64_t mark);
+/* Zero if the process is gone. */
+uint64_t mark_of(pid_t pid);
 void mark_kill(uint64_t mark);

@@ -46,6 +46,13 @@ void prepare_init(bool own_kernel)
 	cover_boot_id();
 }
 
+void prepare_for_snapshot(void)
+{
+	/* In a container this would flush the host's disks. */
+	if (random_device >= 0)
+		sync();
+}
+
 static bool refresh_kernel(const struct entropy *entropy, uint64_t time_ns)
 {
 	struct timespec now = {time_ns / 1000000000, time_ns % 1000000000};

@@ -4,4 +4,5 @@
 
 /* `own_kernel` is false in a container, whose entropy and clock are the host's. */
 void prepare_init(bool own_kernel);
+void prepare_for_snapshot(void);
 void handle_prepare(struct request *r);

@@ -10,6 +10,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "budget.h"
 #include "mark.h"
 
 #define DEFAULT_PATH "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -129,8 +130,10 @@ static int child(void *argument)
 	struct spawn *s = argument;
 
 	setsid();
-	if (s->cgroup < 0)
+	if (s->cgroup < 0) {
 		mark_self(s->mark);
+		budget_limit_self();
+	}
 	for (int fd = 0; fd < 3; fd++)
 		dup2(s->stdio[fd], fd);
 	/* Close-on-exec acts only after the agent resumes, and would keep closed pipes in its epoll set. */

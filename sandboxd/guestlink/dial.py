@@ -1,6 +1,7 @@
 """Ways to reach an agent."""
 
 import asyncio
+import os
 import socket
 from collections.abc import Awaitable, Callable
 
@@ -9,9 +10,16 @@ Dial = Callable[[], Awaitable[socket.socket]]
 
 AGENT_PORT = 1024
 _MAX_ANSWER = 32
+_MAX_SOCKET_PATH = 107
 
 
 def _connect(path: str) -> socket.socket:
+    if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
+        target = os.open(path, os.O_PATH)
+        try:
+            return _connect(f"/proc/self/fd/{target}")
+        finally:
+            os.close(target)
     sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:
         # A Unix socket connects at once or not at all.

@@ -1,0 +1,131 @@
+"""The bubblewrap backend."""
+
+import asyncio
+import os
+import re
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from sandboxd.backends.base import Build, Capabilities, Image, Machine, Site, Stages
+from sandboxd.backends.bubblewrap.command import SOCKET_NAME, bubblewrap_command
+from sandboxd.backends.bubblewrap.ids import choose_first_id, shift_owners
+from sandboxd.backends.bubblewrap.init import Init
+from sandboxd.errors import HostError, SandboxLost
+from sandboxd.guestlink import GuestLink
+from sandboxd.host.launcher.client import Process
+from sandboxd.host.programs import find_program
+from sandboxd.host.slots import Slot
+
+#: Raise it when an image's files change.
+_IMAGE_FORMAT = 1
+_ROOT = "root"
+
+
+class BubblewrapBackend:
+    name = "bubblewrap"
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._bwrap = find_program("bwrap", "install bubblewrap")
+        if not os.access(site.config.agent, os.X_OK):
+            raise HostError(
+                f"there is no guest agent at {site.config.agent}",
+                "set `agent` to its path; in a checkout, `make agent` builds build/sandboxd-agent",
+            )
+        self._first_id = choose_first_id(site.config.host.first_uid)
+        self._jails = site.jails / self.name
+        self._inits: dict[str, Init] = {}
+        self.version = _version(self._bwrap)
+        self.capabilities = Capabilities(
+            snapshots=False,
+            taps=False,
+            users=self._first_id is not None,
+            unenforced=_unenforced(cgroups=site.launcher.cgroup is not None),
+        )
+
+    async def fingerprint(self) -> str:
+        return repr((self.name, _IMAGE_FORMAT, self._first_id, os.geteuid()))
+
+    async def build(self, build: Build) -> None:
+        build.progress("placing the root files")
+        root = build.root.rename(build.image.path / _ROOT)
+        if self._first_id is not None:
+            await asyncio.to_thread(shift_owners, root, self._first_id)
+
+        # Nothing of this run is kept. It makes a bad warm-up, or a host without namespaces, fail the build.
+        build.progress("trying it")
+        machine = await self.launch(build.image, build.slot, build.sandbox_id, Stages())
+        process, link = machine.process, machine.link
+        link.patience = self._site.config.timeouts.boot
+        process.ended.add_done_callback(lambda end: link.close(SandboxLost(f"bubblewrap {end.result()}")))
+        try:
+            await link.ping()
+            await build.warm_up(link)
+        finally:
+            link.close()
+
+    async def launch(self, image: Image, slot: Slot, sandbox_id: str, stages: Stages) -> Machine:
+        config, folder = self._site.config, self._jails / sandbox_id
+        folder.mkdir(mode=0o700, parents=True)
+        if slot.cgroup and slot.limits:
+            # The writable layer is a tmpfs, and a full one must fail a write, not kill the sandbox.
+            slot.cgroup.write("memory.max", str(slot.limits.memory + image.recipe.disk))
+        pids = slot.limits.pids if slot.limits else config.limits.pids
+        argv = bubblewrap_command(
+            self._bwrap, config.agent, image.path / _ROOT, folder, image.recipe, pids, self._first_id
+        )
+        process = await self._site.launcher.spawn(
+            sandbox_id,
+            argv,
+            cgroup=slot.cgroup and slot.cgroup.path,
+            cpus=slot.limits.cpus if slot.limits else frozenset(),
+        )
+        stages.lap("spawn")
+        return self.attach(process)
+
+    def attach(self, process: Process) -> Machine:
+        init = self._inits.setdefault(process.name, Init(str(self._jails / process.name / SOCKET_NAME)))
+        return Machine(process, GuestLink(init.dial, patience=self._site.config.timeouts.guest))
+
+    async def clean(self, sandbox_id: str) -> None:
+        if init := self._inits.pop(sandbox_id, None):
+            await init.stop()
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self._jails / sandbox_id)
+
+    def leftovers(self) -> list[str]:
+        return [path.name for path in self._jails.glob("*")]
+
+    def forget(self, image: Path) -> None:
+        """Nothing is remembered of an image."""
+
+    def crashed_itself(self, console: str) -> bool:
+        """There is no guest kernel to bring down, and PID 1 takes no signal from its own namespace."""
+        return False
+
+
+def _unenforced(*, cgroups: bool) -> tuple[str, ...]:
+    always = (
+        "kernel isolation: sandboxes share the host's kernel",
+        "vcpus: a sandbox may use every CPU of its placement",
+        "disk apart from memory: written files are held in the host's memory",
+    )
+    if cgroups:
+        return always
+    return (
+        *always,
+        "a hard memory limit: use is sampled, so it can overshoot before the largest process is killed",
+        "CPU weight, CPU quota and NUMA memory binding: not run by systemd",
+    )
+
+
+def _version(bwrap: str) -> str:
+    try:
+        output = subprocess.run([bwrap, "--version"], capture_output=True, timeout=60, check=False).stdout
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise HostError(f"cannot run {bwrap}: {error}", "install bubblewrap") from None
+    if match := re.match(rb"bubblewrap (\S+)", output):
+        return match[1].decode()
+    raise HostError(f"{bwrap} is not bubblewrap", "install bubblewrap")
