@@ -83,7 +83,7 @@ def error_in(status: int, data: bytes) -> SandboxdError:
     return error_from_code(body.code, body.message, body.hint)
 
 
-def target(path: str, labels: Labels | None = None, **query: object) -> str:
+def target(path: str, labels: Labels | None = None, /, **query: object) -> str:
     pairs = [(key, str(value)) for key, value in query.items() if value is not None]
     pairs += [("label", f"{key}={value}") for key, value in (labels or {}).items()]
     try:
@@ -92,7 +92,7 @@ def target(path: str, labels: Labels | None = None, **query: object) -> str:
         raise InvalidRequest(f"the request is not valid text: {error}") from None
 
 
-def as_bytes(data: bytes | str) -> bytes:
+def as_bytes(data: bytes | bytearray | memoryview | str) -> bytes:
     try:
         return data.encode() if isinstance(data, str) else bytes(memoryview(data))
     except UnicodeError as error:
