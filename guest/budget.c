@@ -1,11 +1,8 @@
 #include "budget.h"
 
-#include <dirent.h>
-#include <fcntl.h>
 #include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/timerfd.h>
 #include <unistd.h>
 
@@ -14,9 +11,12 @@
 #include "fs.h"
 #include "loop.h"
 #include "mark.h"
+#include "processes.h"
 
 /* A process can fault in some tens of MiB in this time. */
 #define SAMPLE_NS 20000000
+#define CONFIRMATIONS 3
+#define KCMP_VM 1 /* musl has no kernel headers */
 
 struct census {
 	uint64_t kib, largest_kib;
@@ -27,32 +27,38 @@ struct census {
 static uint64_t memory_kib, process_limit;
 static int timer = -1;
 static bool watching;
-static DIR *proc;
 static pid_t victim;
 
-/* Sums two fields, in KiB, of one file of every process but the agent. */
-static struct census take_census(const char *file, const char *anonymous, const char *shared)
+/* Cheap, but counts a page once for each fork that shares it. */
+static uint64_t resident_kib(pid_t pid)
+{
+	char text[4096];
+
+	process_read(pid, "status", text, sizeof text);
+	return number_after(text, "\nRssAnon:") + number_after(text, "\nRssShmem:");
+}
+
+static uint64_t proportional_kib(pid_t pid)
+{
+	char text[4096];
+
+	/* Between vfork and exec, a child shows all of its parent's memory as its own. */
+	process_read(pid, "status", text, sizeof text);
+	if (syscall(SYS_kcmp, pid, number_after(text, "\nPPid:"), KCMP_VM, 0, 0) == 0)
+		return 0;
+	process_read(pid, "smaps_rollup", text, sizeof text);
+	return number_after(text, "\nPss_Anon:") + number_after(text, "\nPss_Shmem:");
+}
+
+static struct census take_census(uint64_t (*measure)(pid_t))
 {
 	struct census census = {0};
-	char path[48], text[4096];
 
-	rewinddir(proc);
-	for (struct dirent *entry; (entry = readdir(proc));) {
-		pid_t pid = atoi(entry->d_name);
-
-		if (pid <= 1)
-			continue;
-		census.processes++;
-		snprintf(path, sizeof path, "%d/%s", pid, file);
-		int fd = openat(dirfd(proc), path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-
-		read_start(fd, text, sizeof text);
-		close(fd);
-		uint64_t kib = number_after(text, anonymous) + number_after(text, shared);
-
+	for (pid_t pid = processes_first(); pid; pid = processes_next()) {
 		/* What the last victim holds is about to be free. */
-		if (pid == victim)
-			continue;
+		uint64_t kib = pid == victim ? 0 : measure(pid);
+
+		census.processes++;
 		census.kib += kib;
 		if (kib > census.largest_kib) {
 			census.largest_kib = kib;
@@ -77,11 +83,11 @@ static void on_timer(int fd, uint32_t events, void *context)
 		return;
 	if (victim && kill(victim, 0) < 0)
 		victim = 0;
-	struct census census = take_census("status", "\nRssAnon:", "\nRssShmem:");
+	struct census census = take_census(resident_kib);
 
-	/* That was cheap, but counts a page once for each fork that shares it. */
-	if (census.kib > memory_kib)
-		census = take_census("smaps_rollup", "\nPss_Anon:", "\nPss_Shmem:");
+	/* Shares shift when a process forks or exits during a census, so one alone is no proof. */
+	for (int i = 0; i < CONFIRMATIONS && census.kib > memory_kib; i++)
+		census = take_census(proportional_kib);
 	if (census.kib > memory_kib) {
 		victim = census.largest;
 		commands_note_oom_kill(mark_of(victim));
@@ -97,8 +103,7 @@ void budget_init(uint64_t memory_bytes, uint64_t processes)
 	/* The agent keeps some back, so that it can start a command beside a fork bomb. */
 	process_limit = processes - processes / 8;
 	timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
-	proc = opendir("/proc");
-	if (timer < 0 || !proc)
+	if (timer < 0)
 		fatal("cannot watch the sandbox's memory");
 	loop_watch(timer, EPOLLIN, on_timer, NULL);
 }

@@ -33,13 +33,19 @@ static int listen_on_link(void)
 	return listener;
 }
 
-/* Leaves /link behind, so that nothing in the sandbox can replace the socket that the daemon dials. */
-static void switch_root(const char *disk_bytes, uid_t first_id)
+static void mount_tmpfs(const char *target, uint64_t bytes)
 {
-	char size[64];
+	char options[80];
 
-	snprintf(size, sizeof size, "size=%s", disk_bytes);
-	must_mount("tmpfs", "/scratch", "tmpfs", 0, size);
+	/* Empty files take the host's memory too. */
+	snprintf(options, sizeof options, "size=%lu,nr_inodes=%lu", bytes, bytes / 4096);
+	must_mount("tmpfs", target, "tmpfs", MS_NOSUID | MS_NODEV, options);
+}
+
+/* Leaves /link behind, so that nothing in the sandbox can replace the socket that the daemon dials. */
+static void switch_root(uint64_t disk_bytes, uint64_t memory_bytes, uid_t first_id)
+{
+	mount_tmpfs("/scratch", disk_bytes);
 	mkdir("/scratch/upper", 0755);
 	mkdir("/scratch/work", 0755);
 	if (chown("/scratch/upper", first_id, first_id) < 0)
@@ -48,7 +54,7 @@ static void switch_root(const char *disk_bytes, uid_t first_id)
 		   first_id ? LAYERS ",redirect_dir=on" : LAYERS ",userxattr");
 	must_mount("/dev", "/sandbox/dev", NULL, MS_BIND | MS_REC, NULL);
 	must_mount("/proc", "/sandbox/proc", NULL, MS_BIND | MS_REC, NULL);
-	must_mount("tmpfs", "/sandbox/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, size);
+	mount_tmpfs("/sandbox/dev/shm", memory_bytes / 2);
 	if (chdir("/sandbox") < 0 || syscall(SYS_pivot_root, ".", ".") < 0 || umount2(".", MNT_DETACH) < 0 ||
 	    chdir("/") < 0)
 		fatal("cannot switch to the sandbox's root");
@@ -99,11 +105,11 @@ static void on_orphaned(int fd, uint32_t events, void *context)
 	_exit(0);
 }
 
-int enter_container(const char *disk_bytes, uid_t first_id)
+int enter_container(uint64_t disk_bytes, uint64_t memory_bytes, uid_t first_id)
 {
 	int listener = listen_on_link();
 
-	switch_root(disk_bytes, first_id);
+	switch_root(disk_bytes, memory_bytes, first_id);
 	if (first_id)
 		give_up_host_root(first_id);
 	/* The parent's death signal is missed if it dies early. Its end of the console pipe is not. */

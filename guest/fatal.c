@@ -17,6 +17,11 @@ void fatal_resets_machine(void)
 	resets = true;
 }
 
+void fatal_only_exits(void)
+{
+	resets = false;
+}
+
 void fatal(const char *format, ...)
 {
 	const char *cause = strerror(errno);

@@ -17,6 +17,7 @@
 #include "loop.h"
 #include "machine.h"
 #include "prepare.h"
+#include "processes.h"
 #include "waiters.h"
 
 #define OPEN_FILES 65536
@@ -41,6 +42,16 @@ static void raise_open_files(void)
 	}
 }
 
+static int start_container(char **arguments)
+{
+	uint64_t disk = atoll(arguments[0]), first_id = atoll(arguments[1]), memory = atoll(arguments[2]);
+	int listener = enter_container(disk, memory, first_id);
+
+	processes_init();
+	budget_init(memory, atoll(arguments[3]));
+	return listener;
+}
+
 int main(int argc, char **argv)
 {
 	bool container = argc == 6 && !strcmp(argv[1], "--container");
@@ -54,15 +65,15 @@ int main(int argc, char **argv)
 	umask(022);
 	raise_open_files();
 	loop_init();
-	int listener = container ? enter_container(argv[2], strtoul(argv[3], NULL, 10)) : boot_microvm();
+	int listener = container ? start_container(argv + 2) : boot_microvm();
 
-	if (container)
-		budget_init(strtoull(argv[4], NULL, 10), strtoull(argv[5], NULL, 10));
 	bring_up_loopback();
 	make_shared_directory("/tmp", 01777);
 	prepare_init(!container);
 	commands_init();
 	connection_listen(listener);
+	/* From here on the host takes a reboot for the workload's doing, and so for a result. */
+	fatal_only_exits();
 	for (;;) {
 		commands_tidy();
 		loop_turn(commands_enforce_backstops());

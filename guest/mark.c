@@ -1,10 +1,11 @@
 #include "mark.h"
 
-#include <dirent.h>
 #include <signal.h>
-#include <stdlib.h>
+#include <stddef.h>
 #include <sys/param.h>
 #include <sys/resource.h>
+
+#include "processes.h"
 
 uint64_t mark_new(void)
 {
@@ -30,15 +31,12 @@ uint64_t mark_of(pid_t pid)
 }
 
 /* Returns a digest of the processes that it found. */
-static uint64_t kill_marked(DIR *proc, uint64_t mark)
+static uint64_t kill_marked(uint64_t mark)
 {
 	uint64_t digest = 0;
 
-	rewinddir(proc);
-	for (struct dirent *entry; (entry = readdir(proc));) {
-		pid_t pid = atoi(entry->d_name);
-
-		if (pid > 1 && mark_of(pid) == mark) {
+	for (pid_t pid = processes_first(); pid; pid = processes_next()) {
+		if (mark_of(pid) == mark) {
 			kill(pid, SIGKILL);
 			digest = digest * 1000003 + pid;
 		}
@@ -48,15 +46,11 @@ static uint64_t kill_marked(DIR *proc, uint64_t mark)
 
 void mark_kill(uint64_t mark)
 {
-	DIR *proc = opendir("/proc");
 	uint64_t before, found = 0;
 
-	if (!proc)
-		return;
 	/* A killed process cannot fork, so two passes that find the same ones have found all. */
 	do {
 		before = found;
-		found = kill_marked(proc, mark);
+		found = kill_marked(mark);
 	} while (found != before);
-	closedir(proc);
 }

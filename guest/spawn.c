@@ -75,7 +75,7 @@ static _Noreturn void give_up(const char *program, int error, bool exists)
 
 static _Noreturn void run_program(char **argv, char **env)
 {
-	const char *program = argv[0], *path = find_variable(env, "PATH=") ?: DEFAULT_PATH;
+	const char *program = argv[0], *path = find_variable(env, "PATH=");
 	char candidate[PATH_MAX];
 	struct stat status;
 	int error = ENOENT;
@@ -181,7 +181,9 @@ static pid_t clone_into_cgroup(struct spawn *s)
 pid_t spawn(struct spawn *s)
 {
 	char home[sizeof s->user.home + 8], user[sizeof s->user.name + 8], logname[sizeof user];
+	char path[sizeof "PATH=" DEFAULT_PATH];
 
+	default_variable(s->env, path, "PATH=", DEFAULT_PATH);
 	default_variable(s->env, home, "HOME=", s->user.home);
 	default_variable(s->env, user, "USER=", s->user.name);
 	default_variable(s->env, logname, "LOGNAME=", s->user.name);

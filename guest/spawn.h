@@ -15,7 +15,7 @@ struct spawn {
 	struct verdict verdict; /* set if the user or the directory was no good */
 };
 
-#define SPAWN_EXTRA_ENV 3
+#define SPAWN_EXTRA_ENV 4
 
 /* Returns once the child has run its program or given up: its pid, or -1 with errno set. */
 pid_t spawn(struct spawn *s);

@@ -79,7 +79,7 @@ class BubblewrapBackend:
         process = await self._site.launcher.spawn(
             sandbox_id,
             argv,
-            cgroup=slot.cgroup and slot.cgroup.path,
+            cgroup=slot.cgroup.path if slot.cgroup else None,
             cpus=slot.limits.cpus if slot.limits else frozenset(),
         )
         stages.lap("spawn")
