@@ -103,7 +103,11 @@ class Command(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with self._failing(ctx):
-            return super().parse_args(ctx, args)
+            try:
+                return super().parse_args(ctx, args)
+            except click.UsageError as error:
+                error.ctx = error.ctx or ctx
+                raise
 
     def invoke(self, ctx: click.Context) -> Any:
         with self._failing(ctx):

@@ -1,5 +1,7 @@
 """sandboxctl: the command list, and the connection that the commands share."""
 
+import signal
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, NoReturn
 
@@ -14,7 +16,20 @@ if TYPE_CHECKING:
 
 #: Each command's `module:attribute` in this package, in the order of the help. Only the one that runs is
 #: imported, but the help imports them all: import rich, aiohttp and the daemon's extras inside functions.
-COMMANDS: dict[str, str] = {}
+COMMANDS: dict[str, str] = {
+    "run": "commands:run",
+    "create": "sandboxes:create",
+    "exec": "commands:execute",
+    "cp": "copy:cp",
+    "ls": "sandboxes:ls",
+    "inspect": "sandboxes:inspect",
+    "renew": "sandboxes:renew",
+    "rm": "sandboxes:rm",
+    "template": "templates:template",
+    "status": "status:status",
+    "topology": "status:topology",
+    "config": "config:config",
+}
 
 
 class _Commands(output.Group):
@@ -55,4 +70,8 @@ def connect() -> "Client":
 
 
 def main() -> NoReturn:
+    # Unwind as after Ctrl-C, so that no sandbox or half-copied file stays behind.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     output.run(sandboxctl)

@@ -126,7 +126,7 @@ class AsyncClient:
                 raise TemplateError(f"template {name!r} is still building: {info.detail}", "wait longer")
         return info
 
-    async def upload_root(self, archive: BinaryIO) -> str:
+    async def upload_root(self, archive: Source) -> str:
         return (await self._transport.send(calls.upload_root(), _chunks(archive))).digest
 
     async def build_template(self, name: str, recipe: Recipe, *, wait: bool = True) -> TemplateInfo:

@@ -102,7 +102,7 @@ class Client:
                 raise TemplateError(f"template {name!r} is still building: {info.detail}", "wait longer")
         return info
 
-    def upload_root(self, archive: BinaryIO) -> str:
+    def upload_root(self, archive: BinaryIO | Iterable[bytes]) -> str:
         """Store a tar archive of root files. Returns the digest for a recipe's `rootfs`."""
         return self._transport.send(calls.upload_root(), _chunks(archive)).digest
 

@@ -1,6 +1,7 @@
 """Read `sandboxd.toml` and its drop-ins, however an editor saved them."""
 
 import codecs
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,29 @@ from sandboxd.config.schema import Config
 from sandboxd.errors import ConfigError
 
 DEFAULT_PATH = Path("/etc/sandboxd/sandboxd.toml")
+_DROP_INS = "conf.d"
 
 
 def config_files(path: Path) -> list[Path]:
     """The file, then the `conf.d/*.toml` beside it, by name. Later ones win."""
-    return [path, *sorted((path.parent / "conf.d").glob("[!.]*.toml"))]
+    folder = path.parent / _DROP_INS
+    try:  # not glob, to which a folder that it may not read is empty
+        entries = sorted(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        entries = []
+    except OSError as error:
+        raise _unreadable(folder, error) from None
+    return [path, *(entry for entry in entries if entry.suffix == ".toml" and entry.name[0] != ".")]
+
+
+def main_file(path: Path) -> Path:
+    """`path`, or the file that it is a drop-in of. A drop-in need not make sense alone."""
+    path_in_full = Path(os.path.abspath(path))
+    main = path_in_full.parent.parent / DEFAULT_PATH.name
+    is_drop_in = (
+        path_in_full.parent.name == _DROP_INS and main.exists() and path_in_full in config_files(main)
+    )
+    return main if is_drop_in else path
 
 
 def load_config(path: Path) -> Config:
@@ -37,13 +56,15 @@ def load_config(path: Path) -> Config:
     return config
 
 
+def _unreadable(path: Path, error: OSError) -> ConfigError:
+    return ConfigError(f"cannot read {path}: {error.strerror}", "check the path and its permissions")
+
+
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise ConfigError(
-            f"cannot read {path}: {error.strerror}", "check the path and its permissions"
-        ) from None
+        raise _unreadable(path, error) from None
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")

@@ -51,9 +51,8 @@ def number(least: float, most: float) -> Reader:
 def size(least: int, most: int) -> Reader:
     def read(value: object) -> int:
         if not least <= (count := parse_size(value)) <= most:
-            raise ValueError(
-                f"{value!r} is an impossible size; give {format_size(least)} to {format_size(most)}, with the unit"
-            )
+            span = f"{format_size(least)} to {format_size(most)}"
+            raise ValueError(f"{value!r} is an impossible size; give {span}, with the unit")
         return count
 
     return read
