@@ -17,6 +17,7 @@ KEYS = (
     "pool.size",
     "pool.refill_concurrency",
     "limits.cpu_quota",
+    "limits.queue",
     "host.halt_poll_ns",
     "host.memory_overcommit",
     "trace.probes",

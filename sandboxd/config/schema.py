@@ -32,6 +32,8 @@ class Api:
 class Host:
     reserved_cpus: Annotated[frozenset[int] | None, v.cpus_or_auto] = None
     memory_overcommit: Annotated[float, v.number(0.01, 100)] = 1.5
+    cpu_overcommit: Annotated[float | None, v.number(0.01, 10_000)] = None
+    disk_overcommit: Annotated[float, v.number(0.001, 10_000)] = 50.0
     first_uid: Annotated[int, v.whole(1000, 2_000_000_000)] = 1_900_000_000
     halt_poll_ns: Annotated[int | None, v.whole(0, 10_000_000)] = None
 
@@ -46,6 +48,9 @@ class Pool:
 class Limits:
     cpu_quota: Annotated[float, v.cpu_quota] = 0.0
     pids: Annotated[int, v.whole(64, 4_000_000)] = 1024
+    queue: Annotated[int, v.whole(0, 1_000_000)] = 16_384
+    connections: Annotated[int, v.whole(8, 1_000_000)] = 65_536
+    commands: Annotated[int, v.whole(1, 4096)] = 256
 
 
 @dataclass(frozen=True)
@@ -121,6 +126,7 @@ RECIPE_KEYS: dict[str, v.Reader] = {
     "workdir": v.text,
     "user": v.text,
     "pool": v.whole(0, 4096),
+    "reserve": v.number(0, 1),
     "enabled": v.flag,
 }
 

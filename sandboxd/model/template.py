@@ -16,12 +16,13 @@ MIN_DISK = 16 * MIB
 MAX_VCPUS = 32  # Firecracker's limit
 
 
-class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Recipe(Struct, frozen=True, kw_only=True):
     """How to make a template.
 
     `rootfs` is a tar archive: a path in the config file, or the digest of an upload in the API.
     `warmup` runs once, before the snapshot. `prefault` runs in each clone before it joins the pool.
     `pool` is the number of clones kept ready on each NUMA node, where it differs from `pool.size`.
+    `reserve` is the share of the host, from 0 to 1, that other templates leave free for this one.
     """
 
     rootfs: str
@@ -34,6 +35,11 @@ class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     workdir: Argument = "/workspace"
     user: Argument = "root"
     pool: int | None = None
+    reserve: float = 0.0
+
+
+class RecipeRequest(Recipe, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Make or replace a template."""
 
 
 class TemplateInfo(Struct, kw_only=True):
@@ -81,3 +87,5 @@ def check_template(name: str, recipe: Recipe) -> None:
         )
     if recipe.pool is not None and not 0 <= recipe.pool <= 4096:
         raise InvalidRequest(f"template {name!r} cannot have a pool of {recipe.pool}", "give 0 to 4096")
+    if not 0 <= recipe.reserve <= 1:
+        raise InvalidRequest(f"template {name!r} cannot reserve {recipe.reserve} of the host", "give 0 to 1")
