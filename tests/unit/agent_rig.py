@@ -6,6 +6,8 @@ import subprocess
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import pytest
+
 from sandboxd.backends.base import Build, Image, Site, Stages, jails_folder
 from sandboxd.backends.bubblewrap import BubblewrapBackend
 from sandboxd.config import Config
@@ -105,3 +107,14 @@ async def open_rig(folder, shared):
 
 
 _topology = functools.cache(read_topology)
+
+
+@pytest.fixture
+async def rig(tmp_path, tmp_path_factory):
+    async with open_rig(tmp_path, tmp_path_factory.getbasetemp()) as opened:
+        yield opened
+
+
+@pytest.fixture
+async def link(rig):
+    return (await rig.start()).link
