@@ -51,6 +51,7 @@ def template() -> None:
 @click.option("-w", "--workdir", metavar="DIR", help="Default: /workspace.")
 @click.option("-u", "--user", metavar="USER[:GROUP]", help="Who runs commands. Default: root.")
 @click.option("--pool", type=int, metavar="N", help="Clones kept ready on each node. Default: pool.size.")
+@click.option("--reserve", type=float, default=0.0, metavar="SHARE", help="Of the host, 0 to 1. Default: 0.")
 @click.option("--no-wait", is_flag=True, help="Return once the build has begun.")
 @output.json_option
 def build(

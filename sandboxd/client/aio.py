@@ -4,7 +4,7 @@ import asyncio
 import builtins
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Generator, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, BinaryIO, Self, TypeVar, Unpack
 
 from sandboxd.client import calls
@@ -225,13 +225,16 @@ class AsyncSandbox(Leased):
 
 class AsyncGroup(list[AsyncSandbox]):
     async def __aenter__(self) -> Self:
-        self._stack = AsyncExitStack()
-        for sandbox in self:
-            await self._stack.enter_async_context(sandbox)
+        self._held = [await sandbox.__aenter__() for sandbox in self]
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._stack.aclose()
+        for sandbox in self._held:
+            sandbox._stop_renewing()
+        # One wait for a daemon that is gone, not one for each member.
+        with suppress(DaemonUnavailable):
+            for sandbox in self._held:
+                await sandbox.destroy()
 
 
 class AsyncCommand:

@@ -1,6 +1,7 @@
 """HTTP on asyncio."""
 
 import asyncio
+import errno
 import socket
 import time
 from collections.abc import AsyncIterable, AsyncIterator
@@ -74,6 +75,11 @@ class AsyncTransport:
         except (aiohttp.ClientError, OSError) as error:
             if source and source.error:
                 raise source.error from None
+            if isinstance(error, aiohttp.ClientResponseError):
+                raise self._endpoint.foreign() from None
+            never_there = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+            # EAGAIN is a listener whose queue is full.
+            self._has_connected |= not never_there or getattr(error, "errno", None) == errno.EAGAIN
             raise self._endpoint.unreachable(error) from None
 
     def _open(self) -> aiohttp.ClientSession:

@@ -168,6 +168,8 @@ def list_sandboxes(labels: Labels | None) -> Call[SandboxList]:
 
 
 def destroy_labelled(labels: Labels) -> Call[Destroyed]:
+    if not labels:
+        raise InvalidRequest("no label says which sandboxes to destroy", "give at least one")
     return Call("DELETE", target("/v1/sandboxes", labels), Destroyed)
 
 

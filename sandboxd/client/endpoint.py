@@ -1,12 +1,15 @@
 """Where the daemon is, and what to say when it is not there."""
 
 import os
+import re
 import socket
+import ssl
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from sandboxd.errors import DaemonUnavailable, InvalidRequest
+from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError
 
 DEFAULT_URL = "unix:///run/sandboxd/sandboxd.sock"
 CONNECT_TIMEOUT = 10.0
@@ -26,12 +29,18 @@ class Endpoint:
 
     def unreachable(self, error: BaseException) -> DaemonUnavailable:
         number = getattr(error, "errno", None)
-        cause = os.strerror(number) if number and number > 0 else str(error) or type(error).__name__
+        cause = str(error) or type(error).__name__
+        # TLS and name look-ups have numbers of their own.
+        if number and number > 0 and not isinstance(error, ssl.SSLError):
+            cause = os.strerror(number)
         if isinstance(error.__cause__ or error, PermissionError):
             fix = "use sudo, or join the group sandboxd"
         else:
             fix = "start it with `systemctl start sandboxd`, or point SANDBOXD_URL at it"
         return DaemonUnavailable(f"cannot reach sandboxd at {self.url}: {cause}", fix)
+
+    def foreign(self) -> SandboxdError:
+        return SandboxdError(f"what answers at {self.url} does not speak HTTP", "check SANDBOXD_URL")
 
 
 def find_endpoint(url: str | None, token: str | None) -> Endpoint:
@@ -40,16 +49,17 @@ def find_endpoint(url: str | None, token: str | None) -> Endpoint:
     if not (token.isascii() and token.isprintable()):
         raise InvalidRequest("the token has characters that no token has", "copy it again from api.tokens")
     headers = {"Authorization": f"Bearer {token}"} if token else {}
-    if url.startswith(("unix:", "/")):
-        return Endpoint(url, url.removeprefix("unix:").removeprefix("//"), headers=headers)
-    try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        tls = parts.scheme == "https"
-        if parts.hostname and parts.scheme in ("http", "https"):
-            port = parts.port or (443 if tls else 80)
-            return Endpoint(url, None, parts.hostname, port, tls, parts.path.rstrip("/"), headers)
-    except ValueError:
-        pass
+    if url.startswith(("unix:", "/", "./", "../")):
+        if (path := url.removeprefix("unix:").removeprefix("//")) and path.isprintable():
+            return Endpoint(url, path, headers=headers)
+    elif re.fullmatch(r"[!-~]+", url):
+        with suppress(ValueError):
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            tls = parts.scheme == "https"
+            host = (parts.hostname or "").encode("idna").decode()
+            if re.fullmatch(r"[\w.:%-]+", host) and parts.scheme in ("http", "https") and parts.port != 0:
+                port = parts.port or (443 if tls else 80)
+                return Endpoint(url, None, host, port, tls, parts.path.rstrip("/"), headers)
     raise InvalidRequest(f"{url!r} is not an address of sandboxd", "use http://HOST:PORT or unix:///PATH")
 
 

@@ -3,7 +3,7 @@
 import builtins
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import BinaryIO, Self, TypeVar, Unpack
 
 from sandboxd.client import calls
@@ -202,13 +202,16 @@ class Group(list[Sandbox]):
     """Sandboxes that were admitted together. A `with` block renews and then destroys them all."""
 
     def __enter__(self) -> Self:
-        self._stack = ExitStack()
-        for sandbox in self:
-            self._stack.enter_context(sandbox)
+        self._held = [sandbox.__enter__() for sandbox in self]
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        for sandbox in self._held:
+            sandbox._client._renewer.remove(sandbox.id)
+        # One wait for a daemon that is gone, not one for each member.
+        with suppress(DaemonUnavailable):
+            for sandbox in self._held:
+                sandbox.destroy()
 
 
 class Command:

@@ -48,6 +48,8 @@ class Transport:
                 raise error_in(response.status, response.read())
             while chunk := response.read1(CHUNK):
                 yield chunk
+            if response.length:  # read1 takes an early end for the end
+                raise http.client.IncompleteRead(b"", response.length)
             response.read()
 
     def close(self) -> None:
@@ -59,6 +61,8 @@ class Transport:
         try:
             yield
         except (OSError, http.client.HTTPException) as error:
+            if type(error) is http.client.BadStatusLine and not "HTTP/".startswith(error.args[0][:5]):
+                raise self._endpoint.foreign() from None
             raise self._endpoint.unreachable(error) from None
 
     @contextmanager

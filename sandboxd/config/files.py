@@ -1,7 +1,8 @@
 """Read `sandboxd.toml` and its drop-ins, however an editor saved them."""
 
-import codecs
+import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -65,16 +66,24 @@ def _read_toml(path: Path) -> dict[str, Any]:
         data = path.read_bytes()
     except OSError as error:
         raise _unreadable(path, error) from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        # JSON's rule fits: a byte order mark, else where the zero bytes of the first letters are.
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}: line {line} is not UTF-8", "save the file as UTF-8") from None
+    text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     try:
-        return tomli.loads(text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"))
-    except tomli.TOMLDecodeError as error:
-        raise ConfigError(
-            f"{path}: {error}",
-            'fix the TOML there; text, sizes and durations need straight quotes, like "512MiB"',
-        ) from None
+        return tomli.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path}: {error}", _toml_fix(str(error), text)) from None
+
+
+def _toml_fix(error: str, text: str) -> str:
+    if error.startswith(("Cannot overwrite", "Cannot declare", "Cannot redefine")):
+        return "set each key, and begin each section, once"
+    place = re.search(r"at line (\d+), column (\d+)", error)
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    if not found.isprintable() and found != "\t":
+        return f"delete the invisible character U+{ord(found):04X} there"
+    return 'fix the TOML there; text, sizes and durations need straight quotes, like "512MiB"'

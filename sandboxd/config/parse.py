@@ -55,9 +55,14 @@ def _python(backend: str | None) -> dict[str, Any]:
 def _recipe(name: str, table: object) -> Recipe | None:
     prefix = f"templates.{name}"
     fields: dict[str, Any] = {}
+    if name in RECIPE_KEYS and not isinstance(table, dict):
+        raise ConfigError(f"unknown key {prefix}", _fix_for(name, {}))
     for key, value in _table(table, prefix).items():
         if key not in RECIPE_KEYS:
-            raise ConfigError(f"unknown key {printable(f'{prefix}.{key}')}", suggest(key, RECIPE_KEYS))
+            fix = _fix_for(key, RECIPE_KEYS)
+            if isinstance(value, dict) and "rootfs" in value:
+                fix = printable(f'quote a name that has a dot: [templates."{name}.{key}"]')
+            raise ConfigError(f"unknown key {printable(f'{prefix}.{key}')}", fix)
         fields[key] = _read(RECIPE_KEYS[key], value, f"{prefix}.{key}")
     if not fields.pop("enabled", True):
         return None
@@ -96,7 +101,7 @@ def _fix_for(key: str, siblings: Mapping[str, Any]) -> str:
         section, _, name = dotted.rpartition(".")
         if name == key:
             return f"move it under [{section}]" if section else "move it above the first [section]"
-    return suggest(key, siblings)
+    return "move it under [templates.NAME]" if key in RECIPE_KEYS else suggest(key, siblings)
 
 
 def dotted_keys(section: type = Config, prefix: str = "") -> Iterator[str]:

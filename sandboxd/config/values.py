@@ -99,6 +99,8 @@ def token(value: object) -> str:
     # The message leaves the value out, since it goes to the journal.
     if not isinstance(value, str) or not re.fullmatch(r"[!-~]{16,512}", value):
         raise ValueError("the token is not 16 or more visible ASCII characters; try `openssl rand -hex 24`")
+    if value.startswith("replace-with-"):
+        raise ValueError("anyone can read the example token; make your own with `openssl rand -hex 24`")
     return value
 
 
@@ -115,5 +117,5 @@ def environment(value: object) -> dict[str, str]:
         if not name or "=" in name or "\0" in name:
             raise ValueError(f"{name!r} cannot name a variable; leave out '='")
         if not isinstance(content, str) or "\0" in content:
-            raise ValueError(f"the value of {name} is not text; put it in double quotes")
+            raise ValueError(f"the value of {name!r} is not text; put it in double quotes")
     return value

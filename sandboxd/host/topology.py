@@ -44,10 +44,12 @@ def reserve(topology: Topology, wanted: Set[int] | None, allowed: Set[int]) -> T
     """
     online = {cpu for node in topology.nodes for cpu in node.cpus}
     if wanted is None:
-        roomy = [node for node in topology.nodes if len(node.cores) >= _CORES_TO_SPARE_ONE]
+        roomy = [
+            node
+            for node in topology.nodes
+            if sum(not allowed.isdisjoint(core) for core in node.cores) >= _CORES_TO_SPARE_ONE
+        ]
         wanted = {cpu for node in roomy for cpu in node.cores[0]}
-        if not (online & allowed) - wanted:
-            wanted = set()
     if unknown := wanted - online - set(topology.offline):
         raise ConfigError(
             f"host.reserved_cpus names CPU {format_cpu_list(unknown)}, which this host lacks",

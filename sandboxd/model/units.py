@@ -3,14 +3,27 @@
 import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from decimal import Decimal
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 
 _SIZE_UNITS = {"": 1, "k": KIB, "m": MIB, "g": GIB, "t": TIB}
-_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
-_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_DURATION_PART = r"([0-9]+(?:\.[0-9]+)?)\s*(ms|sec|s|min|m|h|d)\s*"
+_NUMBER = r"[0-9]*\.[0-9]+|[0-9]+"
+# Only a unit allows a fraction.
+_SIZE = re.compile(rf"({_NUMBER})\s*([kKmMgGtT])[iI]?[bB]?|([0-9]+)\s*[bB]?")
+_SECONDS = {
+    name: seconds
+    for seconds, names in (
+        (0.001, "ms msec"),
+        (1, "s sec secs second seconds"),
+        (60, "m min mins minute minutes"),
+        (3600, "h hr hour hours"),
+        (86400, "d day days"),
+    )
+    for name in names.split()
+}
+_DURATION_PART = rf"({_NUMBER})\s*({'|'.join(_SECONDS)})(?![a-z])\s*"
 _CPU_RANGE = re.compile(r"([0-9]{1,4})(?:\s*-\s*([0-9]{1,4}))?")
 
 
@@ -19,14 +32,14 @@ def parse_size(value: object) -> int:
     if type(value) is int and value >= 0:
         return value
     if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
-        return int(Decimal(match[1]) * _SIZE_UNITS[(match[2] or "").lower()])
+        return int(Decimal(match[1] or match[3]) * _SIZE_UNITS[(match[2] or "").lower()])
     raise ValueError(f'{value!r} is not a size; write it like "512MiB" or "2G"')
 
 
 def format_size(size: int) -> str:
     for unit, name in ((TIB, "TiB"), (GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
         if size >= unit:
-            return f"{size / unit:.1f}".removesuffix(".0") + f" {name}"
+            return f"{Decimal(int(size)) / unit:.1f}".removesuffix(".0") + f" {name}"
     return f"{size} B"
 
 
@@ -34,10 +47,11 @@ def parse_duration(value: object) -> float:
     """Seconds, from a number or from text such as `30`, `250ms` or `1h30m`."""
     seconds = math.nan
     if isinstance(value, int | float) and not isinstance(value, bool):
-        seconds = float(value)
+        with suppress(OverflowError):
+            seconds = float(value)
     elif isinstance(value, str):
         text = value.strip().lower()
-        if re.fullmatch(r"[0-9]*\.?[0-9]+", text):
+        if re.fullmatch(_NUMBER, text):
             seconds = float(text)
         elif re.fullmatch(f"(?:{_DURATION_PART})+", text):
             seconds = sum(float(n) * _SECONDS[unit] for n, unit in re.findall(_DURATION_PART, text))
