@@ -1,9 +1,11 @@
 """File operations that the store and the jails need. They block, so call them on a worker thread."""
 
+import ctypes
 import errno
 import fcntl
 import hashlib
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -63,3 +65,27 @@ def write_atomically(path: Path, data: bytes, *, durable: bool) -> None:
         with suppress(OSError):
             partial.unlink()
         raise
+
+
+def sync_tree(folder: Path) -> None:
+    """Flush a folder's whole file system: for a root's many files, one call is far quicker than one each."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(folder))
+    finally:
+        os.close(descriptor)
+
+
+def remove_tree(folder: Path) -> None:
+    """Also where an archive has left folders that their owner may not write to."""
+    try:
+        shutil.rmtree(folder)
+    except FileNotFoundError:
+        pass
+    except PermissionError:
+        for parent, names, _ in os.walk(folder):
+            for path in (os.path.join(parent, name) for name in names):
+                if not os.path.islink(path):
+                    os.chmod(path, 0o700)
+        shutil.rmtree(folder)

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from sandboxd.errors import HostError
@@ -56,7 +57,7 @@ def log(level: str, event: str, message: str, **fields: object) -> None:
             sys.stderr.write(f"{time.strftime('%H:%M:%S')} {level}:{subject} {printable(message)}\n")
 
 
-def notify(state: str) -> None:
+def notify(state: str, descriptors: Sequence[int] = ()) -> None:
     """Tell systemd `READY=1`, `WATCHDOG=1` and the like, if it is listening."""
     if "NOTIFY_SOCKET" not in os.environ:
         return
@@ -64,4 +65,9 @@ def notify(state: str) -> None:
         raise HostError(
             "systemd's Python binding is missing", "install python3-systemd, or sandboxd[systemd]"
         )
-    _daemon.notify(state)
+    _daemon.notify(state, False, 0, list(descriptors) or None)
+
+
+def inherited_descriptors() -> list[int]:
+    """What systemd has passed on, from a socket unit or from the service's descriptor store."""
+    return list(_daemon.listen_fds()) if _daemon else []

@@ -40,3 +40,14 @@ def memory_use(pid: int) -> MemoryUse:
             use.pss += figures.pss
             use.private += figures.uss
     return use
+
+
+def seconds_waited(pid: int) -> float:
+    """How long the living threads of `pid` and all below it have stood in run queues."""
+    nanoseconds = 0
+    for process in _tree(pid):
+        with suppress(psutil.Error, OSError):
+            for thread in process.threads():
+                with open(f"/proc/{process.pid}/task/{thread.id}/schedstat") as figures:
+                    nanoseconds += int(figures.read().split()[1])
+    return nanoseconds / 1e9

@@ -1,0 +1,1 @@
+"""The HTTP fronts. They translate and forward; all policy is the engine's."""

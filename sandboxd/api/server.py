@@ -1,0 +1,84 @@
+"""Serve the API until told to stop, then finish what is under way."""
+
+import asyncio
+import logging
+import socket
+import sys
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, cast
+
+import msgspec
+from aiohttp import web
+
+from sandboxd.api.app import make_app
+from sandboxd.api.listeners import BACKLOG, open_listeners
+from sandboxd.engine import Engine
+from sandboxd.errors import HostOverloaded
+from sandboxd.model.status import ErrorBody
+
+# What takes longer is cut off, and its client sends it again to the next daemon.
+_FINISH_SECONDS = 3.0
+_IDLE_SECONDS = 600.0
+_REFUSED_LINGER = 1.0
+# From Python 3.13, closing a server would unlink the socket that systemd still holds.
+_KEEP_FILE: dict[str, Any] = {"cleanup_socket": False} if sys.version_info >= (3, 13) else {}
+
+
+class _Refusal(asyncio.Protocol):
+    """Answers one connection too many, without reading it."""
+
+    def __init__(self, limit: int) -> None:
+        message = f"the daemon has {limit} connections already (limits.connections)"
+        hint = "try again in a few seconds"
+        self._body = msgspec.json.encode(
+            ErrorBody(code=HostOverloaded.code, message=message, hint=hint, retryable=True)
+        )
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        head = (
+            "HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/json\r\nRetry-After: 1\r\n"
+            f"Connection: close\r\nContent-Length: {len(self._body)}\r\n\r\n"
+        )
+        cast(asyncio.Transport, transport).write(head.encode() + self._body)
+        # Closing before the request has arrived would reset the connection, and lose the answer.
+        asyncio.get_running_loop().call_later(_REFUSED_LINGER, transport.close)
+
+
+@asynccontextmanager
+async def serving(engine: Engine) -> AsyncIterator[None]:
+    # aiohttp would log each malformed request with its bytes, which may hold a token.
+    logging.getLogger("aiohttp").setLevel(logging.CRITICAL)
+    unix, tcp = open_listeners(engine.config)
+    async with AsyncExitStack() as stack:
+        runners: list[web.AppRunner] = []
+        stack.push_async_callback(lambda: asyncio.gather(*(runner.cleanup() for runner in runners)))
+        for sock in filter(None, (unix, tcp)):
+            runner = web.AppRunner(
+                make_app(engine, trusted=sock is unix),
+                access_log=None,
+                handler_cancellation=True,
+                auto_decompress=False,
+                keepalive_timeout=_IDLE_SECONDS,
+                # aiohttp waits twice: before it cancels the requests, and after.
+                shutdown_timeout=_FINISH_SECONDS / 2,
+                max_line_size=1 << 17,
+            )
+            await runner.setup()
+            runners.append(runner)
+            stack.callback((await _accept(engine, runner, sock)).close)
+        yield
+
+
+async def _accept(engine: Engine, runner: web.AppRunner, sock: socket.socket) -> asyncio.AbstractServer:
+    loop, server = asyncio.get_running_loop(), runner.server
+    assert server
+
+    def protocol() -> asyncio.BaseProtocol:
+        # Each listener has its own count, so that a flood on TCP leaves the operator's socket open.
+        limit = engine.config.limits.connections
+        return server() if len(server.connections) < limit else _Refusal(limit)
+
+    if sock.family == socket.AF_UNIX:
+        return await loop.create_unix_server(protocol, sock=sock, backlog=BACKLOG, **_KEEP_FILE)
+    return await loop.create_server(protocol, sock=sock, backlog=BACKLOG)

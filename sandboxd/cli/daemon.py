@@ -1,0 +1,100 @@
+"""`sandboxd`: the daemon."""
+
+import asyncio
+import gc
+import os
+import resource
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from sandboxd.cli import output
+from sandboxd.config import DEFAULT_PATH, Config, load_config
+from sandboxd.errors import ConfigError, HostError
+from sandboxd.host import journal
+from sandboxd.version import __version__
+
+
+class _BadConfig(click.ClickException):
+    exit_code = os.EX_CONFIG  # the unit does not restart on it
+
+
+@click.command(
+    "sandboxd",
+    cls=output.Command,
+    examples="""
+        systemctl start sandboxd
+        sandboxd --check
+        sandboxd --config ./sandboxd.toml
+    """,
+)
+@click.option("--config", "path", type=Path, default=DEFAULT_PATH, show_default=True, help="The config file.")
+@click.option("--check", is_flag=True, help="Only check the config.")
+@click.version_option(__version__)
+def daemon(path: Path, check: bool) -> None:
+    """Serve sandboxes. SIGHUP reads the config again.
+
+    Under systemd, leased sandboxes outlive a restart. Started by hand, it has no cgroups, and its
+    sandboxes end with it.
+    """
+    try:
+        config = load_config(path)
+        if not check:
+            _run(path.absolute(), config)
+    except ConfigError as error:
+        raise _BadConfig(str(error)) from None
+
+
+def _run(path: Path, config: Config) -> None:
+    journal.set_level(config.log_level)
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    os.umask(0o022)
+    try:
+        import uvloop
+    except ImportError:
+        raise HostError("the daemon's dependencies are missing", "pip install 'sandboxd[daemon]'") from None
+    uvloop.run(_serve(path, config))
+
+
+async def _serve(path: Path, config: Config) -> None:
+    from sandboxd.api.server import serving
+    from sandboxd.engine import open_engine
+
+    loop, stop, reload = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    loop.add_signal_handler(signal.SIGINT, stop.set)
+    loop.add_signal_handler(signal.SIGHUP, reload.set)
+    async with open_engine(path, config) as engine, serving(engine):
+
+        async def follow_reloads() -> None:
+            while await reload.wait():
+                reload.clear()
+                with suppress(ConfigError):  # it is logged, and shown in `status`
+                    engine.reload()
+
+        # What start-up has made lives for good, and need not be walked by every collection.
+        gc.freeze()
+        journal.log("info", "started", f"sandboxd {__version__} serves {config.backend} on {config.socket}")
+        journal.notify("READY=1")
+        chores = [asyncio.create_task(chore) for chore in (follow_reloads(), _feed_watchdog())]
+        engine.launcher.listening.add_done_callback(lambda _: stop.set())
+        await stop.wait()
+        journal.notify("STOPPING=1")
+        for chore in chores:
+            chore.cancel()
+        if engine.launcher.listening.done():
+            raise HostError("the holder has stopped, and its sandboxes with it")
+
+
+async def _feed_watchdog() -> None:
+    """From the event loop, so that a loop that hangs gets the daemon restarted."""
+    while period := int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6:
+        journal.notify("WATCHDOG=1")
+        await asyncio.sleep(period / 4)
+
+
+def main() -> None:
+    output.run(daemon)

@@ -1,0 +1,113 @@
+"""The queue for room on the host: first come, first served, and a group all at once or not at all."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from sandboxd.engine.ledger import SETTINGS, Capacity, Grant, Ledger, Need
+from sandboxd.errors import HostOverloaded, LimitExceeded, SandboxdError
+from sandboxd.model.units import format_duration
+
+
+@dataclass(eq=False)
+class _Waiter:
+    need: Need
+    count: int
+    answer: asyncio.Future[list[Grant] | SandboxdError]
+
+
+class Admission:
+    def __init__(self, capacity: Capacity, warm: Callable[[str], Mapping[int, int]]) -> None:
+        self.ledger = Ledger(capacity)
+        #: Sandboxes, not requests.
+        self.queued = 0
+        self._warm = warm
+        self._waiters: OrderedDict[_Waiter, None] = OrderedDict()
+
+    async def admit(self, need: Need, count: int, timeout: float, queue_limit: int) -> list[Grant]:
+        first_in_line = not self._waiters or self.ledger.within_reserve(need, count)
+        if first_in_line and (grants := self.ledger.take(need, count, self._warm(need.template))):
+            return grants
+        if error := self._impossible(need, count):
+            raise error
+        if self.queued + count > queue_limit:
+            raise HostOverloaded(
+                f"the host is full, and {self.queued} sandboxes are waiting already (limits.queue)",
+                "try again in a few seconds, or on another host",
+            )
+        loop = asyncio.get_running_loop()
+        waiter = _Waiter(need, count, loop.create_future())
+        self._waiters[waiter] = None
+        self.queued += count
+        timer = loop.call_later(timeout, self._time_out, waiter, timeout)
+        try:
+            answer = await asyncio.shield(waiter.answer)
+        except asyncio.CancelledError:
+            self._withdraw(waiter)
+            raise
+        finally:
+            timer.cancel()
+        if isinstance(answer, SandboxdError):
+            raise answer
+        return answer
+
+    def release(self, grant: Grant) -> None:
+        self.ledger.give_back(grant)
+        self._serve()
+
+    def resize(self, capacity: Capacity) -> None:
+        """Leases beyond a smaller capacity run on. A waiter that can never fit would block the rest."""
+        self.ledger.capacity = capacity
+        for waiter in list(self._waiters):
+            if error := self._impossible(waiter.need, waiter.count):
+                self._answer(waiter, error)
+        self._serve()
+
+    def _impossible(self, need: Need, count: int) -> LimitExceeded | None:
+        ceiling, kind = self.ledger.ceiling(need)
+        if count <= ceiling:
+            return None
+        return LimitExceeded(
+            f"this host holds at most {ceiling} sandboxes of {need.template!r} at once, not {count}",
+            f"ask for fewer or smaller ones, or change {SETTINGS[kind]}",
+        )
+
+    def _serve(self) -> None:
+        while self._waiters and self._try(next(iter(self._waiters))):
+            pass
+        # What is kept for a template is of no use to those ahead of it in line.
+        if self.ledger.capacity.reserves:
+            for waiter in [w for w in self._waiters if w.need.template in self.ledger.capacity.reserves]:
+                if self.ledger.within_reserve(waiter.need, waiter.count):
+                    self._try(waiter)
+
+    def _try(self, waiter: _Waiter) -> bool:
+        grants = self.ledger.take(waiter.need, waiter.count, self._warm(waiter.need.template))
+        if grants:
+            self._answer(waiter, grants)
+        return bool(grants)
+
+    def _answer(self, waiter: _Waiter, answer: list[Grant] | SandboxdError) -> None:
+        del self._waiters[waiter]
+        self.queued -= waiter.count
+        waiter.answer.set_result(answer)
+
+    def _time_out(self, waiter: _Waiter, timeout: float) -> None:
+        if waiter in self._waiters:
+            limit = SETTINGS[self.ledger.room(waiter.need)[1]]
+            error = HostOverloaded(
+                f"the host had no room within {format_duration(timeout)}: {self.ledger.leased()} sandboxes"
+                f" are leased and {self.queued} wait",
+                f"try again, allow a longer timeout, or change {limit}",
+            )
+            self._answer(waiter, error)
+            self._serve()
+
+    def _withdraw(self, waiter: _Waiter) -> None:
+        if waiter in self._waiters:
+            self._answer(waiter, [])
+        if isinstance(grants := waiter.answer.result(), list):
+            for grant in grants:
+                self.ledger.give_back(grant)
+        self._serve()

@@ -1,0 +1,50 @@
+"""Work that no request waits for."""
+
+import asyncio
+import traceback
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from sandboxd.errors import HostError, SandboxdError
+from sandboxd.host import journal
+
+T = TypeVar("T")
+
+
+def as_error(error: Exception) -> SandboxdError:
+    """The typed form of any failure. One that nobody foresaw is logged with its traceback."""
+    if isinstance(error, SandboxdError):
+        return error
+    if isinstance(error, OSError):
+        where = f": {error.filename}" if error.filename else ""
+        return HostError(f"the host failed: {error.strerror or error}{where}")
+    trace = "".join(traceback.format_exception(error))
+    journal.log("error", "bug", f"internal error: {trace}")
+    return SandboxdError(f"internal error: {error!r}", "see `journalctl -u sandboxd`, and report it")
+
+
+class Background:
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._done)
+        return task
+
+    async def finish(self) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await self.finish()
+
+    def _done(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        # A typed error is for whoever awaits the task.
+        if isinstance(error, Exception) and not isinstance(error, SandboxdError):
+            journal.log("error", "background_failed", str(as_error(error)))

@@ -1,0 +1,196 @@
+"""A sandbox's life below the lease: started in a slot, used once, and thrown away."""
+
+import asyncio
+import os
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from sandboxd.backends.base import Backend, Image, Machine, Site, Stages
+from sandboxd.engine.background import Background
+from sandboxd.engine.launches import run_step
+from sandboxd.errors import HostOverloaded, SandboxCrashed, SandboxdError, SandboxLost
+from sandboxd.host import journal
+from sandboxd.host.cgroups import Limits
+from sandboxd.host.launcher.client import Process
+from sandboxd.host.placement import NodePlan
+from sandboxd.host.slots import Slot
+from sandboxd.model.template import Recipe
+from sandboxd.model.units import MIB, format_duration, format_size
+from sandboxd.trace.observer import Observer, Watch
+
+# The VMM's own memory, and the page tables behind the guest's.
+_VMM_MEMORY = 64 * MIB
+_PAGE_TABLE_SHARE = 32
+# With less, a new sandbox would fail at its first write, and could not tell its own fault from ours.
+_LEAST_FREE_DISK = 64 * MIB
+
+
+def new_sandbox_id() -> str:
+    return f"sb-{secrets.token_hex(8)}"
+
+
+@dataclass(eq=False)
+class Clone:
+    id: str
+    image: Image
+    slot: Slot
+    machine: Machine
+    watch: Watch
+    stages: dict[str, float]
+    #: When its agent last answered, on the monotonic clock.
+    checked_at: float = field(default_factory=time.monotonic)
+    #: Its owner's hook, called if it dies before it is discarded.
+    on_death: Callable[["Clone", SandboxdError], None] | None = None
+    discarded: bool = False
+
+
+class Clones:
+    def __init__(
+        self, site: Site, backend: Backend, observer: Observer, plans: Mapping[int, NodePlan]
+    ) -> None:
+        self.plans = plans
+        #: How many sandboxes stand on each image.
+        self.image_users: Counter[str] = Counter()
+        self.on_image_unused: Callable[[], None] = lambda: None
+        self._site = site
+        self._backend = backend
+        self._observer = observer
+        self._reaping = Background()
+
+    def limits(self, recipe: Recipe, node: int) -> Limits:
+        """The CPU quota comes with the lease, so that it does not slow the restore."""
+        plan = self.plans[node]
+        memory = recipe.memory + recipe.memory // _PAGE_TABLE_SHARE + _VMM_MEMORY
+        return Limits(plan.cpus, plan.mems, memory, 100 * recipe.vcpus, 0.0, self._site.config.limits.pids)
+
+    async def make(self, image: Image, node: int, hurry: Callable[[], bool]) -> Clone:
+        """A clone that has answered. `hurry` tells whether a caller is waiting for it."""
+        self._check_disk()
+        sandbox_id, stages = new_sandbox_id(), Stages()
+        slot = await self._site.slots.acquire(node, self.limits(image.recipe, node))
+        stages.lap("slot")
+        self.image_users[image.key] += 1
+        watch = self._observer.watch(sandbox_id, image.template, slot)
+        timeouts, clone = self._site.config.timeouts, None
+        patience = timeouts.restore if self._backend.capabilities.snapshots else timeouts.boot
+        try:
+            try:
+                async with asyncio.timeout(patience):
+                    machine = await self._backend.launch(image, slot, sandbox_id, stages)
+                    clone = self._follow(Clone(sandbox_id, image, slot, machine, watch, stages.seconds))
+                    await self._wake(clone, stages, hurry)
+            except TimeoutError:
+                raise SandboxLost(
+                    f"a new sandbox did not answer within {format_duration(patience)}"
+                    + await self._last_words(sandbox_id),
+                    "on a slow host, raise timeouts.restore",
+                ) from None
+        except BaseException:
+            if clone:
+                self.discard(clone)
+            else:
+                watch.close()
+                self._reaping.start(self._reap(sandbox_id, slot, image.key))
+            raise
+        watch.pooled()
+        spent = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in stages.seconds.items())
+        journal.log(
+            "info",
+            "ready",
+            f"started on node {node} in slot {slot.index}: {spent}",
+            sandbox_id=sandbox_id,
+            template=image.template,
+            numa_node=node,
+            slot=slot.index,
+            vmm_pid=machine.process.pid,
+        )
+        return clone
+
+    async def refresh(self, clone: Clone) -> None:
+        """Set its clock, name and entropy, which also proves that it lives."""
+        await clone.machine.link.prepare(clone.id, clone.image.recipe.workdir)
+        clone.checked_at = time.monotonic()
+
+    def adopt(self, process: Process, image: Image, index: int, node: int, stages: dict[str, float]) -> Clone:
+        """Take over a leased sandbox from an earlier daemon."""
+        slot = self._site.slots.reclaim(index, node)
+        self.image_users[image.key] += 1
+        watch = self._observer.watch(process.name, image.template, slot)
+        return self._follow(Clone(process.name, image, slot, self._backend.attach(process), watch, stages))
+
+    def discard(self, clone: Clone, error: SandboxdError | None = None) -> None:
+        """Returns at once. Calls that are under way in the sandbox raise `error`."""
+        if not clone.discarded:
+            clone.discarded = True
+            clone.machine.link.close(error)
+            clone.machine.process.kill()
+            clone.watch.close()
+            self._reaping.start(self._reap(clone.id, clone.slot, clone.image.key))
+
+    async def explain_silence(self, clone: Clone, error: SandboxLost) -> SandboxdError:
+        """A guest that has halted itself leaves its VMM running."""
+        return _crashed() if self._backend.crashed_itself(await clone.machine.process.console()) else error
+
+    async def remove(self, sandbox_id: str) -> None:
+        await self._site.launcher.stop(sandbox_id)
+        await self._backend.clean(sandbox_id)
+
+    async def close(self) -> None:
+        await self._reaping.finish()
+
+    async def _wake(self, clone: Clone, stages: Stages, hurry: Callable[[], bool]) -> None:
+        link, recipe = clone.machine.link, clone.image.recipe
+        await self.refresh(clone)
+        stages.lap("handshake")
+        if recipe.warmup and not self._backend.capabilities.snapshots:
+            await run_step(link, recipe, "warmup", recipe.warmup)
+        # A waiting caller's own command faults the same pages in.
+        if recipe.prefault and not hurry():
+            await run_step(link, recipe, "prefault", recipe.prefault)
+        stages.lap("warm")
+        clone.checked_at = time.monotonic()
+
+    def _follow(self, clone: Clone) -> Clone:
+        clone.watch.attach(clone.machine.process.pid, clone.machine.vcpu_threads)
+        clone.machine.process.ended.add_done_callback(lambda _: self._died(clone))
+        return clone
+
+    def _died(self, clone: Clone) -> None:
+        if clone.discarded:
+            return
+        ending = clone.machine.process.ended.result()
+        error: SandboxdError = SandboxLost(f"the sandbox {ending}", "run the rollout again in a new one")
+        if self._backend.crashed_itself(ending.console):
+            error = _crashed()
+        if clone.on_death:
+            clone.on_death(clone, error)
+        self.discard(clone, error)
+
+    async def _reap(self, sandbox_id: str, slot: Slot, image_key: str) -> None:
+        # A slot that could not be cleaned is never used again.
+        await self.remove(sandbox_id)
+        self._site.slots.release(slot)
+        self.image_users[image_key] -= 1
+        if not self.image_users[image_key]:
+            del self.image_users[image_key]
+            self.on_image_unused()
+
+    async def _last_words(self, sandbox_id: str) -> str:
+        process = self._site.launcher.children.get(sandbox_id)
+        lines = (await process.console()).strip().splitlines() if process else []
+        return f" (its console ends: {lines[-1][-300:]})" if lines else ""
+
+    def _check_disk(self) -> None:
+        store = self._site.config.store
+        figures = os.statvfs(store)
+        if (free := figures.f_bavail * figures.f_frsize) < _LEAST_FREE_DISK:
+            raise HostOverloaded(
+                f"the disk of {store} is full ({format_size(free)} free)", "free some space, and try again"
+            )
+
+
+def _crashed() -> SandboxCrashed:
+    return SandboxCrashed("the sandbox's own code brought it down", "create a new one")

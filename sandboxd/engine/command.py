@@ -1,0 +1,203 @@
+"""One command, from its start to its result. It runs on whether or not anyone waits for it."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from sandboxd.engine.deadline import Deadline, Verdict
+from sandboxd.engine.records import Began, Stopped
+from sandboxd.errors import HostOverloaded, SandboxCrashed, SandboxdError, SandboxLost
+from sandboxd.guestlink import Exit, Outcome
+from sandboxd.host import journal
+from sandboxd.model.command import ExecResult, Output
+from sandboxd.model.units import KIB, format_duration
+
+if TYPE_CHECKING:
+    from sandboxd.engine.lease import Lease
+
+# Larger output is fetched from the agent again if it is asked for again.
+_OUTPUT_KEPT_HERE = 16 * KIB
+_KILLED = 128 + 9
+
+
+def crashed_result() -> ExecResult:
+    return ExecResult(exit_code=_KILLED, crashed=True, timing_partial=True)
+
+
+class Command:
+    def __init__(
+        self,
+        lease: "Lease",
+        began: Began,
+        deadline: Deadline | None,
+        outcome: Callable[[], Awaitable[Outcome]],
+        *,
+        taken_earlier: float | None = None,
+        verdict: Verdict | None = None,
+    ) -> None:
+        """`taken_earlier` is for a command of an earlier daemon: at most what the host took from it then."""
+        self.began = began
+        self.verdict = verdict
+        self.output_size = 0
+        self._lease = lease
+        self._link = lease.clone.machine.link
+        self._deadline = deadline
+        self._taken_earlier = taken_earlier
+        self._meter = lease.clone.watch.begin(
+            began.program, began.at if taken_earlier is None else time.monotonic()
+        )
+        self._timer: asyncio.TimerHandle | None = None
+        self._result: ExecResult | None = None
+        self._has_output = True
+        self._callers = 0
+        self.task = lease.work.start(self._run(outcome))
+
+    @property
+    def id(self) -> str:
+        return self.began.id
+
+    async def result(self) -> ExecResult:
+        self._callers += 1
+        try:
+            result = await self._ended()
+            if not self._has_output:
+                outcome = await self._lease.ask(self._link.wait(self.id))
+                result = replace(result, stdout=outcome.stdout, stderr=outcome.stderr)
+            return result
+        finally:
+            self._callers -= 1
+            self._shed_output()
+
+    async def output(self, stdout_offset: int, stderr_offset: int) -> Output:
+        piece = Output(stdout_offset=stdout_offset, stderr_offset=stderr_offset)
+        with suppress(SandboxCrashed):
+            chunk = await self._lease.ask(self._link.read(self.id, stdout_offset, stderr_offset))
+            piece = Output(
+                stdout=chunk.stdout,
+                stderr=chunk.stderr,
+                stdout_offset=chunk.stdout_offset,
+                stderr_offset=chunk.stderr_offset,
+                skipped=chunk.skipped,
+            )
+            if chunk.exit is None:
+                return piece
+        piece.result = replace(await self._ended(), stdout=b"", stderr=b"")
+        return piece
+
+    async def _ended(self) -> ExecResult:
+        await asyncio.shield(self.task)
+        assert self._result
+        return self._result
+
+    async def _run(self, outcome: Callable[[], Awaitable[Outcome]]) -> None:
+        if self._deadline:
+            # Only after the start has been sent, so that a kill cannot overtake it.
+            self._timer = asyncio.get_running_loop().call_later(self._first_check(), self._check)
+        try:
+            try:
+                ended = await self._lease.ask(outcome())
+            except SandboxCrashed:
+                result = crashed_result()
+                result.duration = time.monotonic() - self.began.at
+            else:
+                self._meter.answered()
+                result = self._conclude(ended)
+        finally:
+            self._meter.abandon()
+            if self._timer:
+                self._timer.cancel()
+        self._result = result
+        self._shed_output()
+        self._log(result)
+
+    def _conclude(self, outcome: Outcome) -> ExecResult:
+        ended, verdict = outcome.exit, self._final_verdict(outcome.exit)
+        result = ExecResult(
+            exit_code=ended.exit_code if verdict is None else _KILLED,
+            stdout=outcome.stdout,
+            stderr=outcome.stderr,
+            signal=ended.signal,
+            timed_out=verdict is Verdict.TIMED_OUT,
+            oom_killed=ended.oom_killed,
+            truncated=outcome.truncated,
+        )
+        self.output_size = len(outcome.stdout) + len(outcome.stderr)
+        self._meter.finish(result, ended.seconds)
+        if self._taken_earlier is not None:  # the time before this daemon's start was not measured
+            whole = min(time.monotonic() - self.began.at, max(ended.seconds, result.duration))
+            result.timing["unattributed"] = result.timing.get("unattributed", 0.0) + whole - result.duration
+            result.duration, result.timing_partial = whole, True
+        if verdict is Verdict.OVERLOADED:
+            self._lease.counters["commands_overloaded"] += 1
+            raise HostOverloaded(
+                "the host took so much time from the command that it has no fair result",
+                "run it again; `sandboxctl why` says what took it, and commands.max_host_delay is the cap",
+            )
+        return result
+
+    def _final_verdict(self, ended: Exit) -> Verdict | None:
+        if ended.killed and self.verdict:
+            return self.verdict
+        # One that ended by itself while the kill was on its way keeps its result. But with no daemon
+        # to watch it, it may have run on for long.
+        if self._deadline and self._taken_earlier is not None:
+            verdict = self._deadline.judge(ended.seconds, self._taken())
+            if verdict is Verdict.TIMED_OUT or (verdict is Verdict.OVERLOADED and ended.killed):
+                return verdict
+        # The agent's backstop comes before us only if the daemon itself was starved.
+        elif self._deadline and ended.killed and ended.seconds >= self._deadline.backstop:
+            return Verdict.OVERLOADED
+        return None
+
+    def _taken(self) -> float:
+        return 0.0 if self.began.wall_clock else self._meter.host_seconds() + (self._taken_earlier or 0.0)
+
+    def _first_check(self) -> float:
+        assert self._deadline
+        return max(0.0, self.began.at + self._deadline.timeout - time.monotonic())
+
+    def _check(self) -> None:
+        assert self._deadline
+        if self._lease.fate:
+            return
+        loop = asyncio.get_running_loop()
+        verdict = self.verdict or self._deadline.judge(time.monotonic() - self.began.at, self._taken())
+        if not isinstance(verdict, Verdict):
+            self._timer = loop.call_later(verdict, self._check)
+            return
+        self.verdict = verdict
+        with suppress(OSError):
+            self._lease.note(Stopped(self.id, verdict is Verdict.OVERLOADED))
+        self._lease.work.start(self._kill())
+
+    async def _kill(self) -> None:
+        with suppress(SandboxdError):  # then the wait for the command fails as well
+            await self._lease.ask(self._link.kill(self.id))
+            patience = self._link.patience
+            if not (await asyncio.wait([self.task], timeout=patience))[0]:
+                self._lease.end(
+                    SandboxLost(f"a command still ran {format_duration(patience)} after its kill")
+                )
+
+    def _shed_output(self) -> None:
+        if self._result and not self._callers and self.output_size > _OUTPUT_KEPT_HERE:
+            self._result, self._has_output = replace(self._result, stdout=b"", stderr=b""), False
+
+    def _log(self, result: ExecResult) -> None:
+        flags = [name for name in ("timed_out", "oom_killed", "crashed") if getattr(result, name)]
+        self._lease.counters.update(["commands", *(f"commands_{flag}" for flag in flags)])
+        # Its arguments may hold secrets.
+        journal.log(
+            "info",
+            "command",
+            f"{self.began.program} exited with {result.exit_code} after {format_duration(result.duration)}"
+            + "".join(f", {flag}" for flag in flags),
+            sandbox_id=self._lease.id,
+            command_id=self.id,
+            exit_code=result.exit_code,
+            duration=f"{result.duration:.6f}",
+        )

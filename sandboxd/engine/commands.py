@@ -1,0 +1,229 @@
+"""A sandbox's commands by id. An id runs at most once, across resends and restarts of the daemon."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from sandboxd.engine.command import Command
+from sandboxd.engine.deadline import Deadline, Verdict
+from sandboxd.engine.launches import argv_of, environment, guest_path, guest_user
+from sandboxd.engine.records import Began, Change, Released, Stopped
+from sandboxd.errors import CommandNotFound, Conflict, InvalidRequest, LimitExceeded, SandboxCrashed
+from sandboxd.guestlink import Launch, Outcome
+from sandboxd.host.threads import seconds_waited
+from sandboxd.model.command import ExecRequest, ExecResult, Output, StartRequest
+from sandboxd.model.units import MIB
+
+if TYPE_CHECKING:
+    from sandboxd.engine.lease import Lease
+
+# The agent keeps results that were handed out, in case the reply was lost. They take the guest's memory.
+_RESULTS_KEPT = 32
+_OUTPUT_KEPT = MIB
+_IDS_REMEMBERED = 512
+_PROGRAM_NAME = 64
+
+
+class Commands:
+    def __init__(self, lease: "Lease") -> None:
+        self._lease = lease
+        self._link = lease.clone.machine.link
+        self._known: dict[str, Command] = {}
+        self._running = 0
+        #: In the order in which they were handed out.
+        self._delivered: dict[str, Command] = {}
+        self._spent: dict[str, None] = {}
+        #: Recorded by an earlier daemon, which may have died before it reached the agent.
+        self._doubtful: set[str] = set()
+
+    async def run(self, request: ExecRequest) -> ExecResult:
+        timeout = request.timeout or self._lease.site.config.commands.timeout
+        command = await self._join(request.id) if request.id in self._known else None
+        if command is None:
+            began, deadline, launch = self._plan(request, timeout)
+            command = self._begin(began, deadline, partial(self._link.run, began.id, launch))
+        try:
+            return await self._deliver(command)
+        except asyncio.CancelledError:
+            # With an id, the caller can come back for the result, or kill the command itself.
+            if request.id is None and not command.task.done():
+                self._lease.work.start(self.kill(command.id))
+            raise
+
+    async def start(self, request: StartRequest) -> str:
+        if request.id in self._known and (command := await self._join(request.id)):
+            return command.id
+        began, deadline, launch = self._plan(request, request.timeout)
+        started = asyncio.get_running_loop().create_future()
+
+        async def outcome() -> Outcome:
+            await self._link.start(began.id, launch)
+            started.set_result(None)
+            return await self._link.wait(began.id)
+
+        command = self._begin(began, deadline, outcome)
+        await asyncio.wait([started, command.task], return_when=asyncio.FIRST_COMPLETED)
+        if not started.done():
+            await command.task
+        return command.id
+
+    async def wait(self, command_id: str) -> ExecResult:
+        return await self._deliver(self._find(command_id))
+
+    async def output(self, command_id: str, stdout_offset: int, stderr_offset: int) -> Output:
+        command = self._find(command_id)
+        piece = await command.output(stdout_offset, stderr_offset)
+        if piece.result:
+            self._mark_delivered(command)
+        return piece
+
+    async def write_stdin(self, command_id: str, data: bytes, close: bool) -> None:
+        await self._lease.ask(self._link.write_stdin(self._find(command_id).id, data, close=close))
+
+    async def signal(self, command_id: str, number: int) -> None:
+        await self._lease.ask(self._link.signal(self._find(command_id).id, number))
+
+    async def kill(self, command_id: str) -> None:
+        if command_id not in self._known and len(command_id) <= _PROGRAM_NAME:
+            # A cancelled call's kill may overtake the call itself.
+            self._remember(command_id)
+        await self._lease.ask(self._link.kill(self._find(command_id).id))
+
+    def changes(self) -> Iterator[Change]:
+        """The fewest lines from which `recover` rebuilds this."""
+        yield from map(Released, self._spent)
+        for command in self._known.values():
+            yield command.began
+            if command.verdict:
+                yield Stopped(command.id, command.verdict is Verdict.OVERLOADED)
+
+    def recover(self, changes: Iterable[Change]) -> None:
+        begun: dict[str, Began] = {}
+        verdicts: dict[str, Verdict] = {}
+        for change in changes:
+            if isinstance(change, Began):
+                begun[change.id] = change
+            elif isinstance(change, Stopped):
+                verdicts[change.id] = Verdict.OVERLOADED if change.overloaded else Verdict.TIMED_OUT
+            elif isinstance(change, Released):
+                begun.pop(change.id, None)
+                self._remember(change.id)
+        waited = seconds_waited(self._lease.info.pid) if begun else 0.0
+        for began in begun.values():
+            self._doubtful.add(began.id)
+            self._track(
+                Command(
+                    self._lease,
+                    began,
+                    self._deadline(began.timeout),
+                    partial(self._link.wait, began.id),
+                    taken_earlier=min(waited, time.monotonic() - began.at),
+                    verdict=verdicts.get(began.id),
+                )
+            )
+
+    def _deadline(self, timeout: float | None) -> Deadline | None:
+        return Deadline.of(timeout, self._lease.site.config.commands.max_host_delay) if timeout else None
+
+    def _plan(self, request: ExecRequest, timeout: float | None) -> tuple[Began, Deadline | None, Launch]:
+        config, recipe = self._lease.site.config, self._lease.clone.image.recipe
+        if request.id in self._spent:
+            raise Conflict(f"command {request.id!r} has run or was cancelled, and its result is not kept")
+        if self._running >= config.limits.commands:
+            raise LimitExceeded(
+                f"{self._running} commands are running in the sandbox already (limits.commands)",
+                "wait for some, or kill them",
+            )
+        argv, deadline = argv_of(request.command), self._deadline(timeout)
+        launch = Launch(
+            argv,
+            environment(recipe, self._lease.env, request.env),
+            guest_path(recipe, request.cwd),
+            guest_user(recipe, request.user),
+            request.stdin,
+            keep_stdin=isinstance(request, StartRequest) and request.keep_stdin,
+            max_output=request.max_output or config.commands.max_output,
+            lossless=isinstance(request, StartRequest) and request.lossless,
+            backstop=deadline.backstop if deadline else 0,
+        )
+        program = argv[0].rpartition("/")[2][:_PROGRAM_NAME]
+        command_id = request.id or secrets.token_hex(12)
+        return Began(command_id, program, time.monotonic(), timeout, request.wall_clock), deadline, launch
+
+    def _begin(
+        self, began: Began, deadline: Deadline | None, outcome: Callable[[], Awaitable[Outcome]]
+    ) -> Command:
+        self._lease.note(began)
+        return self._track(Command(self._lease, began, deadline, outcome))
+
+    def _track(self, command: Command) -> Command:
+        self._known[command.id] = command
+        self._running += 1
+        command.task.add_done_callback(partial(self._ended, command))
+        return command
+
+    def _ended(self, command: Command, task: asyncio.Task[Any]) -> None:
+        self._running -= 1
+        if task.cancelled():
+            return
+        if isinstance(task.exception(), CommandNotFound | InvalidRequest | LimitExceeded):  # it never ran
+            if self._known.get(command.id) is command:
+                del self._known[command.id]
+            self._doubtful.discard(command.id)
+        # Results that nobody collects must not pile up for ever.
+        elif len(self._known) - self._running > _RESULTS_KEPT + self._lease.site.config.limits.commands:
+            self._release(next(other for other in self._known.values() if other.task.done()))
+
+    async def _join(self, command_id: str) -> Command | None:
+        """The command that a resent request began. None if it turns out never to have started."""
+        if command_id in self._doubtful:
+            command = self._known[command_id]
+            try:
+                await self._lease.ask(self._link.signal(command_id, 0))
+            except CommandNotFound:
+                await asyncio.wait([command.task])
+            except SandboxCrashed:
+                return command
+        return self._known.get(command_id)
+
+    def _find(self, command_id: str) -> Command:
+        if command := self._known.get(command_id):
+            return command
+        raise CommandNotFound(
+            f"the sandbox has no command {command_id!r}",
+            f"it keeps the last {_RESULTS_KEPT} results that were collected, or fewer if they are large",
+        )
+
+    async def _deliver(self, command: Command) -> ExecResult:
+        result = await command.result()
+        self._mark_delivered(command)
+        return result
+
+    def _mark_delivered(self, command: Command) -> None:
+        if command.id not in self._known:
+            return
+        delivered = self._delivered
+        delivered[command.id] = command
+        while len(delivered) > _RESULTS_KEPT or (
+            len(delivered) > 1 and sum(other.output_size for other in delivered.values()) > _OUTPUT_KEPT
+        ):
+            self._release(next(iter(delivered.values())))
+
+    def _release(self, command: Command) -> None:
+        del self._known[command.id]
+        self._delivered.pop(command.id, None)
+        self._doubtful.discard(command.id)
+        self._remember(command.id)
+        # Unrecorded, it stays with the agent: a later daemon would take it for one that never started.
+        with suppress(OSError):
+            self._lease.note(Released(command.id))
+            self._link.release(command.id)
+
+    def _remember(self, command_id: str) -> None:
+        self._spent[command_id] = None
+        if len(self._spent) > _IDS_REMEMBERED:
+            del self._spent[next(iter(self._spent))]

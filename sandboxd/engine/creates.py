@@ -1,0 +1,121 @@
+"""The path of a create: template, admission, pool, lease."""
+
+import asyncio
+import time
+
+from sandboxd.backends.base import Image, Site
+from sandboxd.engine.admission import Admission
+from sandboxd.engine.background import as_error
+from sandboxd.engine.catalog import Catalog
+from sandboxd.engine.clones import Clone
+from sandboxd.engine.lease import Lease
+from sandboxd.engine.leases import Leases
+from sandboxd.engine.ledger import Grant, Need
+from sandboxd.engine.pool import Pool
+from sandboxd.errors import Conflict
+from sandboxd.model.sandbox import CreateRequest
+from sandboxd.model.template import Recipe
+from sandboxd.trace.observer import Observer
+
+
+def need_of(template: str, recipe: Recipe) -> Need:
+    return Need(template, recipe.vcpus, recipe.memory, recipe.disk)
+
+
+class Creates:
+    def __init__(
+        self,
+        site: Site,
+        catalog: Catalog,
+        admission: Admission,
+        pool: Pool,
+        leases: Leases,
+        observer: Observer,
+    ) -> None:
+        self._site = site
+        self._catalog = catalog
+        self._admission = admission
+        self._pool = pool
+        self._leases = leases
+        self._observer = observer
+        self._under_way: dict[str, asyncio.Event] = {}
+
+    async def create(self, request: CreateRequest, count: int) -> list[Lease]:
+        """All or none. A request with the key of an earlier one gets the earlier one's sandboxes."""
+        if (key := request.idempotency_key) is None:
+            return await self._create(request, count)
+        while key in self._under_way:
+            await self._under_way[key].wait()
+        earlier = self._leases.made_with(key)
+        if len(earlier) > count or any(
+            (lease.info.template, lease.info.labels, lease.env)
+            != (request.template, request.labels, request.env)
+            for lease in earlier
+        ):
+            raise Conflict(f"idempotency key {key!r} belongs to a different request", "use a new key")
+        if len(earlier) == count:
+            return earlier
+        for lease in earlier:  # what is left of a group that the caller never got
+            self._leases.destroy(lease.id)
+        self._under_way[key] = asyncio.Event()
+        try:
+            return await self._create(request, count)
+        finally:
+            self._under_way.pop(key).set()
+
+    async def _create(self, request: CreateRequest, count: int) -> list[Lease]:
+        config, began = self._site.config, time.monotonic()
+        timeout = config.timeouts.create if request.timeout is None else request.timeout
+        try:
+            image = await self._catalog.image(request.template, timeout)
+            left = max(0.0, timeout - (time.monotonic() - began))
+            need = need_of(image.template, image.recipe)
+            grants = await self._admission.admit(need, count, left, config.limits.queue)
+            return await self._fill(request, self._newest(image, need), grants, time.monotonic() - began)
+        except Exception as failure:
+            error = as_error(failure)
+            self._leases.counters["create_failures"] += 1
+            self._observer.create_failed(request.template, request.labels, time.monotonic() - began, error)
+            raise error from None
+
+    def _newest(self, image: Image, need: Need) -> Image:
+        """The template may have been rebuilt while the caller stood in line."""
+        template = self._catalog.templates.get(image.template)
+        newest = template.image if template else None
+        return newest if newest and need_of(newest.template, newest.recipe) == need else image
+
+    async def _fill(
+        self, request: CreateRequest, image: Image, grants: list[Grant], queued: float
+    ) -> list[Lease]:
+        admitted = time.monotonic()
+        claims: dict[int, tuple[Clone, bool]] = {}
+        leases: list[Lease] = []
+
+        async def claim(index: int) -> None:
+            claims[index] = await self._pool.claim(image, grants[index].node)
+
+        try:
+            # One member may die while another is being restored.
+            while missing := [i for i in range(len(grants)) if i not in claims or claims[i][0].discarded]:
+                if len(missing) == 1:
+                    await claim(missing[0])
+                    continue
+                try:
+                    async with asyncio.TaskGroup() as group:
+                        for index in missing:
+                            group.create_task(claim(index))
+                except ExceptionGroup as errors:
+                    raise errors.exceptions[0] from None
+            waits = {"admission": queued, "pool": time.monotonic() - admitted}
+            for index, grant in enumerate(grants):
+                clone, hit = claims[index]
+                leases.append(self._leases.open(request, clone, grant, hit, waits))
+        except BaseException:
+            for grant in grants[len(leases) :]:
+                self._admission.release(grant)
+            for lease in leases:
+                self._leases.destroy(lease.id)
+            for clone, _ in claims.values():
+                self._leases.clones.discard(clone)
+            raise
+        return leases

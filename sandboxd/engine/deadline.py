@@ -1,0 +1,37 @@
+"""Fair time-outs: what the host takes from a command does not count against it."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+# Checks come ever closer together as a starved command nears its time-out.
+_SHORTEST_STEP = 0.01
+
+
+class Verdict(Enum):
+    TIMED_OUT = "timed out"
+    OVERLOADED = "overloaded"
+
+
+@dataclass(frozen=True, slots=True)
+class Deadline:
+    timeout: float
+    #: The most that the host may take before the command is given up.
+    cap: float
+
+    @classmethod
+    def of(cls, timeout: float, max_host_delay: float) -> "Deadline":
+        return cls(timeout, max(timeout, max_host_delay))
+
+    @property
+    def backstop(self) -> float:
+        """When the agent ends the command by itself, should no daemon be there to do it."""
+        return 2 * self.timeout + self.cap + 1
+
+    def judge(self, elapsed: float, taken: float) -> Verdict | float:
+        """A verdict, or the seconds until there can be one."""
+        left = self.timeout - (elapsed - taken)
+        if left <= 0:
+            return Verdict.TIMED_OUT
+        if taken > self.cap:
+            return Verdict.OVERLOADED
+        return max(min(left, self.cap - taken), _SHORTEST_STEP)

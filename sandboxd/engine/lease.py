@@ -1,0 +1,120 @@
+"""One leased sandbox."""
+
+import asyncio
+import copy
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable
+from typing import TYPE_CHECKING, TypeVar
+
+from sandboxd.engine.clones import Clone
+from sandboxd.engine.commands import Commands
+from sandboxd.engine.launches import guest_path, guest_user
+from sandboxd.engine.ledger import Grant
+from sandboxd.engine.records import Change, Leased, Record, Renewed
+from sandboxd.errors import InvalidRequest, SandboxdError, SandboxLost, SandboxNotFound
+from sandboxd.host.threads import memory_use
+from sandboxd.model.sandbox import FileWritten, MemoryUse
+from sandboxd.model.units import format_duration
+
+if TYPE_CHECKING:
+    from sandboxd.engine.leases import Leases
+
+T = TypeVar("T")
+
+_CHANGES_BEFORE_REWRITE = 1024
+_GRACE = 15.0
+
+
+class Lease:
+    def __init__(self, leases: "Leases", terms: Leased, record: Record, clone: Clone, grant: Grant) -> None:
+        self.id = clone.id
+        self.info = terms.info
+        self.env = terms.env
+        self.idempotency_key = terms.idempotency_key
+        self.clone = clone
+        self.grant = grant
+        self.site = leases.site
+        self.work = leases.work
+        self.counters = leases.counters
+        #: Why it ended, once it has.
+        self.fate: SandboxdError | None = None
+        self.commands = Commands(self)
+        self._leases = leases
+        self._terms = terms
+        self._record = record
+        self._expiry: asyncio.TimerHandle | None = None
+        self.expire_at(terms.info.ttl, terms.expires)
+        clone.on_death = lambda _, error: self.end(error)
+
+    def renew(self, ttl: float | None) -> None:
+        ttl = ttl or self.info.ttl
+        renewed = Renewed(ttl, time.monotonic() + ttl)
+        self.note(renewed)
+        self.expire_at(renewed.ttl, renewed.expires)
+
+    def expire_at(self, ttl: float, expires: float) -> None:
+        left = expires - time.monotonic()
+        self.info.ttl, self.info.expires_at, self._terms.expires = ttl, time.time() + left, expires
+        if self._expiry:
+            self._expiry.cancel()
+        self._expiry = asyncio.get_running_loop().call_later(left, self._expire)
+
+    def grace(self) -> None:
+        """Nobody could renew while the daemon was down, so leave the holder a moment to do it now."""
+        soonest = time.monotonic() + min(self.info.ttl, _GRACE)
+        self.expire_at(self.info.ttl, max(self._terms.expires, soonest))
+
+    def note(self, change: Change) -> None:
+        if self.fate:
+            return
+        if self._record.changes >= _CHANGES_BEFORE_REWRITE:
+            self._record.write(self._terms, self.commands.changes())
+        self._record.append(change)
+
+    def end(self, fate: SandboxdError, event: str | None = None) -> None:
+        """Returns at once. Calls under way, and later ones, raise `fate`."""
+        if self.fate is None:
+            self.fate = fate
+            if self._expiry:
+                self._expiry.cancel()
+            self._record.remove()
+            self._leases.retire(self, fate, event or fate.code.removeprefix("sandbox_"))
+
+    async def ask(self, call: Awaitable[T]) -> T:
+        """Await a call to the agent. A guest that has fallen silent loses its lease."""
+        try:
+            return await call
+        except SandboxLost as error:
+            if self.fate is None:
+                self.end(await self._leases.clones.explain_silence(self.clone, error))
+            raise copy.copy(self.fate or error) from None
+
+    async def write_file(
+        self, path: str, chunks: AsyncIterable[bytes], mode: int | None, user: str | None
+    ) -> FileWritten:
+        path, user = self._path(path), guest_user(self.clone.image.recipe, user)
+        size = await self.ask(self.clone.machine.link.write_file(path, chunks, mode=mode, user=user))
+        return FileWritten(path, size)
+
+    async def read_file(self, path: str) -> AsyncGenerator[bytes, None]:
+        file = await self.ask(self.clone.machine.link.open_file(self._path(path)))
+        try:
+            while piece := await self.ask(anext(file, b"")):
+                yield piece
+        finally:
+            file.close()
+
+    async def memory(self) -> MemoryUse:
+        return await asyncio.to_thread(memory_use, self.info.pid)
+
+    def _path(self, path: str) -> str:
+        if not path:
+            raise InvalidRequest("the path is empty", "name a file")
+        return guest_path(self.clone.image.recipe, path)
+
+    def _expire(self) -> None:
+        fate = SandboxNotFound(
+            f"the lease of {self.id} expired after {format_duration(self.info.ttl)}",
+            "renew it, use it in a `with` block, or ask for a longer ttl",
+        )
+        self.end(fate, "expired")

@@ -1,0 +1,144 @@
+"""All leased sandboxes, and what became of those that ended lately."""
+
+import copy
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from sandboxd.backends.base import Site
+from sandboxd.engine import records
+from sandboxd.engine.admission import Admission
+from sandboxd.engine.background import Background
+from sandboxd.engine.clones import Clone, Clones
+from sandboxd.engine.lease import Lease
+from sandboxd.engine.ledger import Grant
+from sandboxd.errors import SandboxdError, SandboxLost, SandboxNotFound
+from sandboxd.host import journal
+from sandboxd.host.threads import pin
+from sandboxd.model.sandbox import CreateRequest, SandboxInfo
+from sandboxd.model.units import format_duration
+
+_FATES_REMEMBERED = 4096
+_DESTROYED = SandboxNotFound("the sandbox was destroyed", "create a new one")
+
+
+def records_folder(runtime_dir: Path) -> Path:
+    return runtime_dir / "leases"
+
+
+class Leases:
+    def __init__(self, site: Site, clones: Clones, admission: Admission, counters: Counter[str]) -> None:
+        self.site = site
+        self.clones = clones
+        self.counters = counters
+        self.work = Background()
+        self.live: dict[str, Lease] = {}
+        self.folder = records_folder(site.config.runtime_dir)
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        self._admission = admission
+        self._by_key: dict[str, list[Lease]] = {}
+        # Apart, so that a stream of destroys does not push out the fates that nobody has heard of yet.
+        self._destroyed: OrderedDict[str, SandboxdError] = OrderedDict()
+        self._fallen: OrderedDict[str, SandboxdError] = OrderedDict()
+
+    def find(self, sandbox_id: str) -> Lease:
+        if lease := self.live.get(sandbox_id):
+            return lease
+        if fate := self._fallen.get(sandbox_id) or self._destroyed.get(sandbox_id):
+            raise copy.copy(fate)
+        raise SandboxNotFound(
+            f"sandbox {sandbox_id!r} is gone, or never existed", "`sandboxctl ls` lists the live ones"
+        )
+
+    def labelled(self, labels: Mapping[str, str]) -> list[Lease]:
+        return [lease for lease in self.live.values() if labels.items() <= lease.info.labels.items()]
+
+    def made_with(self, idempotency_key: str) -> list[Lease]:
+        return list(self._by_key.get(idempotency_key, ()))
+
+    def destroy(self, sandbox_id: str) -> None:
+        if sandbox_id not in self._fallen and sandbox_id not in self._destroyed:
+            self.find(sandbox_id).end(_DESTROYED, "destroyed")
+
+    def open(
+        self, request: CreateRequest, clone: Clone, grant: Grant, hit: bool, waits: dict[str, float]
+    ) -> Lease:
+        """Once this returns, the lease owns the clone and the grant."""
+        config, recipe, slot = self.site.config, clone.image.recipe, clone.slot
+        if slot.cgroup:
+            slot.cgroup.set_quota(config.limits.cpu_quota)
+        plan = self.clones.plans.get(grant.node)
+        if seats := [seat for seat in (plan and plan.seats) or () if seat.index in grant.seats]:
+            pin(clone.machine.process.pid, clone.machine.vcpu_threads, seats)
+        now, ttl = time.time(), request.ttl or config.leases.ttl
+        info = SandboxInfo(
+            id=clone.id,
+            template=clone.image.template,
+            backend=config.backend,
+            labels=request.labels,
+            created_at=now,
+            expires_at=now + ttl,
+            ttl=ttl,
+            vcpus=recipe.vcpus,
+            memory=recipe.memory,
+            node=grant.node,
+            slot=slot.index,
+            pid=clone.machine.process.pid,
+            uid=slot.uid,
+            cgroup=str(slot.cgroup.path) if slot.cgroup else None,
+            pool_hit=hit,
+            stages=waits | clone.stages,
+        )
+        terms = records.Leased(
+            version=records.VERSION,
+            info=info,
+            expires=time.monotonic() + ttl,
+            env=request.env,
+            recipe=recipe,
+            image_key=clone.image.key,
+            seats=grant.seats,
+            idempotency_key=request.idempotency_key,
+        )
+        record = records.Record(self.folder / clone.id)
+        record.write(terms)
+        clone.watch.leased(info)
+        self.counters.update(("creates", "pool_hits" if hit else "pool_misses"))
+        source = "from the pool" if hit else "restored on demand"
+        journal.log(
+            "info",
+            "leased",
+            f"leased for {format_duration(ttl)}, {source}, in {format_duration(sum(waits.values()))}",
+            sandbox_id=clone.id,
+            template=info.template,
+            labels=msgspec.json.encode(info.labels).decode(),
+        )
+        return self.add(Lease(self, terms, record, clone, grant))
+
+    def add(self, lease: Lease) -> Lease:
+        self.live[lease.id] = lease
+        if lease.idempotency_key:
+            self._by_key.setdefault(lease.idempotency_key, []).append(lease)
+        return lease
+
+    def retire(self, lease: Lease, fate: SandboxdError, event: str) -> None:
+        """The rest of `Lease.end`."""
+        del self.live[lease.id]
+        if key := lease.idempotency_key:
+            self._by_key[key].remove(lease)
+            if not self._by_key[key]:
+                del self._by_key[key]
+        self.clones.discard(lease.clone, fate)
+        self._admission.release(lease.grant)
+        self.mourn(lease.id, fate, event)
+
+    def mourn(self, sandbox_id: str, fate: SandboxdError, event: str) -> None:
+        fates = self._destroyed if fate is _DESTROYED else self._fallen
+        fates[sandbox_id] = fate
+        if len(fates) > _FATES_REMEMBERED:
+            fates.popitem(last=False)
+        self.counters[event] += 1
+        level = "warning" if isinstance(fate, SandboxLost) else "info"
+        journal.log(level, event, fate.message, sandbox_id=sandbox_id)

@@ -1,0 +1,184 @@
+"""What is leased and what is left: the arithmetic of admission, with no clock and no I/O."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from sandboxd.config import Config
+from sandboxd.host.placement import NodePlan, plan_placement
+from sandboxd.model.topology import Topology
+
+_VCPUS_PER_CPU = 16
+# A node with no warm clone must be this many vCPUs per CPU less loaded to be chosen.
+_COLD_HANDICAP = 0.5
+#: The setting behind each thing that can run out.
+SETTINGS = {
+    "density": "density",
+    "vcpus": "host.cpu_overcommit",
+    "memory": "host.memory_overcommit",
+    "disk": "host.disk_overcommit",
+    "seats": "placement",
+    "reserve": "another template's reserve",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    template: str
+    vcpus: int
+    memory: int
+    disk: int
+
+    def amounts(self) -> dict[str, int]:
+        return {"density": 1, "vcpus": self.vcpus, "memory": self.memory, "disk": self.disk}
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    need: Need
+    node: int
+    #: Indices into the node's seats, where its placement has any.
+    seats: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class NodeRoom:
+    plan: NodePlan
+    cpus: int
+    vcpus: float
+    memory: float
+
+
+@dataclass(frozen=True)
+class Capacity:
+    density: int
+    disk: float
+    nodes: Mapping[int, NodeRoom]
+    #: The share of everything that is kept for a template.
+    reserves: Mapping[str, float] = field(default_factory=dict)
+
+    def totals(self) -> dict[str, float]:
+        return {
+            "density": self.density,
+            "vcpus": sum(node.vcpus for node in self.nodes.values()),
+            "memory": sum(node.memory for node in self.nodes.values()),
+            "disk": self.disk,
+        }
+
+
+def host_capacity(config: Config, topology: Topology, store_size: int) -> Capacity:
+    """Raises ConfigError where the host cannot provide the placement."""
+    host, usable = config.host, {node.id: node for node in topology.usable()}
+    ratio = host.cpu_overcommit or (math.inf if config.density else _VCPUS_PER_CPU)
+    memory = {node.id: node.memory for node in topology.nodes}
+    sharers = Counter(node.memory_node for node in usable.values())
+    nodes = {}
+    for index, plan in plan_placement(topology, config.placement).items():
+        cpus, home = len(usable[index].cpus), usable[index].memory_node
+        nodes[index] = NodeRoom(
+            plan, cpus, cpus * ratio, memory[home] / sharers[home] * host.memory_overcommit
+        )
+    density = config.density or max(1, int(sum(node.vcpus for node in nodes.values())))
+    return Capacity(density, store_size * host.disk_overcommit, nodes)
+
+
+class Ledger:
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self._host: Counter[str] = Counter()
+        self._by_node: dict[int, Counter[str]] = defaultdict(Counter)
+        self._by_template: dict[str, Counter[str]] = defaultdict(Counter)
+        self._seats: dict[int, Counter[int]] = defaultdict(Counter)
+
+    def leased(self, *, node: int | None = None, template: str | None = None) -> int:
+        if node is not None:
+            return self._by_node[node]["density"]
+        if template is not None:
+            return self._by_template.get(template, Counter())["density"]
+        return self._host["density"]
+
+    def room(self, need: Need) -> tuple[int, str]:
+        """How many more would fit now, and what runs out first."""
+        totals, amounts = self.capacity.totals(), need.amounts()
+        fits = [
+            (_times(totals[kind] - self._host[kind], amounts[kind]), kind) for kind in ("density", "disk")
+        ]
+        on_nodes = [self._node_room(node, need) for node in self.capacity.nodes]
+        fits.append((sum(count for count, _ in on_nodes), min(on_nodes)[1]))
+        if self.capacity.reserves:
+            for kind, total in totals.items():
+                if math.isfinite(total):
+                    kept = self._kept_from(need.template, kind, total)
+                    fits.append((_times(total - self._host[kind] - kept, amounts[kind]), "reserve"))
+        return min(fits, key=lambda fit: fit[0])
+
+    def ceiling(self, need: Need) -> tuple[int, str]:
+        """As `room`, on an empty host."""
+        return Ledger(self.capacity).room(need)
+
+    def within_reserve(self, need: Need, count: int) -> bool:
+        share = self.capacity.reserves.get(need.template, 0.0)
+        used, totals = self._by_template.get(need.template, Counter()), self.capacity.totals()
+        return share > 0 and all(
+            used[kind] + count * amount <= share * totals[kind] for kind, amount in need.amounts().items()
+        )
+
+    def take(self, need: Need, count: int, warm: Mapping[int, int]) -> list[Grant] | None:
+        """All or none. `warm` counts each node's ready clones."""
+        if self.room(need)[0] < count:
+            return None
+        ready, grants = Counter(warm), []
+
+        def preference(node: int) -> tuple[float, int]:
+            load = self._by_node[node]["vcpus"] / self.capacity.nodes[node].cpus
+            return load + (0 if ready[node] > 0 else _COLD_HANDICAP), -ready[node]
+
+        for _ in range(count):
+            node = min((n for n in self.capacity.nodes if self._node_room(n, need)[0]), key=preference)
+            ready[node] -= 1
+            grants.append(Grant(need, node, tuple(self._free_seats(node)[: need.vcpus])))
+            self.enter(grants[-1])
+        return grants
+
+    def enter(self, grant: Grant) -> None:
+        """Count a grant whether it fits or not, as for a sandbox that is running already."""
+        amounts = grant.need.amounts()
+        for account in self._accounts(grant):
+            account.update(amounts)
+        self._seats[grant.node].update(grant.seats)
+
+    def give_back(self, grant: Grant) -> None:
+        amounts = grant.need.amounts()
+        for account in self._accounts(grant):
+            account.subtract(amounts)
+        self._seats[grant.node].subtract(grant.seats)
+        if not self._by_template[grant.need.template]["density"]:
+            del self._by_template[grant.need.template]
+
+    def _accounts(self, grant: Grant) -> tuple[Counter[str], ...]:
+        return self._host, self._by_node[grant.node], self._by_template[grant.need.template]
+
+    def _kept_from(self, template: str, kind: str, total: float) -> float:
+        return sum(
+            max(0.0, share * total - self._by_template.get(other, Counter())[kind])
+            for other, share in self.capacity.reserves.items()
+            if other != template
+        )
+
+    def _free_seats(self, node: int) -> list[int]:
+        seats = self.capacity.nodes[node].plan.seats or ()
+        return [seat.index for seat in seats if not self._seats[node][seat.index]]
+
+    def _node_room(self, node: int, need: Need) -> tuple[int, str]:
+        room, used = self.capacity.nodes[node], self._by_node[node]
+        fits = [(_times(room.memory - used["memory"], need.memory), "memory")]
+        if math.isfinite(room.vcpus):
+            fits.append((_times(room.vcpus - used["vcpus"], need.vcpus), "vcpus"))
+        if room.plan.seats is not None:
+            fits.append((len(self._free_seats(node)) // need.vcpus, "seats"))
+        return min(fits)
+
+
+def _times(left: float, amount: int) -> int:
+    return max(0, int(left // amount))

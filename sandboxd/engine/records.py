@@ -1,0 +1,106 @@
+"""What a later daemon needs to take a lease over: one file of JSON lines for each, in the runtime folder.
+
+The first line is the lease, and each later one a change. Lines are written before they are acted on or
+acknowledged. Moments are on the monotonic clock, since neither the file nor its sandbox survives a boot.
+"""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from sandboxd.model.sandbox import SandboxInfo
+from sandboxd.model.template import Recipe
+
+VERSION = 1
+
+
+class Leased(Struct, tag=True, kw_only=True):
+    version: int
+    info: SandboxInfo
+    expires: float
+    env: dict[str, str]
+    recipe: Recipe
+    image_key: str
+    seats: tuple[int, ...]
+    idempotency_key: str | None
+
+
+class Renewed(Struct, tag=True):
+    ttl: float
+    expires: float
+
+
+class Began(Struct, tag=True):
+    id: str
+    program: str
+    at: float
+    timeout: float | None
+    wall_clock: bool
+
+
+class Stopped(Struct, tag=True):
+    """The daemon is killing a command: for its time-out, or because the host took too much from it."""
+
+    id: str
+    overloaded: bool
+
+
+class Released(Struct, tag=True):
+    id: str
+
+
+Change = Renewed | Began | Stopped | Released
+
+_encoder = msgspec.json.Encoder()
+_first_line = msgspec.json.Decoder(Leased)
+_later_line: msgspec.json.Decoder[Change] = msgspec.json.Decoder(Change)
+
+
+class Record:
+    def __init__(self, path: Path) -> None:
+        self._path = str(path)
+        self.changes = 0
+
+    def write(self, lease: Leased, changes: Iterable[Change] = ()) -> None:
+        partial = self._path + ".partial"
+        _put(partial, os.O_CREAT | os.O_TRUNC, _encoder.encode_lines([lease, *changes]))
+        os.rename(partial, self._path)
+        self.changes = 0
+
+    def append(self, change: Change) -> None:
+        # The line break comes first too, so that a line torn by a full disk spoils only itself.
+        _put(self._path, os.O_APPEND, b"\n" + _encoder.encode(change) + b"\n")
+        self.changes += 1
+
+    def read(self) -> tuple[Leased, list[Change]]:
+        """Raises ValueError if it is no record that this version can read."""
+        with open(self._path, "rb") as file:
+            first, *rest = file.read().split(b"\n")
+        try:
+            lease = _first_line.decode(first)
+        except msgspec.DecodeError as error:
+            raise ValueError(str(error)) from None
+        if lease.version > VERSION:
+            raise ValueError(f"it has format {lease.version}, from a later sandboxd")
+        changes = []
+        for line in filter(None, rest):
+            with suppress(msgspec.DecodeError):
+                changes.append(_later_line.decode(line))
+        return lease, changes
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self._path)
+
+
+def _put(path: str, flags: int, data: bytes) -> None:
+    descriptor = os.open(path, os.O_WRONLY | flags, 0o600)
+    try:
+        while data:
+            data = data[os.write(descriptor, data) :]
+    finally:
+        os.close(descriptor)

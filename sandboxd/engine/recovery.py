@@ -1,0 +1,61 @@
+"""At start: take over the leases of an earlier daemon, and clear away all else that it left."""
+
+import asyncio
+from contextlib import suppress
+
+from sandboxd.backends.base import Backend, Image
+from sandboxd.engine.admission import Admission
+from sandboxd.engine.creates import need_of
+from sandboxd.engine.lease import Lease
+from sandboxd.engine.leases import Leases
+from sandboxd.engine.ledger import Grant
+from sandboxd.engine.records import Change, Leased, Record, Renewed
+from sandboxd.errors import ConfigError, SandboxLost
+from sandboxd.host import journal
+from sandboxd.templates.store import Store
+
+
+async def recover(leases: Leases, admission: Admission, backend: Backend, store: Store) -> None:
+    children = leases.site.launcher.children
+    found: dict[str, tuple[Record, Leased, list[Change]]] = {}
+    for path in sorted(leases.folder.iterdir()):
+        record = Record(path)
+        try:
+            if not path.suffix:
+                found[path.name] = record, *record.read()
+                continue
+        except ValueError as error:
+            journal.log("error", "bad_record", f"cannot read {path}: {error}", sandbox_id=path.name)
+        record.remove()
+    for name, (_, terms, _) in found.items():
+        if name in children and terms.info.backend != backend.name:
+            raise ConfigError(
+                f"sandboxes of the {terms.info.backend} backend are still leased",
+                "set `backend` back, or end them with `systemctl stop sandboxd`",
+            )
+
+    # Their slots count as free, so they must be gone before anything new starts.
+    orphans = (children.keys() | set(backend.leftovers())) - (found.keys() & children.keys())
+    await asyncio.gather(*map(leases.clones.remove, orphans))
+
+    for name, (record, terms, changes) in found.items():
+        if (process := children.get(name)) is None:
+            record.remove()
+            await leases.clones.remove(name)
+            leases.mourn(name, SandboxLost("the sandbox died while the daemon was down"), "lost")
+            continue
+        info = terms.info
+        image = Image(info.template, terms.image_key, store.image(terms.image_key), terms.recipe)
+        clone = leases.clones.adopt(process, image, info.slot, info.node, info.stages)
+        grant = Grant(need_of(info.template, terms.recipe), info.node, terms.seats)
+        admission.ledger.enter(grant)
+        clone.watch.leased(info, recovered=True)
+        lease = leases.add(Lease(leases, terms, record, clone, grant))
+        with suppress(IndexError):
+            renewed = [change for change in changes if isinstance(change, Renewed)][-1]
+            lease.expire_at(renewed.ttl, renewed.expires)
+        lease.grace()
+        lease.commands.recover(changes)
+        record.changes = len(changes)
+        leases.counters["recovered"] += 1
+        journal.log("info", "recovered", "taken over after a restart of the daemon", sandbox_id=name)

@@ -1,0 +1,48 @@
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from sandboxd.host.files import remove_tree
+from tests.support.local import LocalDaemon
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def local_daemon():
+    """A bubblewrap daemon that all tests share: leave it as you found it."""
+    with LocalDaemon() as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="session")
+def _spare_stores():
+    """Stores whose python image is built already, which takes seconds."""
+    stores = []
+    yield stores
+    for store in stores:
+        remove_tree(store)
+
+
+@pytest.fixture
+def start_daemon(_spare_stores):
+    """Starts a bubblewrap daemon of the test's own, with a config drop-in."""
+
+    def put_back(store):
+        remove_tree(store / "recipes")
+        _spare_stores.append(store)
+
+    with ExitStack() as stack:
+
+        def start(drop_in=""):
+            store = _spare_stores.pop() if _spare_stores else Path(tempfile.mkdtemp(prefix="sandboxd-store-"))
+            stack.callback(put_back, store)
+            return stack.enter_context(LocalDaemon(drop_in, store))
+
+        yield start
