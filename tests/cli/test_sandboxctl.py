@@ -1,0 +1,122 @@
+"""sandboxctl as a user runs it, against a daemon with the bubblewrap backend."""
+
+import base64
+import json
+import os
+import random
+import signal
+import subprocess
+
+import pytest
+
+
+def test_run_passes_streams_and_status_and_leaves_nothing(ctl, client):
+    line = 'cat; echo "$A $PWD" >&2; exit 3'
+    data = random.Random(0).randbytes(5 << 20)  # more than commands.max_output
+    ended = ctl(
+        "run", "-l", "test=run", "-e", "A=b=c", "-w", "/tmp", "--", "sh", "-c", line, input=data, status=3
+    )
+    assert ended.stdout == data
+    assert ended.stderr == b"b=c /tmp\n"
+    assert client.list({"test": "run"}) == []
+
+
+def test_options_end_where_the_command_begins(ctl, box):
+    assert ctl("exec", box.id, "--timeout", "1m", "echo", "--json", "--", "-h").stdout == b"--json -- -h\n"
+    assert ctl("exec", "-n", box.id, "--", "cat", input=b"unread").stdout == b""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "said"),
+    [
+        (["--timeout", "100ms", "sleep", "600"], 124, "sandboxctl: the command timed out after 100 ms"),
+        (["no-such-program"], 127, "no-such-program"),
+        (["-t", "pyton", "true"], 125, "did you mean 'python'?"),
+        (["-w", "/nowhere", "true"], 125, "/nowhere"),
+    ],
+)
+def test_run_says_why_it_failed(ctl, arguments, status, said):
+    assert said in ctl.one_line("run", *arguments, status=status)
+
+
+def test_json_has_the_output_as_text_and_loses_no_byte(ctl, box):
+    result = json.loads(
+        ctl("exec", box.id, "--json", "sh", "-c", r"cat; printf '\377' >&2", input=b"hi").stdout
+    )
+    assert (result["sandbox_id"], result["exit_code"], result["stdout"]) == (box.id, 0, "hi")
+    assert base64.b64decode(result["stderr_base64"]) == b"\xff"
+
+
+def test_the_first_signal_is_passed_on_and_the_second_kills(ctl, box):
+    line = "trap 'echo caught' INT; echo $$; while :; do sleep 1; done"
+    with ctl.start("exec", box.id, "sh", "-c", line) as process:
+        pid = int(process.stdout.readline())
+        process.send_signal(signal.SIGINT)
+        assert process.stdout.readline() == b"caught\n"
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(), process.stderr.read()) == (130, b"")
+    assert box.exec(f"while kill -0 {pid}; do sleep 0.01; done", timeout=60).ok
+
+
+def test_sigterm_ends_a_run_and_its_sandbox(ctl, client):
+    with ctl.start("run", "-l", "test=term", "sh", "-c", "echo up; exec sleep 600") as process:
+        process.stdout.readline()
+        process.terminate()
+        assert (process.wait(), process.stderr.read()) == (143, b"")
+    assert client.list({"test": "term"}) == []
+
+
+def test_a_closed_pipe_ends_a_run_quietly(ctl, client):
+    with ctl.start("run", "-l", "test=pipe", "yes") as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert (process.wait(), process.stderr.read()) == (141, b"")
+    assert client.list({"test": "pipe"}) == []
+
+
+def test_a_command_may_end_before_its_input_does(ctl):
+    with subprocess.Popen(["yes"], stdout=subprocess.PIPE) as endless:
+        ended = ctl("run", "head", "-n1", stdin=endless.stdout)
+    assert (ended.stdout, ended.stderr) == (b"y\n", b"")
+
+
+def test_leases_are_made_listed_renewed_and_removed(ctl, client):
+    label = "note=[red]\x1b[2J\nü"
+    first, second, third = (
+        ctl("create", "--count", "3", "-l", "test=ls", "-l", label, "-e", "A=b").stdout.decode().split()
+    )
+    assert client.get(first).exec("echo $A").stdout == b"b\n"
+    table = ctl("ls", "-l", "test=ls").stdout.decode()
+    assert sorted(row.split()[0] for row in table.splitlines()[1:]) == sorted([first, second, third])
+    assert "note=[red]\\x1b[2J\\nü" in table
+    assert "note=[red]\\x1b[2J\\nü" in ctl("inspect", first).stdout.decode()
+    ctl("renew", first, "--ttl", "2h")
+    assert json.loads(ctl("inspect", first, "--json").stdout)["ttl"] == 7200
+
+    ended = ctl("rm", "missing", first, status=1)
+    assert (ended.stdout.decode(), ended.stderr.count(b"\n")) == (f"{first}\n", 1)
+    assert sorted(json.loads(ctl("rm", "-l", "test=ls", "--json").stdout)) == sorted([second, third])
+    assert json.loads(ctl("ls", "-l", "test=ls", "--json").stdout) == []
+    assert "destroyed" in ctl.one_line("exec", first, "true", status=125)
+
+
+def test_status_and_topology(ctl, client):
+    fields = dict(line.split(None, 1) for line in ctl("status").stdout.decode().split("\n\n")[0].splitlines())
+    assert fields["Backend"].startswith("bubblewrap")
+    assert fields["Unenforced"] == ", ".join(client.status().unenforced)
+    assert json.loads(ctl("status", "--json").stdout)["backend"] == "bubblewrap"
+    assert ctl("topology").stdout.split()[:2] == [b"NODE", b"CPUS"]
+    nodes = json.loads(ctl("topology", "--json").stdout)["nodes"]
+    assert os.sched_getaffinity(0) <= {cpu for node in nodes for core in node["cores"] for cpu in core}
+
+
+def test_a_template_is_built_from_another_used_and_removed(ctl, client):
+    options = ["--memory", "512M", "--pool", "0", "-e", "A=b", "-w", "/app"]
+    built = json.loads(ctl("template", "build", "big", "--from", "python", *options, "--json").stdout)
+    assert (built["state"], built["recipe"]["memory"]) == ("ready", 512 << 20)
+    assert ctl("run", "-t", "big", "sh", "-c", "echo $A $PWD").stdout == b"b /app\n"
+    assert [b"big", b"ready", b"1", b"512MiB"] in [
+        r.split()[:4] for r in ctl("template", "ls").stdout.splitlines()
+    ]
+    ctl("template", "rm", "big")
+    assert "big" in ctl.one_line("template", "rm", "big", status=1)
