@@ -65,7 +65,7 @@ def notify(state: str, descriptors: Sequence[int] = ()) -> None:
         raise HostError(
             "systemd's Python binding is missing", "install python3-systemd, or sandboxd[systemd]"
         )
-    _daemon.notify(state, False, 0, list(descriptors) or None)
+    _daemon.notify(state, **({"fds": list(descriptors)} if descriptors else {}))
 
 
 def inherited_descriptors() -> list[int]:
