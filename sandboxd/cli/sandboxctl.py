@@ -27,6 +27,9 @@ COMMANDS: dict[str, str] = {
     "rm": "sandboxes:rm",
     "template": "templates:template",
     "status": "status:status",
+    "top": "top:top",
+    "why": "why:why",
+    "trace": "trace:trace",
     "topology": "status:topology",
     "config": "config:config",
 }

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Generator, 
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, BinaryIO, Self, TypeVar, Unpack
 
-from sandboxd.client import calls
+from sandboxd.client import calls, diagnosis
 from sandboxd.client.aio_transport import AsyncTransport
 from sandboxd.client.calls import (
     Call,
@@ -18,10 +18,12 @@ from sandboxd.client.calls import (
     PathLike,
     StartOptions,
 )
+from sandboxd.client.diagnosis import Select
 from sandboxd.client.endpoint import find_endpoint
 from sandboxd.client.handles import CHUNK, Leased, renewal_delay
 from sandboxd.errors import DaemonUnavailable, SandboxdError, SandboxNotFound, TemplateError
 from sandboxd.model.command import ExecResult, Output
+from sandboxd.model.diagnosis import Activity, Diagnosis, Latency, Operations
 from sandboxd.model.sandbox import MemoryUse, SandboxInfo
 from sandboxd.model.status import Setting, Status
 from sandboxd.model.template import Recipe, TemplateInfo
@@ -112,6 +114,18 @@ class AsyncClient:
 
     async def topology(self) -> Topology:
         return await self._send(calls.topology())
+
+    async def why(self, *, rollouts: bool = False, **select: Unpack[Select]) -> Diagnosis:
+        return await self._send(diagnosis.why(rollouts, select))
+
+    async def operations(self, **select: Unpack[Select]) -> Operations:
+        return await self._send(diagnosis.operations(select))
+
+    async def activity(self, seconds: float = 1.0) -> Activity:
+        return await self._send(diagnosis.activity(seconds))
+
+    async def latencies(self, sandbox_id: str | None = None) -> builtins.list[Latency]:
+        return (await self._send(diagnosis.latencies(sandbox_id))).latencies
 
     async def templates(self) -> builtins.list[TemplateInfo]:
         return (await self._send(calls.templates())).templates

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import BinaryIO, Self, TypeVar, Unpack
 
-from sandboxd.client import calls
+from sandboxd.client import calls, diagnosis
 from sandboxd.client.calls import (
     Call,
     CommandLine,
@@ -16,12 +16,14 @@ from sandboxd.client.calls import (
     PathLike,
     StartOptions,
 )
+from sandboxd.client.diagnosis import Select
 from sandboxd.client.endpoint import find_endpoint
 from sandboxd.client.handles import CHUNK, Leased
 from sandboxd.client.renewer import Renewer
 from sandboxd.client.transport import Transport
 from sandboxd.errors import DaemonUnavailable, SandboxdError, SandboxNotFound, TemplateError
 from sandboxd.model.command import ExecResult, Output
+from sandboxd.model.diagnosis import Activity, Diagnosis, Latency, Operations
 from sandboxd.model.sandbox import MemoryUse, SandboxInfo
 from sandboxd.model.status import Setting, Status
 from sandboxd.model.template import Recipe, TemplateInfo
@@ -87,6 +89,20 @@ class Client:
 
     def topology(self) -> Topology:
         return self._send(calls.topology())
+
+    def why(self, *, rollouts: bool = False, **select: Unpack[Select]) -> Diagnosis:
+        """Explain the slowest of the selected operations, or of whole rollouts."""
+        return self._send(diagnosis.why(rollouts, select))
+
+    def operations(self, **select: Unpack[Select]) -> Operations:
+        return self._send(diagnosis.operations(select))
+
+    def activity(self, seconds: float = 1.0) -> Activity:
+        """How each leased sandbox spends the next `seconds`."""
+        return self._send(diagnosis.activity(seconds))
+
+    def latencies(self, sandbox_id: str | None = None) -> builtins.list[Latency]:
+        return self._send(diagnosis.latencies(sandbox_id)).latencies
 
     def templates(self) -> builtins.list[TemplateInfo]:
         return self._send(calls.templates()).templates

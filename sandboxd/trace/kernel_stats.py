@@ -11,23 +11,21 @@ from pathlib import Path
 class Stats:
     """Running totals in seconds. None is unknown.
 
-    `waited` is the vCPUs' time in run queues, throttling included. A `stall` is time in which no thread
-    of the sandbox could run.
+    `ran` and `waited` are the vCPUs' time on CPUs and in run queues, throttling included. `cpu_stall` is
+    time in which no thread of the sandbox could get a CPU.
     """
 
-    cpu: float | None = None
+    ran: float | None = None
     waited: float | None = None
     throttled: float | None = None
     cpu_stall: float | None = None
-    disk_stall: float | None = None
 
     def since(self, before: "Stats") -> "Stats":
         return Stats(
-            _less(self.cpu, before.cpu),
+            _less(self.ran, before.ran),
             _less(self.waited, before.waited),
             _less(self.throttled, before.throttled),
             _less(self.cpu_stall, before.cpu_stall),
-            _less(self.disk_stall, before.disk_stall),
         )
 
 
@@ -53,30 +51,22 @@ class CgroupFiles:
     """A slot's statistics, kept open from one tenant to the next: an open costs more than a read."""
 
     def __init__(self, path: Path) -> None:
-        self._files = [_open(path / name) for name in ("cpu.stat", "cpu.pressure", "io.pressure")]
+        self._stat = _open(path / "cpu.stat")
+        self._pressure = _open(path / "cpu.pressure")
 
-    def read(self) -> Stats:
-        cpu, cpu_pressure, io_pressure = map(_words, self._files)
-        return Stats(
-            cpu=self._field(cpu, b"usage_usec"),
-            throttled=self._field(cpu, b"throttled_usec"),
-            cpu_stall=self._full_stall(cpu_pressure),
-            disk_stall=self._full_stall(io_pressure),
-        )
+    def throttled(self) -> float | None:
+        words = _words(self._stat)
+        return int(words[words.index(b"throttled_usec") + 1]) / 1e6 if b"throttled_usec" in words else None
+
+    def cpu_stall(self) -> float | None:
+        words = _words(self._pressure)
+        return int(words[-1].removeprefix(b"total=")) / 1e6 if b"full" in words else None
 
     def close(self) -> None:
-        for descriptor in self._files:
+        for descriptor in (self._stat, self._pressure):
             if descriptor is not None:
                 os.close(descriptor)
-        self._files = [None] * 3
-
-    @staticmethod
-    def _field(words: list[bytes], name: bytes) -> float | None:
-        return int(words[words.index(name) + 1]) / 1e6 if name in words else None
-
-    @staticmethod
-    def _full_stall(words: list[bytes]) -> float | None:
-        return int(words[-1].removeprefix(b"total=")) / 1e6 if b"full" in words else None
+        self._stat = self._pressure = None
 
 
 class KernelStats:
@@ -86,13 +76,17 @@ class KernelStats:
         self._cgroup = cgroup
         self._threads = [_open(f"/proc/{pid}/task/{thread}/schedstat") for thread in vcpu_threads]
 
+    def throttled(self) -> float | None:
+        return self._cgroup.throttled() if self._cgroup else None
+
     def read(self) -> Stats:
-        stats = self._cgroup.read() if self._cgroup else Stats()
+        stats = Stats(throttled=self.throttled())
         threads = [_words(descriptor) for descriptor in self._threads]
         if threads and all(threads):
+            stats.ran = sum(int(words[0]) for words in threads) / 1e9
             stats.waited = sum(int(words[1]) for words in threads) / 1e9
-            if stats.cpu is None:
-                stats.cpu = sum(int(words[0]) for words in threads) / 1e9
+        elif self._cgroup:
+            stats.cpu_stall = self._cgroup.cpu_stall()
         return stats
 
     def close(self) -> None:
@@ -124,7 +118,7 @@ def read_process_tree(pid: int) -> Stats:
     if not ran:
         return Stats()
     cpu = ran / 1e9 + ticks / os.sysconf("SC_CLK_TCK")
-    return Stats(cpu=cpu, waited=cpu * waited / ran)
+    return Stats(ran=cpu, waited=cpu * waited / ran)
 
 
 def _slurp(path: str) -> bytes:

@@ -1,109 +1,174 @@
-"""What the engine tells of its sandboxes, and what it gets back: each command's time, by cause."""
+"""What the engine tells of its sandboxes, and what operators ask about them."""
 
+import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from sandboxd.config import Config
-from sandboxd.errors import SandboxdError
-from sandboxd.host import journal
+from sandboxd.errors import Conflict, HostOverloaded, SandboxdError, SandboxNotFound
 from sandboxd.host.slots import Slot
-from sandboxd.model.command import ExecResult
-from sandboxd.model.sandbox import SandboxInfo
+from sandboxd.model.diagnosis import (
+    Activity,
+    Diagnosis,
+    Latency,
+    Operation,
+    Operations,
+    SandboxActivity,
+    Selection,
+)
 from sandboxd.model.status import ProbeStatus
 from sandboxd.model.topology import Topology
-from sandboxd.trace.kernel_stats import CgroupFiles, KernelStats, Stats, read_process_tree
+from sandboxd.trace import queries
+from sandboxd.trace.accounting import by_cause
+from sandboxd.trace.culprits import culprit_of
+from sandboxd.trace.diagnosis import diagnose
+from sandboxd.trace.history import History
+from sandboxd.trace.kernel_stats import CgroupFiles
+from sandboxd.trace.probes import Probes, loader_command
+from sandboxd.trace.slow_log import SlowLog
+from sandboxd.trace.totals import Totals
+from sandboxd.trace.watch import Meter, Span, Watch, process_name
+
+__all__ = ["Meter", "Observer", "Watch"]
+
+# Sandboxes that `activity` reads before it lets requests through.
+_BATCH = 50
 
 
 class Observer:
     def __init__(self, config: Config, topology: Topology) -> None:
         self._config = config
+        self._topology = topology
+        self._has_vcpus = config.backend == "firecracker"
         self._cgroups: dict[Path, CgroupFiles] = {}
+        self._watches: set[Watch] = set()
+        self._slow = SlowLog(config.trace.slow)
+        self._querying = asyncio.Lock()
+        self.probes = Probes(loader_command(), self._probes_changed)
+        self.history = History(config.store / "history", config.trace.history_size)
+        self.totals = Totals()
 
     async def start(self) -> None:
-        """Returns at once."""
+        """Returns at once. The probes take up the sandboxes when they are ready."""
+        self.reconfigure(self._config)
 
     async def close(self) -> None:
+        await self.history.flush()
+        await self.probes.close()
         for files in self._cgroups.values():
             files.close()
 
     def reconfigure(self, config: Config) -> None:
         self._config = config
+        self.history.size = config.trace.history_size
+        self._slow.threshold = config.trace.slow
+        self.probes.want(config.trace.probes and self._has_vcpus)
 
     def status(self) -> ProbeStatus:
-        return ProbeStatus(state="off", reason="timing comes from schedstat and cgroups")
+        if not self._has_vcpus:
+            return ProbeStatus(state="off", reason=f"they follow vCPUs, and {self._config.backend} has none")
+        return self.probes.status()
 
-    def watch(self, sandbox_id: str, template: str, slot: Slot) -> "Watch":
-        if slot.cgroup and slot.cgroup.path not in self._cgroups:
-            self._cgroups[slot.cgroup.path] = CgroupFiles(slot.cgroup.path)
-        return Watch(self._cgroups[slot.cgroup.path] if slot.cgroup else None)
+    def watch(self, sandbox_id: str, template: str, slot: Slot) -> Watch:
+        files = None
+        if slot.cgroup and not (files := self._cgroups.get(path := slot.cgroup.path)):
+            files = self._cgroups[path] = CgroupFiles(path)
+            self.probes.set_slots(path.parent.parent)
+        watch = Watch(files, self.probes.counters, self._record, self._watches.discard)
+        self._watches.add(watch)
+        return watch
 
     def create_failed(
         self, template: str, labels: Mapping[str, str], seconds: float, error: SandboxdError
     ) -> None:
-        journal.log("debug", "create_failed", f"a create failed after {seconds:.1f} s", template=template)
+        # A request that was refused outright waited for nothing.
+        if error.retryable:
+            self._record(
+                Operation(
+                    kind="create",
+                    sandbox="",
+                    template=template,
+                    labels=dict(labels),
+                    start=time.time() - seconds,
+                    duration=seconds,
+                    parts={"admission" if isinstance(error, HostOverloaded) else "pool": seconds},
+                    outcome="failed",
+                )
+            )
+
+    async def why(self, selection: Selection, *, rollouts: bool = False) -> Diagnosis:
+        async with self._querying:
+            found = await queries.select(self.history, selection)
+            others = await queries.others(self.history, found.operations)
+            diagnosis = await asyncio.to_thread(diagnose, found.operations, others, rollouts=rollouts)
+        if found.sampled > 1:
+            diagnosis.notes.append(f"This is a sample: one sandbox in {found.sampled}.")
+        return diagnosis
+
+    async def operations(self, selection: Selection) -> Operations:
+        async with self._querying:
+            return await queries.select(self.history, selection)
+
+    async def activity(self, seconds: float) -> Activity:
+        """Watch every leased sandbox for `seconds`."""
+        spans = []
+        for watch in [watch for watch in self._watches if watch.info]:
+            if watch.tracked and not watch.meters:
+                watch.tracked.forget_suspects()
+            spans.append((watch, Span(watch)))
+            if len(spans) % _BATCH == 0:
+                await asyncio.sleep(0)
+        await asyncio.sleep(seconds)
+        sandboxes = []
+        for number, (watch, span) in enumerate(spans, 1):
+            if watch in self._watches and (info := watch.info):
+                window, parts = span.read()
+                sandboxes.append(
+                    SandboxActivity(
+                        id=info.id,
+                        template=info.template,
+                        node=info.node,
+                        labels=info.labels,
+                        commands=len(watch.meters),
+                        shares={cause: spent / window for cause, spent in by_cause(parts).items()},
+                        culprit=_holder(span, parts, window),
+                    )
+                )
+            if number % _BATCH == 0:
+                await asyncio.sleep(0)
+        return Activity(seconds=seconds, sandboxes=sandboxes)
+
+    def latencies(self, sandbox_id: str | None = None) -> list[Latency]:
+        """The histograms of each node, or of one sandbox since its lease."""
+        if not (counters := self.probes.counters):
+            status = self.status()
+            raise Conflict(f"histograms need the probes, whose state is {status.state}", status.reason)
+        if sandbox_id is None:
+            sums = [(node.id, counters.cpu_histograms(node.cpus)) for node in self._topology.usable()]
+            return [Latency(node=node, run_queue=queue, exits=exits) for node, (queue, exits) in sums]
+        for watch in self._watches:
+            if watch.info and watch.info.id == sandbox_id:
+                if not watch.tracked:
+                    raise Conflict(f"the probes have no room for {sandbox_id}", "lower `density`")
+                queue, exits = watch.tracked.histograms()
+                return [Latency(node=watch.info.node, sandbox=sandbox_id, run_queue=queue, exits=exits)]
+        raise SandboxNotFound(f"no leased sandbox is called {sandbox_id!r}", "see `sandboxctl ls`")
+
+    def _record(self, operation: Operation) -> None:
+        self.history.add(operation)
+        self.totals.add(operation)
+        self._slow.add(operation)
+
+    def _probes_changed(self) -> None:
+        for watch in self._watches:
+            watch.follow(self.probes.counters)
 
 
-class Watch:
-    def __init__(self, cgroup: CgroupFiles | None) -> None:
-        self._cgroup = cgroup
-        self.pid = 0
-        self.vcpus = 1
-        self.stats = KernelStats(cgroup, 0, ())
-        self.meters: set[Meter] = set()
-
-    def attach(self, pid: int, vcpu_threads: Sequence[int]) -> None:
-        self.pid = pid
-        self.stats = KernelStats(self._cgroup, pid, vcpu_threads)
-
-    def pooled(self) -> None:
-        """The clone is ready."""
-
-    def leased(self, info: SandboxInfo, *, recovered: bool = False) -> None:
-        self.vcpus = info.vcpus
-
-    def begin(self, program: str, received: float) -> "Meter":
-        return Meter(self, received)
-
-    def close(self) -> None:
-        self.stats.close()
-
-
-class Meter:
-    def __init__(self, watch: Watch, received: float) -> None:
-        self._watch = watch
-        self._received = received
-        self._overlapped = bool(watch.meters)
-        for other in watch.meters:
-            other._overlapped = True
-        watch.meters.add(self)
-        self._before = watch.stats.read()
-        self._sent = time.monotonic()
-        self._answered: float | None = None
-        self._spent = Stats()
-
-    def host_seconds(self) -> float:
-        spent = self._watch.stats.read().since(self._before)
-        if spent.waited is None and spent.cpu_stall is None:
-            spent = read_process_tree(self._watch.pid)
-        unserved = time.monotonic() - self._sent - (spent.cpu or 0.0) / self._watch.vcpus
-        return max(0.0, min(spent.waited or 0.0, unserved), spent.cpu_stall or 0.0)
-
-    def answered(self) -> None:
-        self._answered = time.monotonic()
-        self._spent = self._watch.stats.read().since(self._before)
-
-    def finish(self, result: ExecResult, guest_seconds: float) -> None:
-        now = time.monotonic()
-        window = (self._answered or now) - self._sent
-        result.duration = now - self._received
-        result.timing = {"dispatch": result.duration - window}
-        if self._spent.waited is not None:
-            result.timing["run_queue"] = min(window, self._spent.waited)
-        result.timing["unattributed"] = max(0.0, result.duration - sum(result.timing.values()))
-        result.timing_partial = True
-        result.overlapped = self._overlapped
-        self.abandon()
-
-    def abandon(self) -> None:
-        self._watch.meters.discard(self)
+def _holder(span: Span, parts: Mapping[str, float], window: float) -> str | None:
+    held = {part: seconds for part, seconds in parts.items() if part.startswith("run_queue/")}
+    if not span.tracked or sum(held.values()) < 0.01 * window:
+        return None
+    part = max(held, key=held.__getitem__)
+    process = process_name(*span.tracked.suspect()) if part == "run_queue/process" else ""
+    return culprit_of(part, process).name

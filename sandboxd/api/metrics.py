@@ -1,0 +1,138 @@
+"""/metrics, for Prometheus. No label holds a sandbox's id or anything else that a caller or a guest chose."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
+
+import psutil
+from aiohttp import web
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector, CollectorRegistry
+
+from sandboxd.api.routes import route
+from sandboxd.engine import Engine
+from sandboxd.model.status import Status
+from sandboxd.trace.counters import BUCKETS
+from sandboxd.trace.observer import Observer
+from sandboxd.trace.totals import BOUNDS, Distribution
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_PROBE_BOUNDS = [2**bucket / 1e6 for bucket in range(1, BUCKETS)]
+
+#: Label values, then the figure.
+Samples = Iterable[tuple[Sequence[object], float]]
+
+
+@route("GET", "/metrics", gives="text/plain")
+async def metrics(engine: Engine) -> web.Response:
+    """Give figures in Prometheus's text format."""
+    registry = CollectorRegistry()
+    registry.register(_Figures(engine))
+    return web.Response(body=generate_latest(registry), headers={"Content-Type": _CONTENT_TYPE})
+
+
+class _Figures(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        yield from _load(self._engine.status())
+        yield from _operations(self._engine.observer)
+        yield from _probes(self._engine.observer)
+        yield from _host(self._engine.launcher.cgroup)
+
+
+def _family(name: str, text: str, labels: Sequence[str], samples: Samples) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"sandboxd_{name}", text, labels=labels)
+    for values, figure in samples:
+        family.add_metric([str(value) for value in values], figure)
+    return family
+
+
+def _histograms(
+    name: str,
+    text: str,
+    label: str,
+    bounds: Sequence[float],
+    series: Iterable[tuple[object, list[int], float]],
+) -> Metric:
+    family = HistogramMetricFamily(f"sandboxd_{name}", text, labels=[label])
+    edges = [*(repr(float(bound)) for bound in bounds), "+Inf"]
+    for value, counts, seconds in series:
+        family.add_metric([str(value)], list(zip(edges, accumulate(counts), strict=True)), seconds)
+    return family
+
+
+def _load(status: Status) -> Iterator[Metric]:
+    nodes, templates = status.nodes, status.templates
+    yield _family(
+        "info", "The daemon's version.", ["version", "backend"], [((status.version, status.backend), 1)]
+    )
+    yield _family("density", "The most sandboxes leased at once.", [], [((), status.density)])
+    yield _family("queued", "Creates that wait for room.", [], [((), status.queued)])
+    yield _family("leased", "Leased sandboxes.", ["node"], (([n.id], n.leased) for n in nodes))
+    yield _family("slots", "Slots made so far.", ["node"], (([n.id], n.slots) for n in nodes))
+    yield _family(
+        "pool_ready", "Clones in the pool.", ["template"], (([t.name], t.pooled) for t in templates)
+    )
+    targets = (([t.name], t.pool_target) for t in templates)
+    yield _family("pool_target", "Clones that the pool aims for.", ["template"], targets)
+    events = (([event], count) for event, count in status.counters.items())
+    yield _family("events_total", "The counters of `sandboxctl status`.", ["event"], events)
+
+
+def _operations(observer: Observer) -> Iterator[Metric]:
+    def series(distributions: dict[str, Distribution]) -> list[tuple[object, list[int], float]]:
+        return [(name, each.counts, each.seconds) for name, each in distributions.items()]
+
+    totals = observer.totals
+    yield _histograms(
+        "operation_seconds", "Creates' and commands' durations.", "kind", BOUNDS, series(totals.durations)
+    )
+    yield _histograms("create_stage_seconds", "Creates' stages.", "stage", BOUNDS, series(totals.stages))
+    outcomes = (((kind, outcome or "done"), count) for (kind, outcome), count in totals.outcomes.items())
+    yield _family("operations_total", "Creates and commands that have ended.", ["kind", "outcome"], outcomes)
+    parts = (
+        ((node, *part.partition("/")[::2]), seconds)
+        for node, own in totals.parts.items()
+        for part, seconds in own.items()
+    )
+    yield _family("cause_seconds_total", "Commands' time by cause.", ["node", "cause", "detail"], parts)
+    dropped = [((), observer.history.dropped)]
+    yield _family("history_dropped_total", "Operations that the history could not store.", [], dropped)
+
+
+def _probes(observer: Observer) -> Iterator[Metric]:
+    up = observer.probes.counters is not None
+    yield _family("probes_up", "Whether the eBPF probes are counting.", [], [((), up)])
+    yield _family(
+        "probe_failures_total", "Failures of the probe process.", [], [((), observer.probes.failures)]
+    )
+    nodes = observer.latencies() if up else []
+    waits = [(node.node, node.run_queue.counts, node.run_queue.seconds) for node in nodes]
+    yield _histograms("run_queue_wait_seconds", "vCPUs' waits for a CPU.", "node", _PROBE_BOUNDS, waits)
+    exits = [((node.node, reason), each) for node in nodes for reason, each in node.exits.items()]
+    labels = ["node", "reason"]
+    yield _family("kvm_exits_total", "Exits.", labels, ((key, sum(each.counts)) for key, each in exits))
+    yield _family(
+        "kvm_exit_seconds_total", "Exits' handling.", labels, ((key, e.seconds) for key, e in exits)
+    )
+
+
+def _host(cgroup: Path | None) -> Iterator[Metric]:
+    stalls = []
+    for resource in ("cpu", "memory", "io"):
+        with suppress(OSError):
+            for line in Path("/proc/pressure", resource).read_text().splitlines():
+                stalls.append(((resource, line.split()[0]), int(line.rpartition("=")[2]) / 1e6))
+    yield _family("pressure_seconds_total", "The host's stall time.", ["resource", "extent"], stalls)
+
+    host = psutil.virtual_memory()
+    memory = {"host": host.total, "available": host.available, "daemon": psutil.Process().memory_info().rss}
+    with suppress(OSError):
+        if cgroup:
+            memory["sandboxes"] = int((cgroup / "memory.current").read_text())
+    yield _family("memory_bytes", "Memory.", ["of"], (([of], size) for of, size in memory.items()))

@@ -1,0 +1,129 @@
+"""From counters to causes: pure functions. docs/tail-latency.md states the rules.
+
+A part is a cause, or `cause/detail`. The parts of an operation add up to its duration.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from sandboxd.trace.kernel_stats import Stats
+
+# As in bpf/layout.h. A reading is the vCPUs' nanoseconds in each of these, then their waiting by holder.
+GUEST, QUEUE, EXIT, FAULT_CPU, FAULT_DISK, VMM_CPU, VMM_QUEUE, VMM_DISK, HALTED, PARTS = range(10)
+_HOLDERS = (
+    "run_queue/wakeup",
+    "run_queue/sandbox",
+    "run_queue/refill",
+    "run_queue/daemon",
+    "run_queue/process",
+    "run_queue/own_vmm",
+)
+
+#: The keys of `timing`, in the order in which they are shown.
+CAUSES = (
+    "guest",
+    "run_queue",
+    "throttled",
+    "page_fault",
+    "kvm_exit",
+    "device_io",
+    "guest_idle",
+    "dispatch",
+    "unattributed",
+)
+#: What a time-out does not count. A guest can bring on the other parts at will.
+_TAKEN = (
+    "run_queue",
+    "run_queue/sandbox",
+    "run_queue/refill",
+    "run_queue/daemon",
+    "run_queue/process",
+    "throttled",
+    "page_fault/disk",
+    "device_io/queue",
+)
+
+
+def probe_parts(reading: Sequence[int], window: float, throttled: float | None) -> dict[str, float]:
+    """Split `window` seconds by what the probes counted in it. `throttled` comes from the cgroup.
+
+    Several vCPUs' busy times are added up, and scaled down together if they exceed the window.
+    The guest was halted for the rest.
+    """
+    busy = sum(reading[:VMM_CPU]) / 1e9
+    scale = (window / busy if busy > window else 1.0) / 1e9
+    parts = {
+        "guest": reading[GUEST] * scale,
+        "kvm_exit": reading[EXIT] * scale,
+        "page_fault/cpu": reading[FAULT_CPU] * scale,
+        "page_fault/disk": reading[FAULT_DISK] * scale,
+    }
+    queue = reading[QUEUE]
+    held = list(reading[PARTS:])
+    if throttled is not None:
+        stopped = min(queue, round(throttled * 1e9))
+        parts["throttled"] = stopped * scale
+        queue -= stopped
+        # To the probes, a quota looks like a wait for a CPU that nobody holds.
+        held[0] = max(0, held[0] - stopped)
+    # A wait that is still going on has no holder yet.
+    known = sum(held)
+    named = min(queue, known)
+    for part, share in zip(_HOLDERS, held, strict=True):
+        if share:
+            parts[part] = named * share / known * scale
+    parts["run_queue"] = (queue - named) * scale
+
+    halted = sum(reading[VMM_CPU:PARTS])
+    scale = min(1e-9, max(0.0, window - busy) / halted) if halted else 0.0
+    parts["device_io/cpu"] = reading[VMM_CPU] * scale
+    parts["device_io/queue"] = reading[VMM_QUEUE] * scale
+    parts["device_io/disk"] = reading[VMM_DISK] * scale
+    parts["guest_idle"] = reading[HALTED] * scale
+    return parts
+
+
+def fallback_parts(spent: Stats, window: float) -> dict[str, float]:
+    """What schedstat and cgroups can tell of `window` seconds."""
+    waited = spent.cpu_stall if spent.waited is None else spent.waited
+    if waited is None:
+        return {}
+    busy = waited + (spent.ran or 0.0)
+    scale = window / busy if busy > window else 1.0
+    if spent.throttled is None:
+        return {"run_queue": waited * scale}
+    stopped = min(waited, spent.throttled)
+    return {"run_queue": (waited - stopped) * scale, "throttled": stopped * scale}
+
+
+def add_dispatch(parts: dict[str, float], duration: float, window: float, guest_seconds: float) -> None:
+    """Complete the parts of a command that was with the guest for `window` of its `duration`.
+
+    By the guest's own clock it ran for `guest_seconds`. The rest of the window was transport, as far as
+    the guest was halted: so a guest that lies can turn only its own idleness into `dispatch`.
+    """
+    dispatch = duration - window
+    transport = max(0.0, window - guest_seconds)
+    for part in ("guest_idle", "device_io/cpu"):
+        if part in parts:
+            moved = min(parts[part], transport)
+            parts[part] -= moved
+            transport -= moved
+            dispatch += moved
+    parts["dispatch"] = dispatch
+    parts["unattributed"] = max(0.0, duration - sum(parts.values()))
+
+
+def taken_by_host(parts: Mapping[str, float]) -> float:
+    return sum(parts.get(part, 0.0) for part in _TAKEN)
+
+
+def cause_of(part: str) -> str:
+    return part.partition("/")[0]
+
+
+def by_cause(parts: Mapping[str, float]) -> dict[str, float]:
+    causes: dict[str, float] = {}
+    for part, seconds in parts.items():
+        cause = part.partition("/")[0]
+        causes[cause] = causes.get(cause, 0.0) + seconds
+    return causes

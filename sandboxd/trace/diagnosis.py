@@ -1,0 +1,234 @@
+"""Why the slowest were slow: pure functions over past operations. docs/tail-latency.md has the method."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean, median_low
+from typing import Literal
+
+from sandboxd.model.diagnosis import Cause, Diagnosis, Example, Operation
+from sandboxd.model.units import format_duration
+from sandboxd.trace.accounting import by_cause, cause_of
+from sandboxd.trace.culprits import culprit_of, host_parts
+
+_SLOWEST_SHARE = 0.05
+# An excess counts from this share of a typical duration, and from a millisecond.
+_NOTABLE = 0.25
+_LEAST_EXCESS = 0.001
+# Fewer than this say nothing of what is typical.
+_LEAST_PEERS = 3
+_EXAMPLES = 5
+
+Parts = dict[str, float]
+Unit = Literal["operation", "rollout"]
+
+
+@dataclass(slots=True)
+class _Item:
+    """An operation or a rollout. Items of one `kind` are expected to take about as long."""
+
+    kind: Hashable
+    duration: float
+    parts: Parts
+    operations: Sequence[Operation]
+
+
+@dataclass(frozen=True)
+class _Typical:
+    parts: Parts
+    duration: float
+    from_others: bool
+    #: Even typical ones lost much to the host. That time is left out of `parts`.
+    burdened: bool
+
+
+def diagnose(
+    selected: Sequence[Operation], others: Sequence[Operation] = (), *, rollouts: bool = False
+) -> Diagnosis:
+    """`others` ran before or beside the selected ones, and can show what is typical."""
+    unit: Unit = "rollout" if rollouts else "operation"
+    if not selected:
+        return Diagnosis(verdict="none", summary="The history has no operation that matches.", unit=unit)
+    if rollouts:
+        inside = {operation.sandbox for operation in selected}
+        items = _rollouts(selected)
+        references = _rollouts(operation for operation in others if operation.sandbox not in inside)
+    else:
+        items, references = _operations(selected), _operations(others)
+    kinds, outside = _by_kind(items), _by_kind(references)
+    # The others may be another workload under the same name, so the selection is asked first.
+    few = {kind: outside[kind] for kind, own in kinds.items() if len(own) < _LEAST_PEERS}
+    for peers in (few, outside):
+        typical = {kind: _typical(own, peers.get(kind, [])) for kind, own in kinds.items()}
+        diagnosis = _compare(unit, items, typical)
+        if diagnosis.verdict != "none":
+            break
+    return diagnosis
+
+
+def _compare(unit: Unit, items: Sequence[_Item], typical: Mapping[Hashable, _Typical]) -> Diagnosis:
+    selected = [operation for item in items for operation in item.operations]
+    count = max(math.ceil(len(items) * _SLOWEST_SHARE), min(3, len(items) // 4))
+    slowest = sorted(items, key=lambda item: typical[item.kind].duration - item.duration)[:count]
+    peers = [typical[item.kind] for item in slowest]
+    causes = _rank(slowest, _mean(item.parts for item in slowest), _mean(peer.parts for peer in peers))
+    durations = sorted(item.duration for item in items)
+    diagnosis = Diagnosis(
+        verdict="none",
+        summary="",
+        unit=unit,
+        count=len(items),
+        since=min(operation.start for operation in selected),
+        until=max(operation.start + operation.duration for operation in selected),
+        p50=median_low(durations),
+        p99=durations[math.ceil(len(durations) * 0.99) - 1],
+        slow_count=count,
+        slow=fmean(item.duration for item in slowest),
+        typical=fmean(peer.duration for peer in peers),
+        baseline="others" if 2 * sum(peer.from_others for peer in peers) > count else "selection",
+        causes=causes,
+        slowest=[_example(item, typical[item.kind]) for item in slowest[:_EXAMPLES]],
+        notes=_notes(selected, peers),
+    )
+    # A create that takes 5 ms instead of 1 is no tail among commands of a second.
+    work = [typical[item.kind].duration for item in items if item.operations[-1].kind == "command"]
+    scale = max(diagnosis.typical or 0.0, median_low(work) if work else 0.0)
+    _judge(diagnosis, max(_NOTABLE * scale, _LEAST_EXCESS))
+    return diagnosis
+
+
+def _operations(operations: Iterable[Operation]) -> list[_Item]:
+    return [
+        _Item((op.kind, op.template, op.program, op.first, op.partial), op.duration, op.parts, (op,))
+        for op in operations
+    ]
+
+
+def _rollouts(operations: Iterable[Operation]) -> list[_Item]:
+    """A rollout is a sandbox's create and commands. The time between them is its caller's."""
+    sandboxes: dict[Hashable, list[Operation]] = defaultdict(list)
+    for operation in operations:
+        sandboxes[operation.sandbox or operation.start].append(operation)
+    items = []
+    for own in sandboxes.values():
+        parts = _sum(operation.parts for operation in own)
+        program = next((operation.program for operation in own if operation.kind == "command"), None)
+        kind = (own[0].template, own[0].kind, program, any(operation.partial for operation in own))
+        items.append(_Item(kind, sum(operation.duration for operation in own), parts, own))
+    return items
+
+
+def _by_kind(items: Iterable[_Item]) -> dict[Hashable, list[_Item]]:
+    kinds: dict[Hashable, list[_Item]] = defaultdict(list)
+    for item in items:
+        kinds[item.kind].append(item)
+    return kinds
+
+
+def _sum(all_parts: Iterable[Mapping[str, float]]) -> Parts:
+    total: Parts = {}
+    for parts in all_parts:
+        for part, seconds in parts.items():
+            total[part] = total.get(part, 0.0) + seconds
+    return total
+
+
+def _mean(all_parts: Iterable[Mapping[str, float]]) -> Parts:
+    listed = list(all_parts)
+    return {part: seconds / len(listed) for part, seconds in _sum(listed).items()}
+
+
+def _second_quarter(items: Sequence[_Item]) -> Parts:
+    """Just below the median: typical even where half of all were slow."""
+    ordered = sorted(items, key=lambda item: item.duration)
+    return _mean(item.parts for item in ordered[len(ordered) // 4 : (len(ordered) + 1) // 2])
+
+
+def _typical(own: Sequence[_Item], others: Sequence[_Item]) -> _Typical:
+    parts, from_others = _second_quarter(own), False
+    if len(others) >= _LEAST_PEERS:
+        theirs = _second_quarter(others)
+        if sum(theirs.values()) < (1 - _NOTABLE) * sum(parts.values()):
+            parts, from_others = theirs, True
+    # Dispatch is the price of any command, and most of a very short one.
+    waits = host_parts(parts).keys() - {"dispatch"}
+    lost = sum(parts[part] for part in waits)
+    burdened = lost > max(_NOTABLE * sum(parts.values()), 10 * _LEAST_EXCESS)
+    if burdened:
+        parts = {part: seconds for part, seconds in parts.items() if part not in waits}
+    return _Typical(parts, sum(parts.values()), from_others, burdened)
+
+
+def _rank(slowest: Sequence[_Item], slow: Parts, typical: Parts) -> list[Cause]:
+    processes: dict[str, float] = defaultdict(float)
+    exits: dict[str, float] = defaultdict(float)
+    for operation in (operation for item in slowest for operation in item.operations):
+        if operation.process:
+            processes[operation.process] += operation.parts.get("run_queue/process", 0.0)
+        if operation.exit_reason:
+            exits[operation.exit_reason] += operation.parts.get("kvm_exit", 0.0)
+    typical_causes, slow_causes = by_cause(typical), by_cause(slow)
+    excesses = {cause: seconds - typical_causes.get(cause, 0.0) for cause, seconds in slow_causes.items()}
+    excesses = {cause: excess for cause, excess in excesses.items() if excess > 1e-6}
+    causes = []
+    for cause in sorted(excesses, key=excesses.__getitem__, reverse=True):
+        part = _largest({p: s - typical.get(p, 0.0) for p, s in slow.items() if cause_of(p) == cause})
+        culprit = culprit_of(part, _largest(processes), _largest(exits))
+        causes.append(
+            Cause(
+                cause=cause,
+                side=culprit.side,
+                slow=slow_causes[cause],
+                typical=typical_causes.get(cause, 0.0),
+                excess=excesses[cause],
+                share=excesses[cause] / sum(excesses.values()),
+                culprit=culprit.name,
+                advice=culprit.advice,
+            )
+        )
+    return causes
+
+
+def _largest(amounts: Mapping[str, float]) -> str:
+    return max(amounts, key=amounts.__getitem__, default="")
+
+
+def _example(item: _Item, typical: _Typical) -> Example:
+    first, usual = item.operations[0], by_cause(typical.parts)
+    what = first.program or first.kind if len(item.operations) == 1 else f"{len(item.operations)} operations"
+    cause = _largest({c: seconds - usual.get(c, 0.0) for c, seconds in by_cause(item.parts).items()})
+    return Example(sandbox=first.sandbox, what=what, start=first.start, duration=item.duration, cause=cause)
+
+
+def _judge(diagnosis: Diagnosis, notable: float) -> None:
+    causes = diagnosis.causes
+    if not causes or causes[0].excess < notable:
+        diagnosis.summary = f"Nothing stands out: no cause adds more than {format_duration(notable)}."
+        return
+    first = causes[0]
+    diagnosis.verdict = first.side
+    finding = f"{first.share:.0%} of the excess is {first.cause} ({first.culprit})."
+    host = sum(cause.excess for cause in causes if cause.side == "host")
+    also = f" The host added {format_duration(host)} as well." if host >= notable else ""
+    if first.side == "host":
+        diagnosis.summary = f"The host is the cause: {finding}"
+    elif first.side == "workload":
+        opening = "Mostly" if also else "The host is innocent, and"
+        diagnosis.summary = f"{opening} the workload itself is slow: {finding}{also}"
+    else:
+        diagnosis.summary = f"The cause is unknown: {finding}{also}"
+
+
+def _notes(selected: Sequence[Operation], peers: Sequence[_Typical]) -> list[str]:
+    outcomes = Counter(operation.outcome for operation in selected)
+    counted = (
+        (sum(operation.partial for operation in selected), "ran without the probes, so with partial timing"),
+        (sum(operation.overlapped for operation in selected), "overlapped with others in one sandbox"),
+        (outcomes["timed_out"], "timed out"),
+        (outcomes["failed"], "ended without a result"),
+    )
+    notes = [f"{number} of {len(selected)} operations {what}." for number, what in counted if number]
+    if any(peer.burdened for peer in peers):
+        notes.append("Even typical ones waited long for the host, so all such waiting counts as excess.")
+    return notes

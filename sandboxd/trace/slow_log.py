@@ -1,0 +1,54 @@
+"""Journal entries for operations that lost much time to the host."""
+
+import time
+
+from sandboxd.host import journal
+from sandboxd.model.diagnosis import Operation
+from sandboxd.model.units import format_duration
+from sandboxd.trace.accounting import by_cause, cause_of
+from sandboxd.trace.culprits import culprit_of, host_parts
+
+_BURST = 10
+_PER_SECOND = 1.0
+
+
+class SlowLog:
+    """An overloaded host makes every operation slow, so entries are limited. Each counts those left out."""
+
+    def __init__(self, threshold: float) -> None:
+        self.threshold = threshold
+        self._allowance = float(_BURST)
+        self._checked = time.monotonic()
+        self._suppressed = 0
+
+    def add(self, operation: Operation) -> None:
+        if operation.duration < self.threshold:
+            return
+        lost = host_parts(operation.parts)
+        if not lost or sum(lost.values()) < self.threshold:
+            return
+        now = time.monotonic()
+        self._allowance = min(_BURST, self._allowance + (now - self._checked) * _PER_SECOND)
+        self._checked = now
+        if self._allowance < 1:
+            self._suppressed += 1
+            return
+        self._allowance -= 1
+        part = max(lost, key=lost.__getitem__)
+        culprit = culprit_of(part, operation.process).name
+        breakdown = {"duration": operation.duration, "host": sum(lost.values()), **by_cause(operation.parts)}
+        journal.log(
+            "warning",
+            "slow_operation",
+            f"a {operation.kind} lost {format_duration(breakdown['host'])} of its "
+            f"{format_duration(operation.duration)} to the host, most as {cause_of(part)} ({culprit})",
+            sandbox_id=operation.sandbox or None,
+            template=operation.template,
+            node=operation.node,
+            operation=operation.kind,
+            cause=cause_of(part),
+            culprit=culprit,
+            suppressed=self._suppressed or None,
+            **{f"{name}_usec": round(seconds * 1e6) for name, seconds in breakdown.items()},
+        )
+        self._suppressed = 0

@@ -1,0 +1,223 @@
+"""The accounting of one sandbox, and of each command in it."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import psutil
+
+from sandboxd.model.command import ExecResult
+from sandboxd.model.diagnosis import Operation
+from sandboxd.model.sandbox import SandboxInfo
+from sandboxd.trace import accounting
+from sandboxd.trace.counters import Counters, Tracked
+from sandboxd.trace.kernel_stats import CgroupFiles, KernelStats, Stats, read_process_tree
+
+# A culprit is looked up only for a part that has this share of its command.
+_WORTH_NAMING = 0.02
+_CREATE_PARTS = ("admission", "pool")
+_LONGEST_PROGRAM = 64
+
+
+@lru_cache(maxsize=256)
+def process_name(pid: int, thread_name: str) -> str:
+    """The probes know a thread's name, which is cut short and may not be its process's."""
+    try:
+        return psutil.Process(pid).name().encode(errors="replace").decode() if pid else thread_name
+    except psutil.Error:
+        return thread_name
+
+
+class Watch:
+    """The engine calls `attach`, `pooled`, `leased` and `close` in that order; any may be skipped."""
+
+    def __init__(
+        self,
+        cgroup: CgroupFiles | None,
+        counters: Counters | None,
+        record: Callable[[Operation], None],
+        closed: Callable[["Watch"], None],
+    ) -> None:
+        self._cgroup = cgroup
+        self._counters = counters
+        self._closed = closed
+        self._vcpu_threads: Sequence[int] = ()
+        self.record = record
+        self.pid = 0
+        self.info: SandboxInfo | None = None
+        self.tracked: Tracked | None = None
+        self.stats = KernelStats(cgroup, 0, ())
+        self.meters: set[Meter] = set()
+        self.used = False
+
+    def attach(self, pid: int, vcpu_threads: Sequence[int]) -> None:
+        self.pid, self._vcpu_threads = pid, vcpu_threads
+        self.stats.close()
+        self.stats = KernelStats(self._cgroup, pid, vcpu_threads)
+        self.follow(self._counters)
+
+    def follow(self, counters: Counters | None) -> None:
+        """Take rows in the probes' maps, or do without."""
+        if self.tracked:
+            self.tracked.release()
+        self._counters = counters
+        self.tracked = counters.track(self.pid, self._vcpu_threads, time.monotonic_ns()) if counters else None
+        if self.tracked and self.info:
+            self.tracked.lease()
+
+    def pooled(self) -> None:
+        """The clone is ready. Until its lease, its CPU time still counts as the pool's."""
+
+    def leased(self, info: SandboxInfo, *, recovered: bool = False) -> None:
+        self.info = info
+        self.used = recovered
+        if self.tracked:
+            self.tracked.lease()
+        if recovered:
+            return
+        parts = {part: info.stages[part] for part in _CREATE_PARTS if part in info.stages}
+        duration = sum(parts.values())
+        self.record(
+            Operation(
+                kind="create",
+                sandbox=info.id,
+                template=info.template,
+                node=info.node,
+                labels=info.labels,
+                start=time.time() - duration,
+                duration=duration,
+                parts=parts,
+                stages=info.stages,
+            )
+        )
+
+    def begin(self, program: str, received: float) -> "Meter":
+        """Call just before the command is sent. `received` is when its request came, by time.monotonic."""
+        return Meter(self, program, received)
+
+    def close(self) -> None:
+        for meter in self.meters:
+            meter.answered()
+        self.follow(None)
+        self.stats.close()
+        self._closed(self)
+
+
+class Span:
+    """A sandbox's time from now on. It falls back on the kernel's statistics if the probes go meanwhile."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._tracked = watch.tracked
+        self.stats = watch.stats.read()
+        self._start = time.monotonic_ns()
+        self._reading = self._tracked.read(self._start) if self._tracked else []
+        self.start = self._start / 1e9
+
+    @property
+    def tracked(self) -> Tracked | None:
+        """The rows, if they have been counted all along."""
+        return self._tracked if self._tracked is self._watch.tracked else None
+
+    def read(self) -> tuple[float, dict[str, float]]:
+        """The seconds so far, and their parts."""
+        now = time.monotonic_ns()
+        window = (now - self._start) / 1e9
+        if not (tracked := self.tracked):
+            return window, accounting.fallback_parts(self._watch.stats.read().since(self.stats), window)
+        reading = [a - b if a > b else 0 for a, b in zip(tracked.read(now), self._reading, strict=True)]
+        before, after = self.stats.throttled, self._watch.stats.throttled()
+        throttled = None if before is None or after is None else max(0.0, after - before)
+        return window, accounting.probe_parts(reading, window, throttled)
+
+
+class Meter:
+    """One command. `answered` then `finish` end it with a result, and `abandon` without one."""
+
+    def __init__(self, watch: Watch, program: str, received: float) -> None:
+        self._watch = watch
+        self._program = program
+        self._received = received
+        self._first, watch.used = not watch.used, True
+        self._overlapped = bool(watch.meters)
+        for other in watch.meters:
+            other._overlapped = True
+        watch.meters.add(self)
+        self._latency = watch.tracked.copy_latency() if watch.tracked else []
+        if watch.tracked and not self._overlapped:
+            watch.tracked.forget_suspects()
+        self._span = Span(watch)
+        blind = not watch.tracked and self._span.stats.waited is None and self._span.stats.cpu_stall is None
+        self._tree = read_process_tree(watch.pid) if blind else None
+        self._window: float | None = None
+        self._parts: dict[str, float] = {}
+        self._partial = True
+        self._process = self._exit_reason = ""
+
+    def host_seconds(self) -> float:
+        """How long the host has held the command up so far. A fair time-out does not count it."""
+        if self._window is not None:
+            return accounting.taken_by_host(self._parts)
+        window, parts = self._span.read()
+        if self._tree is not None:
+            return _estimate_waiting(self._tree, read_process_tree(self._watch.pid), window, self._watch.info)
+        return accounting.taken_by_host(parts)
+
+    def answered(self) -> None:
+        """The guest's answer is in. Only the first call counts."""
+        if self._window is not None:
+            return
+        self._window, self._parts = window, parts = self._span.read()
+        if tracked := self._span.tracked:
+            self._partial = "throttled" not in parts
+            if parts.get("run_queue/process", 0.0) > _WORTH_NAMING * window:
+                self._process = process_name(*tracked.suspect())
+            if parts["kvm_exit"] > 10 * _WORTH_NAMING * window:
+                self._exit_reason = tracked.costliest_exit(self._latency)
+
+    def finish(self, result: ExecResult, guest_seconds: float) -> None:
+        outcome = "timed_out" if result.timed_out else "crashed" if result.crashed else ""
+        # A guest that has crashed reports no time.
+        result.duration = self._end(outcome, float("inf") if result.crashed else guest_seconds)
+        result.timing = accounting.by_cause(self._parts)
+        result.timing_partial = self._partial
+        result.overlapped = self._overlapped
+
+    def abandon(self) -> None:
+        if self in self._watch.meters:
+            self._end("failed", float("inf"))
+
+    def _end(self, outcome: str, guest_seconds: float) -> float:
+        self.answered()
+        self._watch.meters.discard(self)
+        duration = time.monotonic() - self._received
+        accounting.add_dispatch(self._parts, duration, self._window or 0.0, guest_seconds)
+        if info := self._watch.info:
+            self._watch.record(
+                Operation(
+                    kind="command",
+                    sandbox=info.id,
+                    template=info.template,
+                    node=info.node,
+                    labels=info.labels,
+                    program=self._program[:_LONGEST_PROGRAM],
+                    first=self._first,
+                    start=time.time() - duration,
+                    duration=duration,
+                    parts={part: seconds for part, seconds in self._parts.items() if seconds},
+                    process=self._process,
+                    exit_reason=self._exit_reason,
+                    outcome=outcome,
+                    partial=self._partial,
+                    overlapped=self._overlapped,
+                )
+            )
+        return duration
+
+
+def _estimate_waiting(before: Stats, now: Stats, window: float, info: SandboxInfo | None) -> float:
+    """Without vCPUs or a cgroup: the CPU time used since `before` is taken to have waited as all has."""
+    if not now.ran or not now.waited:
+        return 0.0
+    ran = max(0.0, now.ran - (before.ran or 0.0))
+    return max(0.0, min(ran * now.waited / now.ran, window - ran / (info.vcpus if info else 1)))
