@@ -11,7 +11,7 @@ import msgspec
 from sandboxd.cli import output
 from sandboxd.cli.attach import attach
 from sandboxd.cli.sandboxctl import connect
-from sandboxd.cli.sandboxes import Pairs, label_option, template_option, wait_option
+from sandboxd.cli.sandboxes import Pairs, duration_type, label_option, template_option, wait_option
 from sandboxd.client.calls import ExecOptions
 from sandboxd.client.sync import Sandbox
 from sandboxd.model.command import ExecResult
@@ -24,6 +24,7 @@ TIMED_OUT = 124
 OWN_FAILURE = 125
 # The lease is renewed meanwhile. This bounds how long a sandbox outlives a sandboxctl that was killed.
 _RUN_TTL = 120.0
+_TIMEOUT = duration_type(0, 366)
 _STATUSES = """\
 The exit status is CMD's own; or 124 after a time-out, 125 if sandboxd failed, 127 if CMD is missing.
 Stdin is passed on. So is the first Ctrl-C or SIGTERM; the second kills CMD."""
@@ -52,7 +53,7 @@ def _command_options(function: F) -> F:
             click.option("-e", "--env", type=output.PAIR, multiple=True, help="Set a variable. Repeatable."),
             click.option("-w", "--workdir", metavar="DIR", help="Default: the template's."),
             click.option("-u", "--user", metavar="USER[:GROUP]", help="Default: the template's."),
-            click.option("--timeout", type=output.DURATION, help="Kill CMD after this long. Default: never."),
+            click.option("--timeout", type=_TIMEOUT, help="Kill CMD after this long. Default: never."),
             click.option("--wall-clock", is_flag=True, help="Count time that the host takes from CMD too."),
             click.option("-n", "--no-stdin", is_flag=True, help="Leave stdin unread, and give CMD none."),
             click.option("--json", "as_json", is_flag=True, help="Print the output and result as JSON."),

@@ -31,7 +31,7 @@ def cp(sources: tuple[str, ...], target: str, user: str | None) -> None:
     """Copy files and directories into or out of a sandbox.
 
     Write ID:PATH for the sandbox's side; a relative PATH starts at its workdir. `-` is stdin or stdout.
-    As with cp -r, a source goes inside a TARGET that is a directory, and otherwise becomes TARGET.
+    A source goes inside a TARGET that is a directory or ends in a slash, and otherwise becomes TARGET.
 
     A file is replaced only once all of it has arrived. Out of a directory, devices, pipes and links that
     lead outside it are left out, and named on stderr.

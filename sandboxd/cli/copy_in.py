@@ -19,7 +19,7 @@ _AT_ONCE = 8
 
 def copy_in(source: str, sandbox: Sandbox, target: str, user: str | None) -> None:
     is_tree = stat.S_ISDIR(os.stat(source).st_mode)
-    if is_directory(sandbox, target) or (target.endswith("/") and not is_tree):
+    if target.endswith("/") or is_directory(sandbox, target):
         target = posixpath.join(target, own_name(source))
     upload = _Upload(sandbox, user)
     if not is_tree:

@@ -14,17 +14,17 @@ from sandboxd.client.sync import Command, Sandbox
 from sandboxd.errors import FileError, SandboxdError
 
 # Single files are read with root's rights too.
-_ROOT = "0"
+_ROOT = "root"
+_NAMED = 10
 
 
 def copy_out(sandbox: Sandbox, source: str, target: str) -> None:
     is_tree = is_directory(sandbox, source)
     # Links in what the user typed are followed. No other link is.
     path = Path(os.path.realpath(target))
-    if path.is_dir():
+    if target.endswith("/") or path.is_dir():
+        path.mkdir(parents=True, exist_ok=True)
         path /= own_name(source)
-    elif target.endswith("/") and not is_tree:
-        raise FileError(f"{target} is not a directory", "create it first")
     elif not is_tree and os.path.exists(target) and not os.path.isfile(target):  # /dev/stdout, a pipe
         with open(target, "wb") as device:
             return device.writelines(sandbox.read_chunks(source))
@@ -75,8 +75,12 @@ def _tree(sandbox: Sandbox, source: str, target: Path) -> None:
             raise
         for new, old in list(_moves(draft, target)):
             new.replace(old)
-    for name, reason in left_out:
+    for name, reason in left_out[:_NAMED]:
         output.note(f"left out {name}: {reason}")
+    if len(left_out) > _NAMED:
+        output.note(
+            f"left out {len(left_out) - _NAMED} more; to keep them all, `exec` tar and save its output"
+        )
 
 
 def _output_of(tar: Command) -> Iterator[bytes]:

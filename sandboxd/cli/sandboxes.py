@@ -10,10 +10,24 @@ import click
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl import connect
 from sandboxd.errors import NotFound
-from sandboxd.model.units import format_duration, format_size
+from sandboxd.model.units import format_duration, format_size, parse_duration
 
 Pairs = tuple[tuple[str, str], ...]
+_DAY = 86400
 
+
+def duration_type(least: float, most_days: int) -> output.Parsed:
+    """The API checks the range too, but speaks of its own fields."""
+
+    def parse(value: object) -> float:
+        if not least <= (seconds := parse_duration(value)) <= most_days * _DAY:
+            raise ValueError(f"{value!r} is not possible; give {least:g}s to {most_days}d")
+        return seconds
+
+    return output.Parsed("duration", parse)
+
+
+_TTL = duration_type(0.001, 366)
 template_option = click.option(
     "-t", "--template", metavar="NAME", default="python", show_default=True, help="What it starts as."
 )
@@ -21,7 +35,9 @@ label_option = click.option(
     "-l", "--label", "labels", type=output.PAIR, multiple=True, help="Label the sandbox. Repeatable."
 )
 wait_option = click.option(
-    "--wait", type=output.DURATION, help="How long to wait for room on a full host. Default: timeouts.create."
+    "--wait",
+    type=duration_type(0, 1),
+    help="How long to wait for room on a full host. Default: timeouts.create.",
 )
 _filter_option = click.option(
     "-l", "--label", "labels", type=output.PAIR, multiple=True, help="Those with this label. Repeatable."
@@ -37,7 +53,7 @@ _filter_option = click.option(
 )
 @template_option
 @click.option("--count", type=click.IntRange(min=1), metavar="N", help="Lease a group: all N or none.")
-@click.option("--ttl", type=output.DURATION, help="How long the lease lasts. Default: leases.ttl.")
+@click.option("--ttl", type=_TTL, help="How long the lease lasts. Default: leases.ttl.")
 @label_option
 @click.option("-e", "--env", type=output.PAIR, multiple=True, help="Set a variable for every command.")
 @wait_option
@@ -143,7 +159,7 @@ def inspect(sandbox_id: str, as_json: bool) -> None:
     """,
 )
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
-@click.option("--ttl", type=output.DURATION, help="From now. Default: the lease's last ttl.")
+@click.option("--ttl", type=_TTL, help="From now. Default: the lease's last ttl.")
 def renew(ids: tuple[str, ...], ttl: float | None) -> None:
     """Extend leases."""
     client = connect()
@@ -183,7 +199,7 @@ def _for_each(ids: Iterable[str], act: Callable[[str], None]) -> list[str]:
             act(sandbox_id)
             done.append(sandbox_id)
         except NotFound as error:
-            output.note(str(error))
+            output.note(str(error) if sandbox_id in error.message else f"{sandbox_id}: {error}")
     return done
 
 

@@ -43,14 +43,14 @@ def _summary(state: Status) -> list[tuple[str, str]]:
     fields = [
         ("Daemon", f"sandboxd {state.version}, up {format_duration(max(time.time() - state.started_at, 0))}"),
         ("Backend", f"{state.backend} {state.backend_version}{shares}"),
-        ("Unenforced", ", ".join(state.unenforced)),
+        *(("Unenforced", what) for what in state.unenforced),
         ("Host", f"{host.hostname} ({host.virtualisation}), Linux {host.kernel}"),
         ("Hardware", f"{host.cpus} CPUs of {host.cpu_model}, {format_size(host.memory)}"),
         ("Sandboxes", f"{state.leased} leased of {state.density}, {state.queued} queued"),
         ("Placement", state.placement),
         ("Probes", f"{probes.state}: {probes.reason}" if probes.reason else probes.state),
         ("Overrides", state.overridden_by and f"held by {state.overridden_by}"),
-        ("Config error", state.config_error and f"{state.config_error} (the last good config stays in use)"),
+        ("Config error", state.config_error),
     ]
     return [(name, value) for name, value in fields if value]
 

@@ -16,7 +16,7 @@ from sandboxd.client import calls
 from sandboxd.client.handles import CHUNK
 from sandboxd.client.sync import Client
 from sandboxd.model.template import Recipe, TemplateInfo, check_template
-from sandboxd.model.units import format_duration, format_size
+from sandboxd.model.units import format_size
 
 _POLL = 0.1
 
@@ -99,7 +99,7 @@ def _follow(client: Client, info: TemplateInfo) -> TemplateInfo:
     shown = None
     while not calls.built(info):
         if info.detail and info.detail != shown:
-            output.note(f"{info.detail} ({format_duration(time.monotonic() - began)})")
+            output.note(f"[{time.monotonic() - began:.1f} s] {info.detail}")
             shown = info.detail
         time.sleep(_POLL)
         info = client.template(info.name)

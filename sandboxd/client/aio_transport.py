@@ -18,6 +18,7 @@ from sandboxd.errors import DaemonUnavailable
 T = TypeVar("T")
 # A connection for each waiting call: any bound would let queued creates block the destroys they wait for.
 _NO_LIMIT = 0
+_NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 
 class AsyncTransport:
@@ -35,7 +36,7 @@ class AsyncTransport:
         while True:
             began = time.monotonic()
             try:
-                async with self._exchange(call, chunks) as response:
+                async with self._exchange(call, chunks, retries) as response:
                     return call.decode(response.status, await response.read())
             except DaemonUnavailable:
                 delay = retries.next_delay(began) if call.repeatable and self._has_connected else None
@@ -45,7 +46,7 @@ class AsyncTransport:
 
     async def receive(self, call: Call[T]) -> AsyncIterator[bytes]:
         """The reply's body in pieces. One that is cut short raises."""
-        async with self._exchange(call, None) as response:
+        async with self._exchange(call, None, Retries(self._retry_for)) as response:
             if response.status >= 300:
                 raise error_in(response.status, await response.read())
             async for chunk in response.content.iter_any():
@@ -58,18 +59,11 @@ class AsyncTransport:
 
     @asynccontextmanager
     async def _exchange(
-        self, call: Call[T], chunks: AsyncIterable[bytes] | None
+        self, call: Call[T], chunks: AsyncIterable[bytes] | None, retries: Retries
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         source = None if chunks is None else _Source(chunks)
         try:
-            async with self._open().request(
-                call.method,
-                URL(self._base + call.target, encoded=True),
-                data=source
-                or (_Source(_once(call.body)) if call.body and len(call.body) > 1 << 20 else call.body),
-                headers={"Content-Type": call.content_type},
-                allow_redirects=False,
-            ) as response:
+            async with await self._request(call, source, retries) as response:
                 self._has_connected = True
                 yield response
         except (aiohttp.ClientError, OSError) as error:
@@ -77,10 +71,29 @@ class AsyncTransport:
                 raise source.error from None
             if isinstance(error, aiohttp.ClientResponseError):
                 raise self._endpoint.foreign() from None
-            never_there = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
             # EAGAIN is a listener whose queue is full.
-            self._has_connected |= not never_there or getattr(error, "errno", None) == errno.EAGAIN
+            if not isinstance(error, _NOT_CONNECTED) or getattr(error, "errno", None) == errno.EAGAIN:
+                self._has_connected = True
             raise self._endpoint.unreachable(error) from None
+
+    async def _request(
+        self, call: Call[T], source: "_Source | None", retries: Retries
+    ) -> aiohttp.ClientResponse:
+        while True:
+            try:
+                return await self._open().request(
+                    call.method,
+                    URL(self._base + call.target, encoded=True),
+                    data=source
+                    or (_Source(_once(call.body)) if call.body and len(call.body) > 1 << 20 else call.body),
+                    headers={"Content-Type": call.content_type},
+                    allow_redirects=False,
+                )
+            except _NOT_CONNECTED:
+                delay = retries.next_delay(time.monotonic()) if call.patient and self._has_connected else None
+                if delay is None:
+                    raise
+                await asyncio.sleep(delay)
 
     def _open(self) -> aiohttp.ClientSession:
         if self._session is None:

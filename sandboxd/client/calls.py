@@ -54,7 +54,10 @@ class StartOptions(ExecOptions, total=False):
 
 @dataclass(frozen=True, slots=True)
 class Call(Generic[T]):
-    """`target` is the path with its query. A `repeatable` call is sent again if the connection breaks."""
+    """`target` is the path with its query. A `repeatable` call is sent again if the connection breaks.
+
+    A `patient` one waits for a restarting daemon to accept its connection, which is safe for any call.
+    """
 
     method: str
     target: str
@@ -62,6 +65,7 @@ class Call(Generic[T]):
     body: bytes | None = None
     repeatable: bool = True
     content_type: str = "application/json"
+    patient: bool = True
 
     def decode(self, status: int, data: bytes) -> T:
         if status >= 300:
@@ -117,7 +121,13 @@ _encoder = msgspec.json.Encoder(enc_hook=_plain)
 def encode(body: object) -> bytes:
     try:
         return _encoder.encode(body)
-    except (TypeError, UnicodeError) as error:
+    except UnicodeEncodeError as error:
+        # Not the text itself, which may be a secret.
+        raise InvalidRequest(
+            f"an argument, label or variable holds {error.object[error.start]!r}, which is not UTF-8",
+            "pass bytes through stdin or a file",
+        ) from None
+    except TypeError as error:
         raise InvalidRequest(f"the request cannot be encoded: {error}") from None
 
 
@@ -233,7 +243,8 @@ def send_signal(sandbox_id: str, command_id: str, number: int) -> Call[None]:
 
 
 def kill(sandbox_id: str, command_id: str, *, repeatable: bool = True) -> Call[None]:
-    return Call("POST", f"{_command(sandbox_id, command_id)}/kill", type(None), b"", repeatable)
+    path = f"{_command(sandbox_id, command_id)}/kill"
+    return Call("POST", path, type(None), b"", repeatable, patient=repeatable)
 
 
 def write(

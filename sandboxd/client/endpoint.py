@@ -35,6 +35,8 @@ class Endpoint:
             cause = os.strerror(number)
         if isinstance(error.__cause__ or error, PermissionError):
             fix = "use sudo, or join the group sandboxd"
+        elif isinstance(error, ssl.SSLError):
+            fix = "check the proxy's certificate, or use http:// if there is no TLS proxy"
         else:
             fix = "start it with `systemctl start sandboxd`, or point SANDBOXD_URL at it"
         return DaemonUnavailable(f"cannot reach sandboxd at {self.url}: {cause}", fix)

@@ -32,7 +32,7 @@ class Transport:
         while True:
             began = time.monotonic()
             try:
-                with self._exchange(call, chunks) as response, self._network():
+                with self._exchange(call, chunks, retries) as response, self._network():
                     data = response.read()
                 return call.decode(response.status, data)
             except DaemonUnavailable:
@@ -43,7 +43,7 @@ class Transport:
 
     def receive(self, call: Call[T]) -> Iterator[bytes]:
         """The reply's body in pieces. One that is cut short raises."""
-        with self._exchange(call, None) as response, self._network():
+        with self._exchange(call, None, Retries(self._retry_for)) as response, self._network():
             if response.status >= 300:
                 raise error_in(response.status, response.read())
             while chunk := response.read1(CHUNK):
@@ -66,9 +66,11 @@ class Transport:
             raise self._endpoint.unreachable(error) from None
 
     @contextmanager
-    def _exchange(self, call: Call[T], chunks: Iterable[bytes] | None) -> Iterator[http.client.HTTPResponse]:
+    def _exchange(
+        self, call: Call[T], chunks: Iterable[bytes] | None, retries: Retries
+    ) -> Iterator[http.client.HTTPResponse]:
         with self._network():
-            connection = self._reuse() or self._connect()
+            connection = self._reuse() or self._connect_patiently(call, retries)
         try:
             self._request(connection, call, chunks)
             with self._network():
@@ -117,6 +119,16 @@ class Transport:
                     return connection
                 connection.close()
         return None
+
+    def _connect_patiently(self, call: Call[T], retries: Retries) -> http.client.HTTPConnection:
+        while True:
+            try:
+                return self._connect()
+            except OSError:
+                delay = retries.next_delay(time.monotonic()) if call.patient and self._has_connected else None
+                if delay is None:
+                    raise
+                time.sleep(delay)
 
     def _connect(self) -> http.client.HTTPConnection:
         endpoint = self._endpoint

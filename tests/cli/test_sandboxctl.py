@@ -30,6 +30,7 @@ def test_options_end_where_the_command_begins(ctl, box):
     ("arguments", "status", "said"),
     [
         (["--timeout", "100ms", "sleep", "600"], 124, "sandboxctl: the command timed out after 100 ms"),
+        (["python3", "-c", "import time; b = b'x' * (320 << 20); time.sleep(600)"], 137, "ran out of memory"),
         (["no-such-program"], 127, "no-such-program"),
         (["-t", "pyton", "true"], 125, "did you mean 'python'?"),
         (["-w", "/nowhere", "true"], 125, "/nowhere"),
@@ -101,16 +102,16 @@ def test_leases_are_made_listed_renewed_and_removed(ctl, client):
 
 
 def test_status_and_topology(ctl, client):
-    fields = dict(line.split(None, 1) for line in ctl("status").stdout.decode().split("\n\n")[0].splitlines())
-    assert fields["Backend"].startswith("bubblewrap")
-    assert fields["Unenforced"] == ", ".join(client.status().unenforced)
+    fields = [line.split(None, 1) for line in ctl("status").stdout.decode().split("\n\n")[0].splitlines()]
+    assert dict(fields)["Backend"].startswith("bubblewrap")
+    assert [value for name, value in fields if name == "Unenforced"] == client.status().unenforced != []
     assert json.loads(ctl("status", "--json").stdout)["backend"] == "bubblewrap"
     assert ctl("topology").stdout.split()[:2] == [b"NODE", b"CPUS"]
     nodes = json.loads(ctl("topology", "--json").stdout)["nodes"]
     assert os.sched_getaffinity(0) <= {cpu for node in nodes for core in node["cores"] for cpu in core}
 
 
-def test_a_template_is_built_from_another_used_and_removed(ctl, client):
+def test_a_template_is_built_from_another_used_and_removed(ctl):
     options = ["--memory", "512M", "--pool", "0", "-e", "A=b", "-w", "/app"]
     built = json.loads(ctl("template", "build", "big", "--from", "python", *options, "--json").stdout)
     assert (built["state"], built["recipe"]["memory"]) == ("ready", 512 << 20)
@@ -120,3 +121,21 @@ def test_a_template_is_built_from_another_used_and_removed(ctl, client):
     ]
     ctl("template", "rm", "big")
     assert "big" in ctl.one_line("template", "rm", "big", status=1)
+
+
+def test_a_template_is_built_from_an_archive(ctl, client, tmp_path):
+    (tmp_path / "hello").write_text("hi")
+    archive = subprocess.check_output(["tar", "-czf", "-", "hello"], cwd=tmp_path)
+    try:
+        failed = ctl("template", "build", "bare", "--rootfs", "-", input=b"no archive", status=1)
+        assert b"cannot unpack the root files" in failed.stderr.splitlines()[-1]
+        ctl("template", "build", "bare", "--rootfs", "-", "--pool", "0", input=archive)
+        with client.create("bare") as box:
+            # An image with no programs at all can still give and take files.
+            ctl("cp", f"{box.id}:/hello", "copy")
+            assert (tmp_path / "copy").read_text() == "hi"
+            ctl("cp", ".", f"{box.id}:/in")
+            assert box.read("/in/copy") == b"hi"
+            assert "needs tar" in ctl.one_line("cp", f"{box.id}:/in", "out", status=1)
+    finally:
+        client.remove_template("bare")

@@ -107,3 +107,10 @@ def test_a_failed_copy_names_its_cause_and_keeps_the_old_file(ctl, box, tmp_path
         assert process.wait() == 143
     assert box.read("kept") == b"old"
     assert contents(tmp_path) == {"kept": (b"old", False)}
+
+
+def test_several_sources_go_inside_the_target(ctl, box, project, tmp_path):
+    ctl("cp", "project/src", "project/run", f"{box.id}:new")
+    ctl("cp", f"{box.id}:new/src", f"{box.id}:new/run", "back")
+    assert sorted(os.listdir(tmp_path / "back")) == ["run", "src"]
+    assert (tmp_path / "back/src/empty").is_dir()

@@ -6,7 +6,7 @@ import sys
 
 import click
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from sandboxd.cli import output
@@ -62,6 +62,7 @@ def test_start_up_imports_nothing_slow():
         ("ls", 1, "none.sock: No such file or directory; start it"),
         ("--url ftp://a ls", 1, "use http://HOST:PORT"),
         ("create --ttl soon", 2, "'soon' is not a duration; write it like"),
+        ("create --ttl 0", 2, "give 0.001s to 366d"),
         ("create --count 0", 2, "--count"),
         ("rm", 2, "give either ids or --label; see `sandboxctl rm --help`"),
         ("cp a b", 2, "exactly one side must be ID:PATH"),
@@ -133,7 +134,6 @@ def test_tables_line_up_and_keep_markup_as_text():
     assert table.splitlines() == ["NAME       N", "大         1", "[b]\\x1b  200", "-          0"]
 
 
-@settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.text(), st.text()), max_size=3))
 def test_no_text_can_add_a_row_or_steer_the_terminal(rows):
     lines = output.format_table(["A", "B"], rows).split("\n")

@@ -7,16 +7,18 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import ThreadingUnixStreamServer
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import sandboxd
 from sandboxd import errors
-from sandboxd.client.endpoint import DEFAULT_URL, find_endpoint
+from sandboxd.client.endpoint import DEFAULT_URL, Retries, find_endpoint
 
 INFO = {
     "id": "box", "template": "python", "backend": "bubblewrap", "labels": {}, "created_at": 0,
@@ -47,14 +49,22 @@ class Handler(BaseHTTPRequestHandler):
     do_GET = do_POST = do_PUT = do_DELETE = serve
 
 
+@contextmanager
+def serving(server):
+    server.requests, server.script, server.otherwise = [], [], HANG_UP
+    threading.Thread(target=server.serve_forever, args=(0.002,)).start()
+    with server:
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
 @pytest.fixture
 def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.script, server.otherwise = [], [], HANG_UP
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), Handler)) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.002,)).start()
         yield server
-        server.shutdown()
 
 
 @pytest.fixture(params=["Client", "AsyncClient"])
@@ -162,6 +172,35 @@ async def test_what_is_unsafe_to_repeat_is_sent_once(server, box, call):
     with pytest.raises(errors.DaemonUnavailable):
         await done(call(box))
     assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda box: box.command("c").write_stdin(b"once"),
+        lambda box: box.write("file", iter([b"on", b"ce"])),
+        lambda box: box.read_chunks("file"),
+    ],
+)
+async def test_any_call_waits_for_a_restarting_daemon(connect, tmp_path, monkeypatch, call):
+    path = tmp_path / "s"
+    monkeypatch.chdir(tmp_path)
+    with serving(ThreadingUnixStreamServer("s", Handler)) as server:
+        server.script.append(reply(INFO))
+        box = await done(connect("./s").get("box"))
+        server.otherwise = lambda: reply(
+            {"path": "/a", "size": 4} if server.requests[-1][0] == "PUT" else b""
+        )
+        away = path.rename("away")
+
+        def comes_back(*_):
+            away.rename(path)
+            return 0
+
+        monkeypatch.setattr(Retries, "next_delay", comes_back)
+        await done(call(box))
+        ((method, _, body),) = server.requests[1:]
+        assert body == (b"" if method == "GET" else b"once")
 
 
 @pytest.mark.parametrize("kind", [errors.HostOverloaded, errors.SandboxLost, errors.FileNotFound])
@@ -289,7 +328,6 @@ def test_bad_addresses(url):
         find_endpoint(url, None)
 
 
-@settings(derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(["", "http://", "unix:"]), st.text("a1:/.[]@#?% \0ü", min_size=1))
 def test_any_address_is_read_or_refused(scheme, rest):
     try:

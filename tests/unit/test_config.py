@@ -191,7 +191,7 @@ values = st.recursive(
 )
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@settings(max_examples=300)
 @given(st.sampled_from([*ALL_KEYS, "api", "api.tokens", "templates", "templates.x"]), values)
 def test_any_value_is_read_or_refused_in_one_line(key, value):
     try:

@@ -1,7 +1,7 @@
 import math
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from sandboxd.model.text import printable, suggest
@@ -17,8 +17,6 @@ from sandboxd.model.units import (
     parse_duration,
     parse_size,
 )
-
-seeded = settings(derandomize=True, deadline=None, database=None)
 
 
 @pytest.mark.parametrize(
@@ -66,25 +64,21 @@ def test_what_is_no_duration_is_refused(value):
         parse_duration(value)
 
 
-@seeded
 @given(st.integers(0, 100 * TIB))
 def test_a_printed_size_reads_back_to_within_its_rounding(size):
     assert parse_size(format_size(size)) == pytest.approx(size, rel=0.051)
 
 
-@seeded
 @given(st.integers(1, 1023), st.sampled_from([1, KIB, MIB, GIB, TIB]))
 def test_a_whole_size_reads_back_exactly(count, unit):
     assert parse_size(format_size(count * unit)) == count * unit
 
 
-@seeded
 @given(st.floats(0.001, 1e8))
 def test_a_printed_duration_reads_back_to_within_its_rounding(seconds):
     assert parse_duration(format_duration(seconds)) == pytest.approx(seconds, rel=0.26)
 
 
-@seeded
 @given(st.frozensets(st.integers(0, 300)))
 def test_cpu_lists_read_back(cpus):
     assert parse_cpu_list(format_cpu_list(cpus) + "\n") == cpus
@@ -97,7 +91,6 @@ def test_cpu_lists_have_the_kernels_form():
 
 
 @pytest.mark.parametrize("parse", [parse_size, parse_duration, parse_cpu_list])
-@seeded
 @given(text=st.text("0123456789.,- \tkKMGiBsmhd\u212a\u0130\u0131\u017f\u0663", max_size=6))
 def test_parsers_give_a_value_or_the_fix(parse, text):
     try:
@@ -111,7 +104,6 @@ def test_a_letter_that_only_folds_to_a_unit_is_refused():
         parse_size("1M\u0131B")
 
 
-@seeded
 @given(st.text(st.characters()))
 def test_printable_text_has_no_control_characters(text):
     assert printable(text).isprintable()

@@ -15,7 +15,6 @@ from sandboxd.cli.unpack import unpack
 from sandboxd.errors import FileError
 
 FILE, DIR, LINK, HARD = tarfile.REGTYPE, tarfile.DIRTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
 
 def archive(*members, mode=0o644):
@@ -96,7 +95,7 @@ names = st.lists(st.sampled_from("ab"), min_size=1, max_size=2).map("/".join)
 kinds = st.sampled_from([FILE, DIR, LINK, LINK, HARD])
 
 
-@seeded
+@settings(max_examples=200)
 @given(st.lists(st.tuples(kinds, names | paths, paths | paths.map("TOP/".__add__)), max_size=6))
 def test_nothing_is_written_outside_and_no_link_leads_there(members):
     with tempfile.TemporaryDirectory() as folder:
