@@ -7,7 +7,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Generator, 
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, BinaryIO, Self, TypeVar, Unpack
 
-from sandboxd.client import calls, diagnosis
+from sandboxd.client import calls, diagnosis, recording
 from sandboxd.client.aio_transport import AsyncTransport
 from sandboxd.client.calls import (
     Call,
@@ -24,6 +24,7 @@ from sandboxd.client.handles import CHUNK, Leased, renewal_delay
 from sandboxd.errors import DaemonUnavailable, SandboxdError, SandboxNotFound, TemplateError
 from sandboxd.model.command import ExecResult, Output
 from sandboxd.model.diagnosis import Activity, Diagnosis, Latency, Operations
+from sandboxd.model.recording import Recorded
 from sandboxd.model.sandbox import MemoryUse, SandboxInfo
 from sandboxd.model.status import Setting, Status
 from sandboxd.model.template import Recipe, TemplateInfo
@@ -160,6 +161,12 @@ class AsyncClient:
 
     async def reload(self) -> Status:
         return await self._send(calls.reload())
+
+    async def record(self, name: str, labels: Labels, *, received: int = 0, ttl: float = 30.0) -> Recorded:
+        return await self._send(recording.record(name, labels, received, ttl))
+
+    async def stop_recording(self, name: str) -> None:
+        await self._send(recording.stop(name))
 
 
 class AsyncSandbox(Leased):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import BinaryIO, Self, TypeVar, Unpack
 
-from sandboxd.client import calls, diagnosis
+from sandboxd.client import calls, diagnosis, recording
 from sandboxd.client.calls import (
     Call,
     CommandLine,
@@ -24,6 +24,7 @@ from sandboxd.client.transport import Transport
 from sandboxd.errors import DaemonUnavailable, SandboxdError, SandboxNotFound, TemplateError
 from sandboxd.model.command import ExecResult, Output
 from sandboxd.model.diagnosis import Activity, Diagnosis, Latency, Operations
+from sandboxd.model.recording import Recorded
 from sandboxd.model.sandbox import MemoryUse, SandboxInfo
 from sandboxd.model.status import Setting, Status
 from sandboxd.model.template import Recipe, TemplateInfo
@@ -142,6 +143,13 @@ class Client:
     def reload(self) -> Status:
         """Have the daemon read its config files again. A bad one raises ConfigError and changes nothing."""
         return self._send(calls.reload())
+
+    def record(self, name: str, labels: Labels, *, received: int = 0, ttl: float = 30.0) -> Recorded:
+        """Record sandboxes created with `labels`, and return the episodes after the first `received`."""
+        return self._send(recording.record(name, labels, received, ttl))
+
+    def stop_recording(self, name: str) -> None:
+        self._send(recording.stop(name))
 
 
 class Sandbox(Leased):

@@ -111,6 +111,8 @@ class Command:
             if self._timer:
                 self._timer.cancel()
         self._result = result
+        if self._lease.take:
+            self._lease.take.ended(self.id, result)
         self._shed_output()
         self._log(result)
 

@@ -152,6 +152,8 @@ class Commands:
         )
         program = argv[0].rpartition("/")[2][:_PROGRAM_NAME]
         command_id = request.id or secrets.token_hex(12)
+        if self._lease.take:
+            self._lease.take.began(command_id, request)
         return Began(command_id, program, time.monotonic(), timeout, request.wall_clock), deadline, launch
 
     def _begin(

@@ -121,6 +121,7 @@ class Engine:
     def describe(self, template: Template) -> TemplateInfo:
         name, ledger = template.name, self.admission.ledger
         trouble = self.pool.trouble(name) if template.state == "ready" else None
+        ceiling, ceiling_by = ledger.ceiling(need_of(name, template.recipe))
         return TemplateInfo(
             name=name,
             state="failed" if trouble else template.state,
@@ -132,7 +133,8 @@ class Engine:
             pooled=sum(self.pool.warm(name).values()),
             pool_target=self.pool.target(name),
             leased=ledger.leased(template=name),
-            ceiling=ledger.ceiling(need_of(name, template.recipe))[0],
+            ceiling=ceiling,
+            ceiling_by=ceiling_by,
         )
 
     def _capacity(self, config: Config) -> Capacity:

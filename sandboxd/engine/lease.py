@@ -39,6 +39,7 @@ class Lease:
         #: Why it ended, once it has.
         self.fate: SandboxdError | None = None
         self.commands = Commands(self)
+        self.take = leases.recorder.take(terms.info, terms.env)
         self._leases = leases
         self._terms = terms
         self._record = record
@@ -78,6 +79,8 @@ class Lease:
             if self._expiry:
                 self._expiry.cancel()
             self._record.remove()
+            if self.take:
+                self.take.finish()
             self._leases.retire(self, fate, event or fate.code.removeprefix("sandbox_"))
 
     async def ask(self, call: Awaitable[T]) -> T:
@@ -93,6 +96,8 @@ class Lease:
         self, path: str, chunks: AsyncIterable[bytes], mode: int | None, user: str | None
     ) -> FileWritten:
         path, user = self._path(path), guest_user(self.clone.image.recipe, user)
+        if self.take:
+            chunks = self.take.file(path, mode, chunks)
         size = await self.ask(self.clone.machine.link.write_file(path, chunks, mode=mode, user=user))
         return FileWritten(path, size)
 

@@ -15,6 +15,7 @@ from sandboxd.engine.background import Background
 from sandboxd.engine.clones import Clone, Clones
 from sandboxd.engine.lease import Lease
 from sandboxd.engine.ledger import Grant
+from sandboxd.engine.recording import Recorder
 from sandboxd.errors import SandboxdError, SandboxLost, SandboxNotFound
 from sandboxd.host import journal
 from sandboxd.host.threads import pin
@@ -35,6 +36,7 @@ class Leases:
         self.clones = clones
         self.counters = counters
         self.work = Background()
+        self.recorder = Recorder()
         self.live: dict[str, Lease] = {}
         self.folder = records_folder(site.config.runtime_dir)
         self.folder.mkdir(mode=0o700, exist_ok=True)

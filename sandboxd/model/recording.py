@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from sandboxd.model.command import CommandLine
-from sandboxd.model.sandbox import Seconds
+from sandboxd.model.sandbox import Labels, Seconds
 from sandboxd.model.text import Argument, VariableName
 
 EPISODE_VERSION = 1
@@ -38,3 +38,22 @@ class Episode(Struct, kw_only=True, forbid_unknown_fields=True):
     id: str = ""
     template: str | None = None
     turns: Annotated[list[Turn], Meta(min_length=1)]
+
+
+class RecordRequest(Struct, kw_only=True, forbid_unknown_fields=True):
+    """Record the sandboxes that are created with all of `labels`, for `ttl` seconds. Send it again to go on.
+
+    `received` is the number of episodes that the caller has so far. The daemon then forgets those.
+    """
+
+    labels: Annotated[Labels, Meta(min_length=1)]
+    received: Annotated[int, Meta(ge=0)] = 0
+    ttl: Annotated[float, Meta(gt=0, le=3600)] = 30.0
+
+
+class Recorded(Struct, kw_only=True):
+    """The episodes after those received. `unfinished` ones are still leased; `too_large` were left out."""
+
+    episodes: list[Episode]
+    unfinished: int
+    too_large: int

@@ -57,6 +57,8 @@ class TemplateInfo(Struct, kw_only=True):
     leased: int = 0
     #: The most sandboxes of this template that the host admits at once.
     ceiling: int = 0
+    #: What runs out there: `density`, `vcpus`, `seats`, `memory`, `disk` or `reserve`.
+    ceiling_by: str = "density"
 
 
 class TemplateList(Struct):
