@@ -1,0 +1,159 @@
+"""The `labsweep` command."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sandboxd.cli import labsweep_record, labsweep_run, output
+from sandboxd.cli.labsweep_options import analysis_options, findings_at, print_findings
+from sandboxd.errors import DaemonUnavailable, InvalidRequest
+from sandboxd.version import __version__
+
+PATH = click.Path(path_type=Path)
+
+
+@click.group(
+    "labsweep",
+    cls=output.Group,
+    examples="""
+    labsweep run --auto --tasks tasks.jsonl --out results/mine
+    labsweep analyze results/mine --host-price 11 --gpu-price 98
+    sudo labsweep apply results/mine
+    """,
+)
+@click.version_option(__version__, prog_name="labsweep")
+def labsweep() -> None:
+    """Find the density at which a host's tail latency breaks, and what a training step costs.
+
+    It reaches the daemon at its local socket, or through SANDBOXD_URL and SANDBOXD_TOKEN (the admin token).
+    """
+
+
+labsweep.add_command(labsweep_run.run)
+labsweep.add_command(labsweep_record.record)
+
+
+@labsweep.command(
+    examples="""
+    labsweep analyze results/mine --batch-size 128 --group-size 16 --trainer turn
+    labsweep analyze samples.csv --group-size 8 --json
+    """
+)
+@click.argument("path", type=PATH)
+@analysis_options
+@output.json_option
+def analyze(path: Path, as_json: bool, **options: Any) -> None:
+    """Print the cliff, the cost per step and the recommended density.
+
+    PATH is a run's folder, or a CSV with the columns config, density, round and duration_us.
+    """
+    findings = findings_at(path, options)
+    if as_json:
+        output.print_json(findings)
+    else:
+        print_findings(findings)
+
+
+@labsweep.command(
+    examples="""
+    labsweep report results/mine --host-price 11 --gpu-price 98
+    labsweep report results/m8i results/m8a --out hosts.html
+    """
+)
+@click.argument("paths", type=PATH, nargs=-1, required=True)
+@click.option("-o", "--out", type=PATH, help="The file to write.  [default: beside the samples]")
+@analysis_options
+@output.json_option
+def report(paths: Sequence[Path], out: Path | None, as_json: bool, **options: Any) -> None:
+    """Write one HTML file that works offline. Several PATHS are shown side by side."""
+    first = findings_at(paths[0], options)
+    found = [first, *(findings_at(path, options, first.training) for path in paths[1:])]
+    from sandboxd.sweep import store
+    from sandboxd.sweep.report import render
+
+    beside = paths[0] / store.REPORT if paths[0].is_dir() else paths[0].with_suffix(".html")
+    out = out or (beside if len(paths) == 1 else Path(store.REPORT))
+    out = out / store.REPORT if out.is_dir() else out
+    inputs = [file for path in paths for file in (path, path / store.SAMPLES, path / store.MANIFEST)]
+    if out.resolve() in map(Path.resolve, inputs):
+        raise InvalidRequest(f"the report would replace {out}", "choose another --out")
+    store.write_whole(out, render(found).encode(errors="replace"))
+    if as_json:
+        output.print_json({"report": out})
+    else:
+        click.echo(out)
+
+
+@labsweep.command(
+    examples="""
+    sudo labsweep apply results/mine
+    labsweep apply results/mine --print > conf.d/50-labsweep.toml
+    """
+)
+@click.argument("path", type=PATH)
+@click.option("--use", metavar="CONFIG", help="One of the configs compared.  [default: the recommended one]")
+@click.option("--print", "only_print", is_flag=True, help="Print the drop-in, and change nothing.")
+@click.option(
+    "--config",
+    type=PATH,
+    default="/etc/sandboxd/sandboxd.toml",
+    show_default=True,
+    help="The daemon's config file. The drop-in goes in conf.d beside it.",
+)
+@click.option("--no-reload", is_flag=True, help="Write the drop-in, and leave the daemon as it is.")
+@analysis_options
+@output.json_option
+def apply(
+    path: Path,
+    use: str | None,
+    only_print: bool,
+    config: Path,
+    no_reload: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Write the recommendation as a config drop-in, and have the daemon reload. No sandbox is lost."""
+    findings = findings_at(path, options)
+    from sandboxd.sweep import dropin
+
+    settings = dropin.recommended_settings(findings, use)
+    text = dropin.drop_in(findings, settings)
+    for caveat in findings.caveats:
+        output.note(caveat)
+    if not (only_print or config.exists()):
+        raise InvalidRequest(
+            f"there is no {config}", "run this on the daemon's host, or use --config or --print"
+        )
+    written = None if only_print else dropin.install(config, text, settings)
+    reloaded = bool(written) and not no_reload and _reload(settings["density"])
+    if as_json:
+        output.print_json({"settings": settings, "path": written, "reloaded": reloaded, "toml": text})
+    elif only_print:
+        sys.stdout.write(text)
+    else:
+        state = "the daemon has taken it" if reloaded else "`systemctl reload sandboxd` puts it to use"
+        click.echo(f"Wrote density {settings['density']} to {written}; {state}.")
+
+
+def _reload(density: object) -> bool:
+    from sandboxd.client.sync import Client
+
+    try:
+        with Client() as client:
+            status = client.reload()
+    except DaemonUnavailable as error:
+        output.note(error.message)
+        return False
+    if status.config_error or (status.density != density and not status.overridden_by):
+        raise InvalidRequest(
+            f"the drop-in is written, but the daemon has density {status.density}",
+            status.config_error or "check that --config and SANDBOXD_URL name the same daemon",
+        )
+    return True
+
+
+def main() -> None:
+    output.run(labsweep)

@@ -1,0 +1,61 @@
+"""Turn a recommendation into a config drop-in."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from sandboxd.config.files import config_files, load_config
+from sandboxd.config.overrides import with_overrides
+from sandboxd.errors import ConfigError, InvalidRequest
+from sandboxd.model.status import Setting
+from sandboxd.model.text import printable, suggest
+from sandboxd.sweep import store, wording
+from sandboxd.sweep.findings import Findings
+
+NAME = "50-labsweep.toml"
+
+
+def recommended_settings(findings: Findings, name: str | None) -> dict[str, Setting]:
+    if name is not None and name not in findings.configs:
+        raise InvalidRequest(f"{findings.source} has no config {name!r}", suggest(name, findings.configs))
+    config = findings.configs[name or findings.recommended_config or next(iter(findings.configs))]
+    if config.recommended_density is None:
+        raise InvalidRequest(f"no density can be recommended: {config.reason}", "see `labsweep analyze`")
+    return {"density": config.recommended_density, **config.settings}
+
+
+def drop_in(findings: Findings, settings: Mapping[str, Setting]) -> str:
+    origin = [f"Written by `labsweep apply`, from {findings.source}."]
+    origin += [f"{name}: {text}" for name, text in wording.setting(findings)]
+    lines = [f"# {printable(line)}" for line in origin]
+    for key, value in settings.items():
+        if key.startswith("templates."):  # a template's name may hold dots
+            template, _, field = key.removeprefix("templates.").rpartition(".")
+            key = f"templates.{json.dumps(template)}.{field}"
+        lines.append(f"{key} = {json.dumps(value)}")
+    return "\n".join(lines) + "\n"
+
+
+def install(config: Path, text: str, settings: Mapping[str, Setting]) -> Path:
+    """Writes the drop-in beside `config`, unless the daemon would refuse it or another would undo it."""
+    load_config(config)
+    path = config.parent / "conf.d" / NAME
+    with tempfile.TemporaryDirectory() as scratch:
+        trial = Path(scratch, config.name)
+        (trial.parent / "conf.d").mkdir()
+        for file in config_files(config):
+            shutil.copyfile(file, trial.parent / file.relative_to(config.parent))
+        (trial.parent / "conf.d" / NAME).write_text(text, "utf-8")
+        try:
+            result = load_config(trial)
+        except ConfigError as error:
+            raise ConfigError(error.message.replace(scratch, str(config.parent)), error.hint) from None
+    if undone := [key for key in settings if with_overrides(result, {key: settings[key]}) != result]:
+        raise ConfigError(
+            f"a drop-in after {NAME} in {path.parent} also sets {', '.join(undone)}", "remove that there"
+        )
+    path.parent.mkdir(exist_ok=True)
+    store.write_whole(path, text.encode())
+    return path

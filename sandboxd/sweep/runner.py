@@ -1,0 +1,183 @@
+"""Run a sweep against a daemon, cell by cell, saving each as it ends."""
+
+import asyncio
+import fcntl
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+from typing import Protocol
+
+from sandboxd.client.aio import AsyncClient
+from sandboxd.errors import Conflict, InvalidRequest
+from sandboxd.sweep import schedule, store
+from sandboxd.sweep.analysis import analyze, mean_memory
+from sandboxd.sweep.cliff import next_density
+from sandboxd.sweep.control import Control, provenance
+from sandboxd.sweep.load import Load
+from sandboxd.sweep.plan import Plan, PlannedCell, Training, Variant
+from sandboxd.sweep.rollout import Target
+from sandboxd.sweep.store import Ceiling, Pass, Provenance, Run
+from sandboxd.sweep.workloads import lineup, workload_tasks
+
+# In an open loop `density` is the mean number at once, so bursts need room above it.
+_OPEN_HEADROOM = 4
+_CALIBRATION_ROLLOUTS = 5
+
+
+class Progress(Protocol):
+    def begin(self, title: str, rollouts_left: int) -> None:
+        """A cell starts. `rollouts_left` are those of the whole sweep."""
+
+    def tick(self) -> None:
+        """A rollout has ended."""
+
+
+def new_run(plan: Plan, training: Training, host: Provenance) -> Run:
+    refused, ceilings = schedule.seat_limits(plan, host)
+    if len(refused) == len(plan.variants):
+        raise InvalidRequest("; ".join(dict.fromkeys(refused.values())), 'use "shared" or "core"')
+    return Run(
+        id=secrets.token_hex(4),
+        started_at=time.time(),
+        plan=plan,
+        training=training,
+        provenance=host,
+        refused=refused,
+        ceilings=ceilings,
+        rate=plan.rate,
+    )
+
+
+async def sweep(
+    client: AsyncClient, folder: Path, run: Run, progress: Progress, *, force: bool = False
+) -> None:
+    """Runs what `run` still lacks."""
+    if _identity(await provenance(client, run.plan.template)) != _identity(run.provenance):
+        raise Conflict(f"{folder} was measured on another host or backend", "start anew, with another --out")
+    control = Control(client, run.id, force=force)
+    runner = _Runner(control, folder, run, progress)
+    await control.refuse_if_busy()
+    with _claimed(folder):
+        store.drop_unfinished_pass(folder, run)
+        store.save_run(folder, run)
+        async with control.held():
+            await (runner.search() if run.plan.auto else runner.cover())
+        run.complete = True
+        store.save_run(folder, run)
+
+
+def _identity(found: Provenance) -> object:
+    return found.host.hostname, found.backend, [node.cores for node in found.topology.usable()]
+
+
+@contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Conflict(f"another labsweep is writing to {folder}", "wait for it to end") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+class _Runner:
+    def __init__(self, control: Control, folder: Path, run: Run, progress: Progress) -> None:
+        self._control = control
+        self._folder = folder
+        self._run = run
+        self._plan = run.plan
+        self._progress = progress
+        self._tasks = workload_tasks(run.plan.workload)
+
+    def _planned(self) -> list[PlannedCell]:
+        return schedule.cells_to_run(self._plan, self._run.refused, self._run.ceilings)
+
+    async def cover(self) -> None:
+        # Planned anew each time, since a cell may find a ceiling.
+        while cells := schedule.missing(self._planned(), self._run.passes):
+            await self._measure(*cells[0], cells[1:])
+
+    async def search(self) -> None:
+        for variant in self._plan.variants:
+            while variant.name not in self._run.refused and (density := await self._next_density(variant)):
+                repeat = sum((one.config, one.density) == (variant.name, density) for one in self._run.passes)
+                await self._measure(variant, density, repeat, self._planned()[len(self._run.passes) + 1 :])
+
+    async def _next_density(self, variant: Variant) -> int | None:
+        grid = schedule.densities_under(self._plan, self._run.ceilings.get(variant.name))
+        measured = [one.density for one in self._run.passes if one.config == variant.name]
+        if not measured:
+            return grid[0]
+        if unfinished := [d for d in grid if 0 < measured.count(d) < self._plan.repeats]:
+            return unfinished[0]
+        found = (await asyncio.to_thread(analyze, self._folder, self._run.training)).configs[variant.name]
+        bad = [
+            cell.density
+            for cell in found.cells
+            if cell.density == found.cliff_density or cell.changed_verdicts or cell.errors
+        ]
+        return next_density(grid, measured, next((d for d in bad if d in grid), None))
+
+    async def _measure(self, variant: Variant, density: int, repeat: int, later: list[PlannedCell]) -> None:
+        plan, control = self._plan, self._control
+        title = f"{variant.name}, density {density}" + (f", repeat {repeat + 1}" if plan.repeats > 1 else "")
+        self._progress.begin(
+            title, plan.rollouts_at(density) + sum(plan.rollouts_at(cell[1]) for cell in later)
+        )
+        cap = min(100_000, density * _OPEN_HEADROOM + 8) if plan.mode == "open" else density
+        template = await control.shape({**variant.settings, "density": cap}, plan.template)
+        if template.ceiling < density:
+            self._found_ceiling(variant, Ceiling(density=template.ceiling, bound_by=template.ceiling_by))
+            return
+        await control.settle(plan.template)
+        label = f"{self._run.id}-{len(self._run.passes) + 1}"
+        labels = {**control.labels, "labsweep.cell": label}
+        target = Target(control.client, plan.template, labels, plan.workload.timeout)
+        rate = await self._rate(target) * density if plan.mode == "open" else 0.0
+        tasks, started_at = lineup(plan, self._tasks, repeat), time.time()
+        load = Load(target, tasks, density, plan.warmup, plan.rounds_at(density), self._progress.tick)
+        outcome = await load.offer(plan.mode, rate, plan.seed + repeat)
+        await control.confirm()
+        rollouts = outcome.rollouts
+        done = Pass(
+            config=variant.name,
+            density=density,
+            repeat=repeat,
+            label=label,
+            started_at=started_at,
+            seconds=outcome.seconds,
+            finished=sum(not rollout.error for rollout in rollouts[plan.warmup * density :]),
+            generator_cpu=outcome.generator_cpu,
+            generator_lag=outcome.generator_lag,
+            idle=mean_memory([rollout.idle for rollout in rollouts]),
+            working=mean_memory([rollout.working for rollout in rollouts]),
+            first_error=next((str(rollout.error) for rollout in rollouts if rollout.error), None),
+        )
+        cell = {"config": variant.name, "density": density, "repeat": repeat}
+        rows = (
+            {**cell, "round": load.round_of(index), **rollout.row()} for index, rollout in enumerate(rollouts)
+        )
+        store.add_pass(self._folder, self._run, done, rows)
+
+    def _found_ceiling(self, variant: Variant, ceiling: Ceiling) -> None:
+        if ceiling.density:
+            self._run.ceilings[variant.name] = ceiling
+        else:
+            self._run.refused[variant.name] = f"the host admits no such guest, for lack of {ceiling.bound_by}"
+        store.save_run(self._folder, self._run)
+
+    async def _rate(self, target: Target) -> float:
+        """By Little's law, the rate at which a host that kept up would hold one rollout at a time."""
+        if self._run.rate is None:
+            tasks = lineup(self._plan, self._tasks, 0)
+            alone = await Load(target, tasks, 1, 1, _CALIBRATION_ROLLOUTS, lambda: None).offer("closed")
+            self._run.rate = 1 / fmean(sum(rollout.walls) for rollout in alone.rollouts[1:])
+        return self._run.rate
