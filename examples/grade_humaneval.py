@@ -1,0 +1,96 @@
+"""Grade HumanEval's reference solutions and some bad ones, each in a sandbox of its own.
+
+    python examples/grade_humaneval.py HumanEval.jsonl.gz
+
+It exits with 1 unless every verdict is the right one.
+"""
+
+import asyncio
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+from sandboxd import AsyncClient, SandboxdError
+from sandboxd.cli.labsweep_progress import ProgressBar
+from sandboxd.sweep.tasks import Problem, Task, Verdict, exec_options, load_tasks, problem_task, verdict
+
+TIMEOUT = 120.0
+ATTEMPTS = 4
+
+BAD: dict[str, tuple[str, float, Verdict]] = {
+    "a wrong answer": ("return a - b", TIMEOUT, "fail"),
+    "exit(0) before the checks": ("exit(0)", TIMEOUT, "fail"),
+    "an endless loop": ("while True: pass", 3, "timeout"),
+    "a hunger for memory": ("return [b'x' * 2**24 for _ in range(2**20)]", TIMEOUT, "oom"),
+}
+
+
+def bad_task(name: str, body: str, timeout: float) -> Task:
+    test = "def check(candidate):\n    assert candidate(2, 3) == 5\n"
+    prompt = "def add(a, b):\n    "
+    return problem_task(
+        Problem(task_id=name, prompt=prompt, completion=body, entry_point="add", test=test, timeout=timeout)
+    )
+
+
+async def grade(client: AsyncClient, task: Task, tally: Counter[str]) -> Verdict:
+    """What the code does is a verdict, and final. What the infrastructure does is an error, and retried."""
+    (turn,) = task.turns
+    attempt = 1
+    while True:
+        try:
+            async with client.create("python", labels={"run": "humaneval"}) as box:
+                result = await box.exec(turn.command, **exec_options(turn, TIMEOUT))
+                tally["warm"] += box.info.pool_hit
+                return verdict(turn, result)
+        except SandboxdError as error:
+            if not error.retryable or attempt == ATTEMPTS:
+                raise
+            attempt += 1
+            tally["retried"] += 1
+
+
+async def main(path: Path) -> bool:
+    references = load_tasks(path)
+    bad = [bad_task(name, body, timeout) for name, (body, timeout, _) in BAD.items()]
+    waiting = iter([*bad, *references])
+    verdicts: dict[str, Verdict] = {}
+    tally: Counter[str] = Counter()
+    began = time.monotonic()
+
+    async def worker() -> None:
+        for task in waiting:
+            verdicts[task.id] = await grade(client, task, tally)
+            progress.tick()
+
+    async with AsyncClient() as client:
+        status = await client.status()
+        with ProgressBar() as progress:
+            progress.begin(f"grading on {status.backend}", len(bad) + len(references))
+            await asyncio.gather(*(worker() for _ in range(status.host.cpus)))
+
+    passed = sum(verdicts[task.id] == "pass" for task in references)
+    print(f"{passed} of {len(references)} reference solutions pass.")
+    for name in BAD:
+        print(f"The verdict on {name} is {verdicts[name]}.")
+    print(
+        f"{len(verdicts)} sandboxes in {time.monotonic() - began:.0f} s ({status.host.virtualisation} host): "
+        f"{tally['warm']} were ready in the pool, and {tally['retried']} were lost and run again."
+    )
+    expected = {task.id: "pass" for task in references} | {name: right for name, (*_, right) in BAD.items()}
+    wrong = [name for name in expected if verdicts[name] != expected[name]]
+    for name in wrong:
+        print(f"WRONG: {name} got {verdicts[name]}, not {expected[name]}", file=sys.stderr)
+    return not wrong
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    try:
+        sys.exit(0 if asyncio.run(main(Path(sys.argv[1]))) else 1)
+    except SandboxdError as error:
+        sys.exit(f"grade_humaneval: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
