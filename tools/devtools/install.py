@@ -28,7 +28,7 @@ boot = "5m"
 restore = "60s"
 guest = "60s"
 [firecracker]
-extra_boot_args = "mitigations=off"
+extra_boot_args = "mitigations=off tsc=reliable init_on_alloc=0"
 """
 
 

@@ -30,6 +30,10 @@ EMULATED_CPU = "EPYC,+svm,+npt"
 FORCE_TOPOEXT = ",x-force-features=on,-fxsr-opt,-misalignsse,-nrip-save,-osvw,-xsavec"
 KERNEL_ARGUMENTS = (
     "mitigations=off numa_balancing=disable transparent_hugepage=never "
+    # Linux distrusts the TSC of two sockets, and would read an emulated HPET for every timestamp.
+    "tsc=reliable "
+    # Each of these costs far more when emulated, and sandboxd uses none.
+    "init_on_alloc=0 audit=0 apparmor=0 "
     # The cloud kernel has NVMe and ext4 built in, so it needs no initramfs.
     "root=/dev/nvme0n1 rootwait rw "
     "console=ttyS0 quiet net.ifnames=0 cryptomgr.notests no_timer_check"

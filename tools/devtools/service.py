@@ -19,6 +19,7 @@ UNIT_CHECK_SECONDS = 3
 class Template:
     state: str
     error: str = ""
+    detail: str = ""
 
 
 def parse_template(status: int, body: bytes) -> Template:
@@ -27,7 +28,7 @@ def parse_template(status: int, body: bytes) -> Template:
         return Template("unavailable")
     try:
         fields = json.loads(body)
-        return Template(fields["state"], fields.get("error") or "")
+        return Template(fields["state"], fields.get("error") or "", fields.get("detail") or "")
     except (ValueError, KeyError, TypeError):
         return Template("failed", f"the API answered {status}: {text}")
 
@@ -67,6 +68,7 @@ def start(host: Machine) -> None:
     restarts = int(_unit(host)["NRestarts"])
     say("starting sandboxd and waiting for the python template")
     started = reported = checked = time.monotonic()
+    step = ""
     time.sleep(1)
 
     while (current := template(host)).state != "ready":
@@ -79,8 +81,8 @@ def start(host: Machine) -> None:
             checked, unit = now, _unit(host)
             if int(unit["NRestarts"]) > restarts or unit["ActiveState"] in ("failed", "inactive"):
                 raise _failure(host, "sandboxd does not stay up", cursor)
-        if now - reported > PROGRESS_SECONDS:
-            reported = now
-            say(f"python template: {current.state} ({now - started:.0f} s)")
+        if now - reported > PROGRESS_SECONDS or current.detail != step:
+            reported, step = now, current.detail
+            say(f"python template: {step or current.state} ({now - started:.0f} s)")
         time.sleep(0.5)
     say(f"the python template is ready after {time.monotonic() - started:.0f} s")

@@ -5,6 +5,7 @@ bootstrap --variant=minbase \
     --include=systemd,systemd-sysv,udev,dbus,kmod,openssh-server,e2fsprogs,xfsprogs \
     --include=python3,python3-bpfcc,python3-numpy,python3-systemd \
     --include=bubblewrap,curl,iproute2,less,nftables,numactl,procps,psmisc,strace,zstd \
+    --include=busybox-static,conntrack,docker-registry,skopeo,umoci \
     --customize-hook="$(download_hook '^linux-(image|headers)-[0-9]' linux-{image,headers}-cloud-amd64)"
 forget_this_machine
 
@@ -19,7 +20,7 @@ mkdir -p "$root"/var/{lib/sandboxd,lib/testhost,log/journal}
 chroot "$root" systemctl enable testhost-network.service
 # Nothing may wake up in the middle of a measurement.
 chroot "$root" systemctl mask {apt-daily,apt-daily-upgrade,dpkg-db-backup,e2scrub_all,fstrim}.timer \
-    e2scrub_reap.service getty.target systemd-logind.service
+    docker-registry.service e2scrub_reap.service getty.target systemd-logind.service
 # The image is complete: spare each boot the first-boot and after-update jobs.
 chroot "$root" systemd-machine-id-setup
 touch "$root"/{etc,var}/.updated
