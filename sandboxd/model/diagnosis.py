@@ -25,8 +25,8 @@ class Operation(Struct, kw_only=True, omit_defaults=True, gc=False):
     node: int | None = None
     labels: dict[str, str] = {}
     program: str = ""
-    #: A sandbox's first command touches more new memory than later ones.
-    first: bool = False
+    #: Set for a sandbox's first command, which touches more new memory; most of all after a pool miss.
+    first_after: Literal["", "hit", "miss"] = ""
     stages: dict[str, float] = {}
     process: str = ""
     exit_reason: str = ""

@@ -146,7 +146,7 @@ def _histograms(rows: Iterable[Sequence[int]]) -> tuple[Histogram, dict[str, His
     for row in rows:
         for start in range(0, len(row), _COLUMN):
             reason, total = row[start : start + 2]
-            if not total:
+            if not (total or any(row[start + 2 : start + _COLUMN])):
                 continue
             target = queue
             if start:

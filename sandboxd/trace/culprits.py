@@ -18,7 +18,7 @@ _OWN_IO = "have the workload read and write less, or raise the template's `memor
 _CULPRITS = {
     "run_queue/sandbox": Culprit("host", "other sandboxes", _LOWER_DENSITY),
     "run_queue/refill": Culprit(
-        "host", "pool refill", "lower `pool.refill_concurrency`, or `density` to leave it room"
+        "host", "pool refill", "lower `pool.refill_concurrency` or `pool.size`, or `density` to leave it room"
     ),
     "run_queue/daemon": Culprit("host", "the daemon", "give it CPUs of its own with `host.reserved_cpus`"),
     "run_queue/process": Culprit(
@@ -60,9 +60,12 @@ _CULPRITS = {
     "admission": Culprit(
         "host", "a full host", "raise `density` if `labsweep` allows, or ask for fewer sandboxes at once"
     ),
+    "pool/hit": Culprit("host", "a pooled clone that was slow to answer", _LOWER_DENSITY),
     "pool": Culprit("host", "an empty pool", "raise `pool.size` or `pool.refill_concurrency`"),
 }
-_UNKNOWN = Culprit("unknown", "not measured", "get the probes running; `sandboxctl status` says how")
+_UNKNOWN = Culprit(
+    "unknown", "not measured", "only the probes can tell; `sandboxctl status` says why they were off"
+)
 
 
 def culprit_of(part: str, process: str = "", exit_reason: str = "") -> Culprit:

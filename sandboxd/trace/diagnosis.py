@@ -100,7 +100,7 @@ def _compare(unit: Unit, items: Sequence[_Item], typical: Mapping[Hashable, _Typ
 
 def _operations(operations: Iterable[Operation]) -> list[_Item]:
     return [
-        _Item((op.kind, op.template, op.program, op.first, op.partial), op.duration, op.parts, (op,))
+        _Item((op.kind, op.template, op.program, op.first_after, op.partial), op.duration, op.parts, (op,))
         for op in operations
     ]
 

@@ -40,7 +40,7 @@ async def select(history: History, selection: Selection, most: int = MOST_SELECT
         ]
         while len(found) > most:
             half = [operation for operation in found if _lot(operation) % (2 * sampled) == 0]
-            if half and sampled < 1 << 16 and not sandbox:
+            if len({operation.sandbox for operation in half}) > 1 and sampled < 1 << 16:
                 found, sampled = half, 2 * sampled
             else:  # a few long-lived sandboxes: their latest
                 del found[:-most]

@@ -15,7 +15,6 @@ from sandboxd.trace.kernel_stats import CgroupFiles, KernelStats, Stats, read_pr
 
 # A culprit is looked up only for a part that has this share of its command.
 _WORTH_NAMING = 0.02
-_CREATE_PARTS = ("admission", "pool")
 _LONGEST_PROGRAM = 64
 
 
@@ -75,7 +74,10 @@ class Watch:
             self.tracked.lease()
         if recovered:
             return
-        parts = {part: info.stages[part] for part in _CREATE_PARTS if part in info.stages}
+        parts = {
+            "admission": info.stages.get("admission", 0.0),
+            "pool/hit" if info.pool_hit else "pool": info.stages.get("pool", 0.0),
+        }
         duration = sum(parts.values())
         self.record(
             Operation(
@@ -201,7 +203,7 @@ class Meter:
                     node=info.node,
                     labels=info.labels,
                     program=self._program[:_LONGEST_PROGRAM],
-                    first=self._first,
+                    first_after=("hit" if info.pool_hit else "miss") if self._first else "",
                     start=time.time() - duration,
                     duration=duration,
                     parts={part: seconds for part, seconds in self._parts.items() if seconds},

@@ -1,0 +1,78 @@
+import math
+import time
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+import click
+import msgspec
+
+from benchmarks import BENCHMARKS
+from benchmarks.frame import Bench, OutOfTime, Report
+from sandboxd import Client
+from sandboxd.cli import output
+from sandboxd.model.status import Status
+from sandboxd.model.text import suggest
+
+_RESULT_VERSION = 1
+_UNFINISHED = 75
+
+
+@click.command(
+    cls=output.Command,
+    epilog=f"Names: {', '.join(BENCHMARKS)}.",
+    examples="""
+        make bench BENCH=blind-trial
+        python -m benchmarks --stop-after 5m blind-trial; python -m benchmarks --resume blind-trial
+    """,
+)
+@click.argument("names", nargs=-1)
+@click.option("--out", type=Path, default="results/benchmarks", show_default=True, help="For NAME.json.")
+@click.option("--stop-after", type=output.DURATION, help=f"Begin no step after this, and exit {_UNFINISHED}.")
+@click.option("--resume", is_flag=True, help="Keep the steps of an unfinished run.")
+def benchmarks(names: Sequence[str], out: Path, stop_after: float | None, resume: bool) -> None:
+    """Run the named benchmarks, or all, against SANDBOXD_URL. A missed target makes the exit status 1."""
+    for name in names:
+        if name not in BENCHMARKS:
+            raise click.UsageError(f"no benchmark is called {name!r}; {suggest(name, BENCHMARKS)}")
+    out.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + (math.inf if stop_after is None else stop_after)
+    missed = False
+    for name in names or BENCHMARKS:
+        steps = out / f"{name}.steps.jsonl"
+        if not resume:
+            steps.unlink(missing_ok=True)
+        with Client() as client, Bench(client, steps, deadline) as bench:
+            try:
+                report = import_module(f"benchmarks.{BENCHMARKS[name]}").run(bench)
+            except OutOfTime:
+                output.note(f"{name} is unfinished; go on with --resume")
+                raise click.exceptions.Exit(_UNFINISHED) from None
+            status = client.status()
+        _print(name, status, report, bench.lost)
+        result = {
+            "version": _RESULT_VERSION,
+            "benchmark": name,
+            "host": status.host,
+            "sandboxd": status.version,
+            "guests_lost": bench.lost,
+            **msgspec.structs.asdict(report),
+        }
+        (out / f"{name}.json").write_bytes(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+        steps.unlink(missing_ok=True)
+        missed |= not all(target.met for target in report.targets)
+    raise click.exceptions.Exit(int(missed))
+
+
+def _print(name: str, status: Status, report: Report, lost: int) -> None:
+    host = status.host
+    click.echo(f"{name} on {host.hostname} ({host.virtualisation}, {host.cpus} CPUs, Linux {host.kernel})\n")
+    for table in report.tables:
+        click.echo(output.format_table(table.columns, table.rows, table.columns[1:]) + "\n")
+    for target in report.targets:
+        click.echo(f"{'met   ' if target.met else 'MISSED'}  {target.goal}: {target.measured}")
+    click.echo(f"Guests lost and retried: {lost}\n")
+
+
+if __name__ == "__main__":
+    output.run(benchmarks, "benchmarks")

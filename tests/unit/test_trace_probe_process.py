@@ -1,0 +1,101 @@
+"""The daemon's handling of the probe process, against a stand-in that loads nothing into the kernel."""
+
+import asyncio
+import os
+import signal
+import sys
+
+import pytest
+
+from sandboxd.model.command import ExecResult
+from sandboxd.trace.counters import SIZES
+from sandboxd.trace.probes import Probes, loader_command
+from sandboxd.trace.watch import Watch
+
+STAND_IN = """
+import json, os, socket, sys
+open(sys.argv[1], "w").write(str(os.getpid()))
+daemon, sizes = socket.socket(fileno=0), json.loads(sys.argv[2].replace("'", '"'))
+maps = [os.memfd_create(name) for name in sizes]
+for each in maps:
+    os.ftruncate(each, 1 << 28)
+socket.send_fds(daemon, [json.dumps({"version": 1, "maps": sizes}).encode()], maps)
+while packet := daemon.recv(8192):
+    daemon.send(json.dumps({"attached": json.loads(packet)["attach"]}).encode())
+"""
+
+
+async def reaches(probes, state):
+    async with asyncio.timeout(60):
+        while probes.status().state != state:
+            await asyncio.sleep(0.005)
+
+
+@pytest.fixture
+async def start():
+    started = []
+
+    def start(command, changed=lambda: None):
+        started.append(probes := Probes(command, changed, first_retry=0.2))
+        probes.want(True)
+        return probes
+
+    yield start
+    for probes in started:
+        await probes.close()
+
+
+def stand_in(pid_file, sizes=SIZES):
+    return [sys.executable, "-S", "-c", STAND_IN, str(pid_file), str(sizes)]
+
+
+async def test_a_command_outlives_the_probes_which_are_started_again(start, tmp_path):
+    watch = Watch(None, None, lambda _: None, lambda _: None)
+    watch.attach(os.getppid(), [os.getpid()])
+    probes = start(stand_in(tmp_path / "pid"), lambda: watch.follow(probes.counters))
+
+    def timing(meter):
+        meter.finish(result := ExecResult(exit_code=0), 0)
+        return result.timing
+
+    assert probes.status().state == "starting"
+    await reaches(probes, "on")
+    assert "guest" in timing(watch.begin("true", 0))
+    meter = watch.begin("true", 0)
+    os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
+    await reaches(probes, "failed")
+    assert "signal 9" in probes.status().reason
+    await reaches(probes, "on")
+    assert "guest" not in timing(meter)
+    assert "guest" in timing(watch.begin("true", 0))
+    watch.close()
+
+
+async def test_turning_them_off_and_on_keeps_the_process(start, tmp_path):
+    probes = start(stand_in(tmp_path / "pid"))
+    await reaches(probes, "on")
+    pid = (tmp_path / "pid").read_text()
+    probes.want(False)
+    assert (probes.status().state, probes.counters) == ("off", None)
+    probes.want(True)
+    await reaches(probes, "on")
+    assert (tmp_path / "pid").read_text() == pid
+
+
+async def test_another_layout_is_refused(start, tmp_path):
+    probes = start(stand_in(tmp_path / "pid", {**SIZES, "vcpus": 8}))
+    await reaches(probes, "failed")
+    assert "another version" in probes.status().reason
+
+
+async def test_the_real_loader_says_that_bcc_is_missing(start):
+    # Without site-packages it cannot find BCC, even where that is installed.
+    probes = start([sys.executable, "-I", "-S", loader_command()[-1]])
+    await reaches(probes, "failed")
+    assert probes.status().reason.startswith("BCC is not installed; install python3-bpfcc")
+
+
+async def test_a_missing_interpreter_is_a_failure_like_any_other(start):
+    probes = start(["/nowhere/python3"])
+    await reaches(probes, "failed")
+    assert "/nowhere/python3" in probes.status().reason
