@@ -27,10 +27,14 @@ def parse_config(table: dict[str, Any]) -> Config:
     recipes = {name: recipe for name, keys in templates.items() if (recipe := _recipe(name, keys))}
     config = Config(**fields, templates=recipes, source=table)
     tokens = config.api.tokens
-    if config.api.listen and not (tokens.admin or tokens.sandboxes):
+    if config.api.listen and not (tokens.admin or tokens.sandboxes or tokens.run_code):
         raise ConfigError("api.listen is set without a token", "set api.tokens.admin or api.tokens.sandboxes")
     if tokens.admin and tokens.admin == tokens.sandboxes:
         raise ConfigError("api.tokens.admin and api.tokens.sandboxes are the same", "give each its own")
+    if tokens.run_code and tokens.run_code in (tokens.admin, tokens.sandboxes):
+        raise ConfigError(
+            "api.tokens.run_code is the same as another token", "give it its own: clients log it"
+        )
     return config
 
 

@@ -1,14 +1,17 @@
 """Every config key, with its reader and default. `sandboxd.toml` says what each one does."""
 
 from dataclasses import dataclass, field
+from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from sandboxd.config import values as v
+from sandboxd.config.languages import read_languages
 from sandboxd.model.command import MAX_OUTPUT_LIMIT
+from sandboxd.model.network import Destination
 from sandboxd.model.template import Recipe
 from sandboxd.model.topology import Placement
-from sandboxd.model.units import KIB, MIB, TIB, parse_size
+from sandboxd.model.units import GIB, KIB, MIB, TIB, parse_size
 
 Duration = Annotated[float, v.duration]
 AbsolutePath = Annotated[Path, v.path]
@@ -18,6 +21,7 @@ AbsolutePath = Annotated[Path, v.path]
 class Tokens:
     admin: Annotated[str | None, v.token] = field(default=None, repr=False)
     sandboxes: Annotated[str | None, v.token] = field(default=None, repr=False)
+    run_code: Annotated[str | None, v.token] = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,15 @@ class Limits:
 @dataclass(frozen=True)
 class Leases:
     ttl: Duration = 300.0
+    reclaim_after: Duration = 10.0
+
+
+@dataclass(frozen=True)
+class Networking:
+    enabled: Annotated[bool, v.flag] = True
+    open: Annotated[tuple[Destination, ...], v.destinations] = ()
+    dns: Annotated[tuple[IPv4Address, ...], v.resolvers] = ()
+    subnet: Annotated[IPv4Network, v.subnet] = IPv4Network("198.18.0.0/15")  # noqa: RUF009
 
 
 @dataclass(frozen=True)
@@ -88,6 +101,14 @@ class Trace:
 
 
 @dataclass(frozen=True)
+class RunCode:
+    concurrency: Annotated[int | None, v.whole(1, 100_000)] = None
+    max_memory: Annotated[int, v.size(MIB, TIB)] = 4 * GIB
+    #: Changes to the built-in ones.
+    languages: Annotated[dict[str, dict[str, Any]], read_languages] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Config:
     backend: Annotated[str, v.one_of("firecracker", "bubblewrap")] = "firecracker"
     density: Annotated[int | None, v.whole(1, 100_000)] = None
@@ -102,10 +123,12 @@ class Config:
     pool: Pool = Pool()
     limits: Limits = Limits()
     leases: Leases = Leases()
+    network: Networking = Networking()
     commands: Commands = Commands()
     timeouts: Timeouts = Timeouts()
     firecracker: Firecracker = Firecracker()
     trace: Trace = Trace()
+    run_code: RunCode = field(default_factory=RunCode)
     templates: dict[str, Recipe] = field(default_factory=dict)
     #: The merged TOML that this was read from, for overrides to be laid over.
     source: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
@@ -141,5 +164,6 @@ NEEDS_RESTART = (
     "api.listen",
     "host.reserved_cpus",
     "host.first_uid",
+    "network.subnet",
     "firecracker",
 )

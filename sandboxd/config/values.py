@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable
+from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
+from sandboxd.model.network import Destination, parse_destination
 from sandboxd.model.text import suggest
 from sandboxd.model.units import format_size, parse_cpu_list, parse_duration, parse_size
 
@@ -119,3 +121,23 @@ def environment(value: object) -> dict[str, str]:
         if not isinstance(content, str) or "\0" in content:
             raise ValueError(f"the value of {name!r} is not text; put it in double quotes")
     return value
+
+
+def destinations(value: object) -> tuple[Destination, ...]:
+    if not isinstance(value, list):
+        raise ValueError(f'{value!r} is not a list; write it like ["10.1.2.3:443"]')
+    return tuple(parse_destination(text(entry)) for entry in value)
+
+
+def resolvers(value: object) -> tuple[IPv4Address, ...]:
+    entries = destinations(value)
+    if any(entry.ports or entry.addresses.prefixlen < 32 for entry in entries):
+        raise ValueError(f'{value!r} has a range or a port; list plain addresses, like ["10.0.0.2"]')
+    return tuple(entry.addresses.network_address for entry in entries)
+
+
+def subnet(value: object) -> IPv4Network:
+    entry = parse_destination(text(value))
+    if entry.ports or entry.addresses.prefixlen > 24:
+        raise ValueError(f'{value!r} is not a range of 256 addresses or more; write it like "198.18.0.0/15"')
+    return entry.addresses

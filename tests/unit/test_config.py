@@ -37,7 +37,7 @@ def load(tmp_path):
 
 def flatten(table, prefix=""):
     for key, value in table.items():
-        if isinstance(value, dict) and key != "env":
+        if isinstance(value, dict) and key not in ("env", "languages"):
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
