@@ -18,6 +18,7 @@
 #include "machine.h"
 #include "prepare.h"
 #include "processes.h"
+#include "tools.h"
 #include "waiters.h"
 
 #define OPEN_FILES 65536
@@ -56,6 +57,8 @@ int main(int argc, char **argv)
 {
 	bool container = argc == 6 && !strcmp(argv[1], "--container");
 
+	if (getpid() != 1)
+		run_tool(argc, argv);
 	/* The kernel passes init the boot arguments that it does not know, so those are no error. */
 	if (getpid() != 1 || (!container && strcmp(argv[0], "/init"))) {
 		fputs("sandboxd-agent runs as PID 1: as /init of a microVM, or with\n"

@@ -1,13 +1,14 @@
 """Recycled Firecracker microVMs for reinforcement-learning rollouts.
 
-    with Client() as client, client.create("python") as box:
-        print(box.exec(["python3", "-c", "print(6 * 7)"]).stdout)
+with Client() as client, client.create("python") as box:
+    print(box.exec(["python3", "-c", "print(6 * 7)"]).stdout)
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from sandboxd.errors import (
+    CheckpointNotFound,
     CommandNotFound,
     ConfigError,
     Conflict,
@@ -24,6 +25,7 @@ from sandboxd.errors import (
     SandboxdError,
     SandboxLost,
     SandboxNotFound,
+    SandboxPaused,
     TemplateError,
     TemplateNotFound,
     Unauthorized,
@@ -47,10 +49,12 @@ _LAZY = {
 }
 
 __all__ = [
-    "AsyncClient", "AsyncCommand", "AsyncGroup", "AsyncSandbox", "Client", "Command", "CommandNotFound",
+    "AsyncClient", "AsyncCommand", "AsyncGroup", "AsyncSandbox", "CheckpointNotFound", "Client", "Command",
+    "CommandNotFound",
     "ConfigError", "Conflict", "DaemonUnavailable", "ExecResult", "FileError", "FileNotFound", "Forbidden",
     "Group", "HostError", "HostOverloaded", "InvalidRequest", "LimitExceeded", "NotFound", "Output", "Recipe",
-    "Sandbox", "SandboxCrashed", "SandboxInfo", "SandboxLost", "SandboxNotFound", "SandboxdError",
+    "Sandbox", "SandboxCrashed", "SandboxInfo", "SandboxLost", "SandboxNotFound", "SandboxPaused",
+    "SandboxdError",
     "TemplateError", "TemplateNotFound", "Unauthorized", "__version__",
 ]  # fmt: skip
 

@@ -56,6 +56,10 @@ class TemplateNotFound(NotFound):
     code = "template_not_found"
 
 
+class CheckpointNotFound(NotFound):
+    code = "checkpoint_not_found"
+
+
 class CommandNotFound(NotFound):
     """No command has this id. A missing program is a result instead, with exit code 127."""
 
@@ -85,6 +89,10 @@ class SandboxCrashed(Conflict):
     """The sandbox's own code brought it down. Commands report that as `crashed`; other calls raise this."""
 
     code = "sandbox_crashed"
+
+
+class SandboxPaused(Conflict):
+    code = "sandbox_paused"
 
 
 class LimitExceeded(SandboxdError):

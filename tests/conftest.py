@@ -7,11 +7,27 @@ from hypothesis import HealthCheck, settings
 
 from sandboxd.host.files import remove_tree
 from tests.support.local import LocalDaemon
+from tests.support.testhost import Host
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "host":
+            item.add_marker(pytest.mark.host)
+        if item.get_closest_marker("host"):
+            # The emulator loses about one guest in a thousand. The summary counts these reruns.
+            item.add_marker(pytest.mark.flaky(reruns=1, only_rerun=["SandboxLost"]))
+
+
+@pytest.fixture(scope="session")
+def testhost():
+    return Host()
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,17 @@ from sandboxd.errors import Forbidden, HostOverloaded, InvalidRequest, NotFound,
 from sandboxd.model.status import ErrorBody
 
 #: Importing each registers its routes.
-MODULES = ("sandboxes", "commands", "templates", "admin", "recording", "diagnosis", "metrics", "openapi")
+MODULES = (
+    "sandboxes",
+    "commands",
+    "branching",
+    "templates",
+    "admin",
+    "recording",
+    "diagnosis",
+    "metrics",
+    "openapi",
+)
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 

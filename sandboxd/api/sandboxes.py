@@ -9,6 +9,7 @@ from msgspec import Meta
 from sandboxd.api.routes import BYTES, parse_labels, route
 from sandboxd.engine import Engine
 from sandboxd.errors import InvalidRequest, SandboxdError
+from sandboxd.model.network import NetworkRequest
 from sandboxd.model.sandbox import (
     CreateRequest,
     Destroyed,
@@ -26,19 +27,19 @@ Mode = Annotated[str, Meta(pattern=r"^0?[0-7]{1,4}$", description="In octal.")]
 @route("POST", "/v1/sandboxes")
 async def create(engine: Engine, body: CreateRequest) -> SandboxInfo:
     """Lease a clean sandbox."""
-    return (await engine.creates.create(body, 1))[0].info
+    return (await engine.branching.create(body, 1))[0].info
 
 
 @route("POST", "/v1/groups")
 async def create_group(engine: Engine, body: GroupRequest) -> SandboxList:
     """Lease several sandboxes, all or none."""
-    return SandboxList([lease.info for lease in await engine.creates.create(body, body.count)])
+    return SandboxList([lease.info for lease in await engine.branching.create(body, body.count)])
 
 
 @route("GET", "/v1/sandboxes")
 async def list_sandboxes(engine: Engine, label: list[str] | None = None) -> SandboxList:
     """List the leased sandboxes that have every `label` (KEY=VALUE)."""
-    return SandboxList([lease.info for lease in engine.leases.labelled(parse_labels(label or []))])
+    return SandboxList(engine.leases.describe_all(parse_labels(label or [])))
 
 
 @route("DELETE", "/v1/sandboxes")
@@ -48,7 +49,7 @@ async def destroy_labelled(engine: Engine, label: list[str] | None = None) -> De
         raise InvalidRequest(
             "no label was given", "name at least one, so that a slip cannot destroy everything"
         )
-    ids = [lease.id for lease in engine.leases.labelled(parse_labels(label))]
+    ids = [info.id for info in engine.leases.describe_all(parse_labels(label))]
     for sandbox_id in ids:
         engine.leases.destroy(sandbox_id)
     return Destroyed(ids)
@@ -57,7 +58,7 @@ async def destroy_labelled(engine: Engine, label: list[str] | None = None) -> De
 @route("GET", "/v1/sandboxes/{id}")
 async def get_sandbox(engine: Engine, id: str) -> SandboxInfo:
     """Describe a sandbox."""
-    return engine.leases.find(id).info
+    return engine.leases.describe(id)
 
 
 @route("DELETE", "/v1/sandboxes/{id}")
@@ -68,9 +69,17 @@ async def destroy(engine: Engine, id: str) -> None:
 
 @route("POST", "/v1/sandboxes/{id}/renew")
 async def renew(engine: Engine, id: str, body: RenewRequest) -> SandboxInfo:
-    """Extend a lease."""
+    """Extend a lease. A paused sandbox has none, and is left as it is."""
+    if id not in engine.leases.paused:
+        engine.leases.find(id).renew(body.ttl)
+    return engine.leases.describe(id)
+
+
+@route("PUT", "/v1/sandboxes/{id}/network")
+async def set_network(engine: Engine, id: str, body: NetworkRequest) -> SandboxInfo:
+    """Change what a sandbox may reach."""
     lease = engine.leases.find(id)
-    lease.renew(body.ttl)
+    await lease.set_network(body.network)
     return lease.info
 
 

@@ -15,7 +15,8 @@ from sandboxd.model.template import Recipe
 
 @dataclass(frozen=True)
 class Capabilities:
-    #: A template's warm-up lives on in its image. Without this, it runs in every sandbox.
+    #: A template's warm-up lives on in its image. Without this, it runs in every sandbox, and
+    #: `capture`, `thaw` and `balloon` are never called.
     snapshots: bool
     #: Each slot needs a network namespace with a tap.
     taps: bool
@@ -51,6 +52,8 @@ class Image:
     key: str
     path: Path
     recipe: Recipe
+    #: Saved from a running sandbox, by `Backend.capture`.
+    captured: bool = False
 
 
 @dataclass
@@ -126,3 +129,15 @@ class Backend(Protocol):
 
     def crashed_itself(self, console: str) -> bool:
         """Whether the console proves that the guest's own code brought it down."""
+
+    async def capture(self, machine: Machine, image: Image, slot: Slot, folder: Path) -> None:
+        """Stop a sandbox that came from `image`, and fill `folder` with an image of it. `thaw` follows."""
+
+    async def thaw(self, process: Process) -> None:
+        """Let a sandbox run on, with its balloon empty. Safe to repeat."""
+
+    async def balloon(self, process: Process, size: int) -> None:
+        """Ask the guest to hand this much memory to the host."""
+
+    def traits(self) -> dict[str, str]:
+        """What a host must have in common with this one to load what `capture` saved."""

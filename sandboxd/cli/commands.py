@@ -11,7 +11,14 @@ import msgspec
 from sandboxd.cli import output
 from sandboxd.cli.attach import attach
 from sandboxd.cli.sandboxctl import connect
-from sandboxd.cli.sandboxes import Pairs, duration_type, label_option, template_option, wait_option
+from sandboxd.cli.sandboxes import (
+    Pairs,
+    duration_type,
+    label_option,
+    network_option,
+    template_option,
+    wait_option,
+)
 from sandboxd.client.calls import ExecOptions
 from sandboxd.client.sync import Sandbox
 from sandboxd.model.command import ExecResult
@@ -76,11 +83,16 @@ def _command_options(function: F) -> F:
 )
 @template_option
 @label_option
+@network_option
 @wait_option
 @_command_options
-def run(template: str, labels: Pairs, wait: float | None, **command: Any) -> NoReturn:
+def run(
+    template: str, labels: Pairs, network: str | list[str] | None, wait: float | None, **command: Any
+) -> NoReturn:
     """Run a command in a new sandbox, then destroy it."""
-    with connect().create(template, labels=dict(labels), timeout=wait, ttl=_RUN_TTL) as sandbox:
+    with connect().create(
+        template, labels=dict(labels), network=network, timeout=wait, ttl=_RUN_TTL
+    ) as sandbox:
         _run_in(sandbox, **command)
 
 

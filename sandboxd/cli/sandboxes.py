@@ -28,6 +28,11 @@ def duration_type(least: float, most_days: int) -> output.Parsed:
 
 
 _TTL = duration_type(0.001, 366)
+POLICY = output.Parsed("policy", lambda text: text if text in ("none", "internet") else text.split(","))
+ttl_option = click.option("--ttl", type=_TTL, help="How long the lease lasts.")
+network_option = click.option(
+    "--network", type=POLICY, help="none (the default), internet, or a list like 192.0.2.7:443,dns."
+)
 template_option = click.option(
     "-t", "--template", metavar="NAME", default="python", show_default=True, help="What it starts as."
 )
@@ -56,6 +61,8 @@ _filter_option = click.option(
 @click.option("--ttl", type=_TTL, help="How long the lease lasts. Default: leases.ttl.")
 @label_option
 @click.option("-e", "--env", type=output.PAIR, multiple=True, help="Set a variable for every command.")
+@network_option
+@click.option("--checkpoint", metavar="NAME", help="Start from this checkpoint, in place of the template.")
 @wait_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON: an object, or with --count a list.")
 def create(
@@ -64,6 +71,8 @@ def create(
     ttl: float | None,
     labels: Pairs,
     env: Pairs,
+    network: str | list[str] | None,
+    checkpoint: str | None,
     wait: float | None,
     as_json: bool,
 ) -> None:
@@ -72,7 +81,14 @@ def create(
     It lasts until `rm`, or until its lease runs out. `renew` extends the lease.
     """
     group = connect().create_group(
-        template, count or 1, ttl=ttl, labels=dict(labels), env=dict(env), timeout=wait
+        template,
+        count or 1,
+        ttl=ttl,
+        labels=dict(labels),
+        env=dict(env),
+        timeout=wait,
+        network=network,
+        checkpoint=checkpoint,
     )
     if as_json:
         output.print_json([sandbox.info for sandbox in group] if count else group[0].info)
@@ -108,7 +124,7 @@ def ls(labels: Pairs, quiet: bool, as_json: bool) -> None:
                     i.template,
                     i.node,
                     _span(now - i.created_at),
-                    _span(i.expires_at - now),
+                    "paused" if i.state == "paused" else _span(i.expires_at - now),
                     _pairs(i.labels),
                 )
                 for i in infos
@@ -136,6 +152,9 @@ def inspect(sandbox_id: str, as_json: bool) -> None:
             ("Id", info.id),
             ("Template", info.template),
             ("Backend", info.backend),
+            ("State", info.state),
+            ("Network", info.network if isinstance(info.network, str) else ",".join(info.network)),
+            ("Forked from", info.parent),
             ("Labels", _pairs(info.labels)),
             ("Created", _moment(info.created_at)),
             ("Expires", f"{_moment(info.expires_at)} (in {_span(info.expires_at - time.time())})"),

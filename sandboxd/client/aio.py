@@ -5,10 +5,12 @@ import builtins
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Generator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
 from typing import Any, BinaryIO, Self, TypeVar, Unpack
 
-from sandboxd.client import calls, diagnosis, recording
+from sandboxd.client import branching, calls, diagnosis, recording
 from sandboxd.client.aio_transport import AsyncTransport
+from sandboxd.client.branching import ForkOptions
 from sandboxd.client.calls import (
     Call,
     CommandLine,
@@ -16,12 +18,16 @@ from sandboxd.client.calls import (
     ExecOptions,
     Labels,
     PathLike,
+    Policy,
     StartOptions,
 )
 from sandboxd.client.diagnosis import Select
 from sandboxd.client.endpoint import find_endpoint
+from sandboxd.client.forward import Forward
 from sandboxd.client.handles import CHUNK, Leased, renewal_delay
+from sandboxd.client.sync import Client, Sandbox
 from sandboxd.errors import DaemonUnavailable, SandboxdError, SandboxNotFound, TemplateError
+from sandboxd.model.checkpoint import CheckpointInfo
 from sandboxd.model.command import ExecResult, Output
 from sandboxd.model.diagnosis import Activity, Diagnosis, Latency, Operations
 from sandboxd.model.recording import Recorded
@@ -65,6 +71,8 @@ class Creating(Coroutine[Any, Any, Held]):
 class AsyncClient:
     def __init__(self, url: str | None = None, token: str | None = None, *, retry_for: float = 60.0) -> None:
         self._transport = AsyncTransport(find_endpoint(url, token), retry_for)
+        # A forwarded port runs on threads.
+        self._blocking = partial(Client, url, token, retry_for=retry_for)
 
     async def __aenter__(self) -> Self:
         return self
@@ -151,6 +159,12 @@ class AsyncClient:
     async def remove_template(self, name: str) -> None:
         await self._send(calls.remove_template(name))
 
+    async def checkpoints(self) -> builtins.list[CheckpointInfo]:
+        return (await self._send(branching.checkpoints())).checkpoints
+
+    async def remove_checkpoint(self, name: str) -> None:
+        await self._send(branching.remove_checkpoint(name))
+
     async def override(
         self, owner: str, settings: Mapping[str, Setting], *, ttl: float = 30.0, force: bool = False
     ) -> Status:
@@ -228,6 +242,31 @@ class AsyncSandbox(Leased):
 
     def read_chunks(self, path: PathLike) -> AsyncIterator[bytes]:
         return self._client._transport.receive(calls.read(self.id, path))
+
+    def fork(self, count: int = 1, **options: Unpack[ForkOptions]) -> "Creating[AsyncGroup]":
+        async def fork() -> AsyncGroup:
+            reply = await self._client._send(branching.fork(self.id, count, options))
+            return AsyncGroup(AsyncSandbox(self._client, info) for info in reply.sandboxes)
+
+        return Creating(fork())
+
+    async def checkpoint(self, name: str) -> CheckpointInfo:
+        return await self._client._send(branching.checkpoint(self.id, name))
+
+    async def pause(self) -> None:
+        self.info = await self._client._send(branching.pause(self.id))
+
+    async def resume(self, *, ttl: float | None = None, timeout: float | None = None) -> None:
+        self.info = await self._client._send(branching.resume(self.id, ttl, timeout))
+        if self._renewing:
+            self._start_renewing()
+
+    async def set_network(self, network: Policy) -> None:
+        self.info = await self._client._send(branching.set_network(self.id, network))
+
+    def forward(self, port: int, *, local_port: int = 0, host: str = "127.0.0.1") -> Forward:
+        twin = Sandbox(self._client._blocking(), self.info)
+        return Forward(twin, port, local_port, host)
 
     async def renew(self, ttl: float | None = None) -> None:
         self.info = await self._client._send(calls.renew(self.id, ttl))

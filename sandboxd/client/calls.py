@@ -21,6 +21,8 @@ T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 CommandLine = str | Sequence[PathLike]
 Labels = Mapping[str, str]
+#: "none", "internet", or an allow-list such as ["192.0.2.7:443", "198.51.100.0/24", "dns"].
+Policy = str | Sequence[str]
 
 
 class CreateOptions(TypedDict, total=False):
@@ -31,6 +33,9 @@ class CreateOptions(TypedDict, total=False):
     env: Mapping[str, str] | None
     #: Seconds to wait for room on a full host, before HostOverloaded.
     timeout: float | None
+    network: Policy | None
+    #: Start from this checkpoint, in place of the template.
+    checkpoint: str | None
 
 
 class ExecOptions(TypedDict, total=False):

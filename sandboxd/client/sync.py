@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import BinaryIO, Self, TypeVar, Unpack
 
-from sandboxd.client import calls, diagnosis, recording
+from sandboxd.client import branching, calls, diagnosis, recording
+from sandboxd.client.branching import ForkOptions
 from sandboxd.client.calls import (
     Call,
     CommandLine,
@@ -14,14 +15,17 @@ from sandboxd.client.calls import (
     ExecOptions,
     Labels,
     PathLike,
+    Policy,
     StartOptions,
 )
 from sandboxd.client.diagnosis import Select
 from sandboxd.client.endpoint import find_endpoint
+from sandboxd.client.forward import Forward
 from sandboxd.client.handles import CHUNK, Leased
 from sandboxd.client.renewer import Renewer
 from sandboxd.client.transport import Transport
 from sandboxd.errors import DaemonUnavailable, SandboxdError, SandboxNotFound, TemplateError
+from sandboxd.model.checkpoint import CheckpointInfo
 from sandboxd.model.command import ExecResult, Output
 from sandboxd.model.diagnosis import Activity, Diagnosis, Latency, Operations
 from sandboxd.model.recording import Recorded
@@ -131,6 +135,12 @@ class Client:
     def remove_template(self, name: str) -> None:
         self._send(calls.remove_template(name))
 
+    def checkpoints(self) -> builtins.list[CheckpointInfo]:
+        return (self._send(branching.checkpoints())).checkpoints
+
+    def remove_checkpoint(self, name: str) -> None:
+        self._send(branching.remove_checkpoint(name))
+
     def override(
         self, owner: str, settings: Mapping[str, Setting], *, ttl: float = 30.0, force: bool = False
     ) -> Status:
@@ -207,6 +217,31 @@ class Sandbox(Leased):
     def read_chunks(self, path: PathLike) -> Iterator[bytes]:
         """Stream a file of any size."""
         return self._client._transport.receive(calls.read(self.id, path))
+
+    def fork(self, count: int = 1, **options: Unpack[ForkOptions]) -> "Group":
+        """Lease `count` copies, all or none, that go on from this one's memory, processes and disk."""
+        reply = self._client._send(branching.fork(self.id, count, options))
+        return Group(Sandbox(self._client, info) for info in reply.sandboxes)
+
+    def checkpoint(self, name: str) -> CheckpointInfo:
+        """Store its state, for `create(checkpoint=name)`. It runs on."""
+        return self._client._send(branching.checkpoint(self.id, name))
+
+    def pause(self) -> None:
+        """Put it on disk and free its CPU and memory, until it is resumed or destroyed."""
+        self.info = self._client._send(branching.pause(self.id))
+
+    def resume(self, *, ttl: float | None = None, timeout: float | None = None) -> None:
+        self.info = self._client._send(branching.resume(self.id, ttl, timeout))
+        self._client._renewer.update(self.info)
+
+    def set_network(self, network: Policy) -> None:
+        """Change what it may reach. Connections that the new policy forbids stop at once."""
+        self.info = self._client._send(branching.set_network(self.id, network))
+
+    def forward(self, port: int, *, local_port: int = 0, host: str = "127.0.0.1") -> Forward:
+        """Lead a local TCP port, by default any free one, to `port` in the sandbox. Close it after use."""
+        return Forward(self, port, local_port, host)
 
     def renew(self, ttl: float | None = None) -> None:
         self.info = self._client._send(calls.renew(self.id, ttl))

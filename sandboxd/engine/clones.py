@@ -59,6 +59,7 @@ class Clones:
         self._backend = backend
         self._observer = observer
         self._reaping = Background()
+        self._dying: dict[str, asyncio.Task[None]] = {}
 
     def limits(self, recipe: Recipe, node: int) -> Limits:
         """The CPU quota comes with the lease, so that it does not slow the restore."""
@@ -66,10 +67,14 @@ class Clones:
         memory = recipe.memory + recipe.memory // _PAGE_TABLE_SHARE + _VMM_MEMORY
         return Limits(plan.cpus, plan.mems, memory, 100 * recipe.vcpus, 0.0, self._site.config.limits.pids)
 
-    async def make(self, image: Image, node: int, hurry: Callable[[], bool]) -> Clone:
+    async def make(
+        self, image: Image, node: int, hurry: Callable[[], bool], sandbox_id: str | None = None
+    ) -> Clone:
         """A clone that has answered. `hurry` tells whether a caller is waiting for it."""
         self._check_disk()
-        sandbox_id, stages = new_sandbox_id(), Stages()
+        if sandbox_id in self._dying:
+            await asyncio.wait([self._dying[sandbox_id]])
+        sandbox_id, stages = sandbox_id or new_sandbox_id(), Stages()
         slot = await self._site.slots.acquire(node, self.limits(image.recipe, node))
         stages.lap("slot")
         self.image_users[image.key] += 1
@@ -93,7 +98,7 @@ class Clones:
                 self.discard(clone)
             else:
                 watch.close()
-                self._reaping.start(self._reap(sandbox_id, slot, image.key))
+                self._bury(sandbox_id, slot, image.key)
             raise
         watch.pooled()
         spent = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in stages.seconds.items())
@@ -128,7 +133,7 @@ class Clones:
             clone.machine.link.close(error)
             clone.machine.process.kill()
             clone.watch.close()
-            self._reaping.start(self._reap(clone.id, clone.slot, clone.image.key))
+            self._bury(clone.id, clone.slot, clone.image.key)
 
     async def explain_silence(self, clone: Clone, error: SandboxLost) -> SandboxdError:
         """A guest that has halted itself leaves its VMM running."""
@@ -169,10 +174,15 @@ class Clones:
             clone.on_death(clone, error)
         self.discard(clone, error)
 
+    def _bury(self, sandbox_id: str, slot: Slot, image_key: str) -> None:
+        task = self._dying[sandbox_id] = self._reaping.start(self._reap(sandbox_id, slot, image_key))
+        task.add_done_callback(lambda _: self._dying.pop(sandbox_id))
+
     async def _reap(self, sandbox_id: str, slot: Slot, image_key: str) -> None:
         # A slot that could not be cleaned is never used again.
         await self.remove(sandbox_id)
-        self._site.slots.release(slot)
+        async with slot.wiring:
+            self._site.slots.release(slot)
         self.image_users[image_key] -= 1
         if not self.image_users[image_key]:
             del self.image_users[image_key]

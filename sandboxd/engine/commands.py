@@ -8,10 +8,12 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from sandboxd.engine.command import Command
 from sandboxd.engine.deadline import Deadline, Verdict
 from sandboxd.engine.launches import argv_of, environment, guest_path, guest_user
-from sandboxd.engine.records import Began, Change, Released, Stopped
+from sandboxd.engine.records import Began, Change, Delivered, Released, Stopped
 from sandboxd.errors import CommandNotFound, Conflict, InvalidRequest, LimitExceeded, SandboxCrashed
 from sandboxd.guestlink import Launch, Outcome
 from sandboxd.host.threads import seconds_waited
@@ -39,10 +41,15 @@ class Commands:
         self._spent: dict[str, None] = {}
         #: Recorded by an earlier daemon, which may have died before it reached the agent.
         self._doubtful: set[str] = set()
+        #: Handed out by an earlier daemon. The agent is asked for them only if a caller comes back.
+        self._dormant: dict[str, tuple[Began, Verdict | None]] = {}
+        #: When a command last began or ended.
+        self.quiet_since = time.monotonic()
 
     async def run(self, request: ExecRequest) -> ExecResult:
         timeout = request.timeout or self._lease.site.config.commands.timeout
-        command = await self._join(request.id) if request.id in self._known else None
+        await self._lease.thawed()
+        command = await self._join(request.id) if request.id else None
         if command is None:
             began, deadline, launch = self._plan(request, timeout)
             command = self._begin(began, deadline, partial(self._link.run, began.id, launch))
@@ -55,7 +62,8 @@ class Commands:
             raise
 
     async def start(self, request: StartRequest) -> str:
-        if request.id in self._known and (command := await self._join(request.id)):
+        await self._lease.thawed()
+        if request.id and (command := await self._join(request.id)):
             return command.id
         began, deadline, launch = self._plan(request, request.timeout)
         started = asyncio.get_running_loop().create_future()
@@ -88,7 +96,7 @@ class Commands:
         await self._lease.ask(self._link.signal(self._find(command_id).id, number))
 
     async def kill(self, command_id: str) -> None:
-        if command_id not in self._known and len(command_id) <= _PROGRAM_NAME:
+        if not self._lookup(command_id) and len(command_id) <= _PROGRAM_NAME:
             # A cancelled call's kill may overtake the call itself.
             self._remember(command_id)
         await self._lease.ask(self._link.kill(self._find(command_id).id))
@@ -96,21 +104,40 @@ class Commands:
     def changes(self) -> Iterator[Change]:
         """The fewest lines from which `recover` rebuilds this."""
         yield from map(Released, self._spent)
-        for command in self._known.values():
-            yield command.began
-            if command.verdict:
-                yield Stopped(command.id, command.verdict is Verdict.OVERLOADED)
+        for began, verdict in (
+            *self._dormant.values(),
+            *((c.began, c.verdict) for c in self._known.values()),
+        ):
+            yield began
+            if verdict:
+                yield Stopped(began.id, verdict is Verdict.OVERLOADED)
+            if began.id in self._dormant or began.id in self._delivered:
+                yield Delivered(began.id)
+
+    def heirloom(self) -> list[Change]:
+        """As `changes`, for a copy of the sandbox. Whatever had a time-out has ended."""
+        return [replace(c, timeout=None) if isinstance(c, Began) else c for c in self.changes()]
+
+    def timed(self) -> bool:
+        """Whether a command with a time-out is running."""
+        return bool(self._running) and any(
+            c.began.timeout and not c.task.done() for c in self._known.values()
+        )
 
     def recover(self, changes: Iterable[Change]) -> None:
         begun: dict[str, Began] = {}
         verdicts: dict[str, Verdict] = {}
         for change in changes:
             if isinstance(change, Began):
-                begun[change.id] = change
+                # A copy may have been saved before this boot.
+                begun[change.id] = replace(change, at=min(change.at, time.monotonic()))
+            elif isinstance(change, Delivered) and change.id in begun:
+                self._dormant[change.id] = begun.pop(change.id), verdicts.get(change.id)
             elif isinstance(change, Stopped):
                 verdicts[change.id] = Verdict.OVERLOADED if change.overloaded else Verdict.TIMED_OUT
             elif isinstance(change, Released):
                 begun.pop(change.id, None)
+                self._dormant.pop(change.id, None)
                 self._remember(change.id)
         waited = seconds_waited(self._lease.info.pid) if begun else 0.0
         for began in begun.values():
@@ -165,11 +192,13 @@ class Commands:
     def _track(self, command: Command) -> Command:
         self._known[command.id] = command
         self._running += 1
+        self.quiet_since = time.monotonic()
         command.task.add_done_callback(partial(self._ended, command))
         return command
 
     def _ended(self, command: Command, task: asyncio.Task[Any]) -> None:
         self._running -= 1
+        self.quiet_since = time.monotonic()
         if task.cancelled():
             return
         if isinstance(task.exception(), CommandNotFound | InvalidRequest | LimitExceeded):  # it never ran
@@ -178,7 +207,7 @@ class Commands:
             self._doubtful.discard(command.id)
         # Results that nobody collects must not pile up for ever.
         elif len(self._known) - self._running > _RESULTS_KEPT + self._lease.site.config.limits.commands:
-            self._release(next(other for other in self._known.values() if other.task.done()))
+            self._release(next(other.id for other in self._known.values() if other.task.done()))
 
     async def _join(self, command_id: str) -> Command | None:
         """The command that a resent request began. None if it turns out never to have started."""
@@ -190,10 +219,17 @@ class Commands:
                 await asyncio.wait([command.task])
             except SandboxCrashed:
                 return command
+        return self._lookup(command_id)
+
+    def _lookup(self, command_id: str) -> Command | None:
+        if command_id in self._dormant:
+            began, verdict = self._dormant.pop(command_id)
+            outcome = partial(self._link.wait, command_id)
+            self._track(Command(self._lease, began, None, outcome, taken_earlier=0.0, verdict=verdict))
         return self._known.get(command_id)
 
     def _find(self, command_id: str) -> Command:
-        if command := self._known.get(command_id):
+        if command := self._lookup(command_id):
             return command
         raise CommandNotFound(
             f"the sandbox has no command {command_id!r}",
@@ -206,24 +242,27 @@ class Commands:
         return result
 
     def _mark_delivered(self, command: Command) -> None:
-        if command.id not in self._known:
-            return
         delivered = self._delivered
+        if command.id not in self._known or command.id in delivered:
+            return
         delivered[command.id] = command
+        with suppress(OSError):
+            self._lease.note(Delivered(command.id))
         while len(delivered) > _RESULTS_KEPT or (
             len(delivered) > 1 and sum(other.output_size for other in delivered.values()) > _OUTPUT_KEPT
         ):
-            self._release(next(iter(delivered.values())))
+            for command_id in (*self._dormant, next(iter(delivered))):
+                self._release(command_id)
 
-    def _release(self, command: Command) -> None:
-        del self._known[command.id]
-        self._delivered.pop(command.id, None)
-        self._doubtful.discard(command.id)
-        self._remember(command.id)
+    def _release(self, command_id: str) -> None:
+        for table in (self._known, self._delivered, self._dormant):
+            table.pop(command_id, None)
+        self._doubtful.discard(command_id)
+        self._remember(command_id)
         # Unrecorded, it stays with the agent: a later daemon would take it for one that never started.
         with suppress(OSError):
-            self._lease.note(Released(command.id))
-            self._link.release(command.id)
+            self._lease.note(Released(command_id))
+            self._link.release(command_id)
 
     def _remember(self, command_id: str) -> None:
         self._spent[command_id] = None

@@ -2,6 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 
 from sandboxd.backends.base import Image, Site
 from sandboxd.engine.admission import Admission
@@ -12,14 +15,26 @@ from sandboxd.engine.lease import Lease
 from sandboxd.engine.leases import Leases
 from sandboxd.engine.ledger import Grant, Need
 from sandboxd.engine.pool import Pool
-from sandboxd.errors import Conflict
-from sandboxd.model.sandbox import CreateRequest
+from sandboxd.engine.saved import Saved
+from sandboxd.errors import Conflict, SandboxNotFound
+from sandboxd.model.sandbox import CreateRequest, SandboxInfo
 from sandboxd.model.template import Recipe
 from sandboxd.trace.observer import Observer
 
 
 def need_of(template: str, recipe: Recipe) -> Need:
     return Need(template, recipe.vcpus, recipe.memory, recipe.disk)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A saved sandbox to start from. `start` is entered only once the host has room."""
+
+    need: Need
+    start: Callable[[], AbstractAsyncContextManager[tuple[Image, Saved]]]
+    parent: str | None = None
+    #: The paused sandbox whose id the new one takes.
+    resumes: SandboxInfo | None = None
 
 
 class Creates:
@@ -40,10 +55,10 @@ class Creates:
         self._observer = observer
         self._under_way: dict[str, asyncio.Event] = {}
 
-    async def create(self, request: CreateRequest, count: int) -> list[Lease]:
+    async def create(self, request: CreateRequest, count: int, origin: Origin | None = None) -> list[Lease]:
         """All or none. A request with the key of an earlier one gets the earlier one's sandboxes."""
         if (key := request.idempotency_key) is None:
-            return await self._create(request, count)
+            return await self._create(request, count, origin)
         while key in self._under_way:
             await self._under_way[key].wait()
         earlier = self._leases.made_with(key)
@@ -59,14 +74,17 @@ class Creates:
             self._leases.destroy(lease.id)
         self._under_way[key] = asyncio.Event()
         try:
-            return await self._create(request, count)
+            return await self._create(request, count, origin)
         finally:
             self._under_way.pop(key).set()
 
-    async def _create(self, request: CreateRequest, count: int) -> list[Lease]:
+    async def _create(self, request: CreateRequest, count: int, origin: Origin | None) -> list[Lease]:
         config, began = self._site.config, time.monotonic()
         timeout = config.timeouts.create if request.timeout is None else request.timeout
         try:
+            self._leases.networks.check(request.network)
+            if origin:
+                return await self._continue(request, count, origin, timeout)
             image = await self._catalog.image(request.template, timeout)
             left = max(0.0, timeout - (time.monotonic() - began))
             need = need_of(image.template, image.recipe)
@@ -78,6 +96,20 @@ class Creates:
             self._observer.create_failed(request.template, request.labels, time.monotonic() - began, error)
             raise error from None
 
+    async def _continue(
+        self, request: CreateRequest, count: int, origin: Origin, timeout: float
+    ) -> list[Lease]:
+        began = time.monotonic()
+        unused = await self._admission.admit(origin.need, count, timeout, self._site.config.limits.queue)
+        queued = time.monotonic() - began
+        try:
+            async with origin.start() as (image, saved):
+                grants, unused = unused, []
+                return await self._fill(request, image, grants, queued, origin, saved)
+        finally:
+            for grant in unused:
+                self._admission.release(grant)
+
     def _newest(self, image: Image, need: Need) -> Image:
         """The template may have been rebuilt while the caller stood in line."""
         template = self._catalog.templates.get(image.template)
@@ -85,14 +117,27 @@ class Creates:
         return newest if newest and need_of(newest.template, newest.recipe) == need else image
 
     async def _fill(
-        self, request: CreateRequest, image: Image, grants: list[Grant], queued: float
+        self,
+        request: CreateRequest,
+        image: Image,
+        grants: list[Grant],
+        queued: float,
+        origin: Origin | None = None,
+        saved: Saved | None = None,
     ) -> list[Lease]:
         admitted = time.monotonic()
         claims: dict[int, tuple[Clone, bool]] = {}
         leases: list[Lease] = []
+        resumes = origin.resumes if origin else None
 
         async def claim(index: int) -> None:
-            claims[index] = await self._pool.claim(image, grants[index].node)
+            node = grants[index].node
+            if resumes:
+                claims[index] = await self._leases.clones.make(image, node, lambda: True, resumes.id), False
+            else:
+                claims[index] = await self._pool.claim(image, node)
+            if request.network != "none" or (saved and saved.info.network != "none"):
+                await self._leases.networks.apply(claims[index][0], request.network)
 
         try:
             # One member may die while another is being restored.
@@ -109,12 +154,16 @@ class Creates:
             waits = {"admission": queued, "pool": time.monotonic() - admitted}
             for index, grant in enumerate(grants):
                 clone, hit = claims[index]
-                leases.append(self._leases.open(request, clone, grant, hit, waits))
+                parent, born = origin.parent if origin else None, resumes.created_at if resumes else None
+                leases.append(self._leases.open(request, clone, grant, hit, waits, parent, born))
+                if saved:
+                    leases[-1].commands.recover(saved.commands)
+                    leases[-1].save()
         except BaseException:
             for grant in grants[len(leases) :]:
                 self._admission.release(grant)
             for lease in leases:
-                self._leases.destroy(lease.id)
+                lease.end(SandboxNotFound("its create failed"), "destroyed")
             for clone, _ in claims.values():
                 self._leases.clones.discard(clone)
             raise

@@ -14,13 +14,16 @@ from sandboxd.backends.base import Site, jails_folder
 from sandboxd.config import Config
 from sandboxd.config.overrides import current_settings
 from sandboxd.engine.admission import Admission
+from sandboxd.engine.branching import Branching
 from sandboxd.engine.builds import Builds
 from sandboxd.engine.catalog import Catalog, Template
 from sandboxd.engine.clones import Clones
 from sandboxd.engine.creates import Creates, need_of
 from sandboxd.engine.leases import Leases, records_folder
 from sandboxd.engine.ledger import Capacity, host_capacity
+from sandboxd.engine.networks import Networks
 from sandboxd.engine.pool import Pool
+from sandboxd.engine.reclaim import Reclaim
 from sandboxd.engine.recovery import recover
 from sandboxd.engine.settings import Settings
 from sandboxd.host import journal
@@ -49,7 +52,7 @@ _COUNTERS = (
         "restore_failures",
     ),
     *("commands", "commands_timed_out", "commands_oom_killed", "commands_crashed", "commands_overloaded"),
-    *("destroyed", "expired", "crashed", "lost", "recovered"),
+    *("destroyed", "expired", "crashed", "lost", "paused", "recovered"),
 )
 
 
@@ -62,6 +65,7 @@ class Engine:
         slots = Slots(launcher, topology, config.host.first_uid, taps=config.backend == "firecracker")
         self.site = site = Site(config, launcher, slots)
         self.backend = backend = open_backend(site)
+        self.networks = Networks(site, backend)
         self.store = Store(config.store)
         self.observer = Observer(config, topology)
         capacity = self._capacity(config)
@@ -74,8 +78,9 @@ class Engine:
         builds = Builds(site, backend, self.store, self.clones, {n.id: sizes[n.memory_node] for n in usable})
         self.catalog = Catalog(site, backend, self.store, builds, self.clones, self.pool)
         self.admission = Admission(capacity, self.pool.warm)
-        self.leases = Leases(site, self.clones, self.admission, self.counters)
+        self.leases = Leases(site, self.clones, self.admission, self.networks, self.counters)
         self.creates = Creates(site, self.catalog, self.admission, self.pool, self.leases, self.observer)
+        self.branching = Branching(backend, self.store, self.leases, self.creates)
         self.settings = Settings(path, config, self._reconfigure, lambda: len(self.leases.live))
         self.catalog.on_change = lambda: self._resize(self.admission.ledger.capacity)
 
@@ -186,6 +191,8 @@ async def open_engine(path: Path, config: Config) -> AsyncIterator[Engine]:
         stack.push_async_callback(engine.pool.close)
         stack.push_async_callback(engine.catalog.close)
         await recover(engine.leases, engine.admission, engine.backend, engine.store)
+        engine.branching.settle()
+        engine.leases.work.start(Reclaim(engine.leases, engine.backend).run())
         engine.leases.work.start(engine.store.clear_abandoned_work())
         engine.catalog.follow_config()
         yield engine

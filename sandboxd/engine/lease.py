@@ -3,16 +3,19 @@
 import asyncio
 import copy
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable
+from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, TypeVar
 
+from sandboxd.backends.base import Backend
 from sandboxd.engine.clones import Clone
 from sandboxd.engine.commands import Commands
 from sandboxd.engine.launches import guest_path, guest_user
 from sandboxd.engine.ledger import Grant
-from sandboxd.engine.records import Change, Leased, Record, Renewed
+from sandboxd.engine.records import Change, Held, Leased, Record, Renewed
 from sandboxd.errors import InvalidRequest, SandboxdError, SandboxLost, SandboxNotFound
 from sandboxd.host.threads import memory_use
+from sandboxd.model.network import Network
 from sandboxd.model.sandbox import FileWritten, MemoryUse
 from sandboxd.model.units import format_duration
 
@@ -43,6 +46,9 @@ class Lease:
         self._leases = leases
         self._terms = terms
         self._record = record
+        self.ballooning = asyncio.Lock()
+        self._rewiring = asyncio.Lock()
+        self._thaw: asyncio.Event | None = None
         self._expiry: asyncio.TimerHandle | None = None
         self.expire_at(terms.info.ttl, terms.expires)
         clone.on_death = lambda _, error: self.end(error)
@@ -69,8 +75,52 @@ class Lease:
         if self.fate:
             return
         if self._record.changes >= _CHANGES_BEFORE_REWRITE:
-            self._record.write(self._terms, self.commands.changes())
+            self.save()
         self._record.append(change)
+
+    def save(self) -> None:
+        if self.fate is None:
+            held = Held(self.is_frozen or self.ballooning.locked())
+            self._record.write(self._terms, (*self.commands.changes(), held))
+
+    @property
+    def is_frozen(self) -> bool:
+        return self._thaw is not None
+
+    async def thawed(self) -> None:
+        while self._thaw:
+            await self._thaw.wait()
+        if self.fate:
+            raise copy.copy(self.fate)
+
+    @asynccontextmanager
+    async def frozen(self, backend: Backend) -> AsyncIterator[None]:
+        """The guest may be stopped in here. New commands wait, and its silence is not held against it."""
+        await self.thawed()
+        self._thaw, link = asyncio.Event(), self.clone.machine.link
+        patience, link.patience = link.patience, link.patience + 2 * self.site.config.timeouts.boot
+        try:
+            async with self.ballooning:
+                self.note(Held(True))
+                try:
+                    yield
+                finally:
+                    if self.fate is None:
+                        await self.ask(backend.thaw(self.clone.machine.process))
+                        link.drop_connection()  # a snapshot has reset it in the guest
+                        with suppress(OSError):
+                            self.note(Held(False))
+        finally:
+            link.patience = patience
+            thaw, self._thaw = self._thaw, None
+            thaw.set()
+
+    async def set_network(self, network: Network) -> None:
+        async with self._rewiring:
+            await self.thawed()
+            await self.ask(self._leases.networks.apply(self.clone, network))
+            self.info.network = network
+            self.save()
 
     def end(self, fate: SandboxdError, event: str | None = None) -> None:
         """Returns at once. Calls under way, and later ones, raise `fate`."""
@@ -118,8 +168,11 @@ class Lease:
         return guest_path(self.clone.image.recipe, path)
 
     def _expire(self) -> None:
+        if self.is_frozen:  # it may be about to be paused
+            self.expire_at(self.info.ttl, time.monotonic() + 1)
+            return
         fate = SandboxNotFound(
-            f"the lease of {self.id} expired after {format_duration(self.info.ttl)}",
+            f"the lease expired after {format_duration(self.info.ttl)}",
             "renew it, use it in a `with` block, or ask for a longer ttl",
         )
         self.end(fate, "expired")

@@ -1,9 +1,8 @@
 """All leased sandboxes, and what became of those that ended lately."""
 
-import copy
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -15,8 +14,9 @@ from sandboxd.engine.background import Background
 from sandboxd.engine.clones import Clone, Clones
 from sandboxd.engine.lease import Lease
 from sandboxd.engine.ledger import Grant
+from sandboxd.engine.networks import Networks
 from sandboxd.engine.recording import Recorder
-from sandboxd.errors import SandboxdError, SandboxLost, SandboxNotFound
+from sandboxd.errors import SandboxdError, SandboxLost, SandboxNotFound, SandboxPaused
 from sandboxd.host import journal
 from sandboxd.host.threads import pin
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
@@ -30,14 +30,23 @@ def records_folder(runtime_dir: Path) -> Path:
     return runtime_dir / "leases"
 
 
+def _paused(sandbox_id: str) -> SandboxPaused:
+    return SandboxPaused(f"sandbox {sandbox_id} is paused", "resume it")
+
+
 class Leases:
-    def __init__(self, site: Site, clones: Clones, admission: Admission, counters: Counter[str]) -> None:
+    def __init__(
+        self, site: Site, clones: Clones, admission: Admission, networks: Networks, counters: Counter[str]
+    ) -> None:
         self.site = site
         self.clones = clones
         self.counters = counters
         self.work = Background()
         self.recorder = Recorder()
         self.live: dict[str, Lease] = {}
+        self.networks = networks
+        self.paused: dict[str, SandboxInfo] = {}
+        self.drop_paused: Callable[[str], None] = lambda _: None
         self.folder = records_folder(site.config.runtime_dir)
         self.folder.mkdir(mode=0o700, exist_ok=True)
         self._admission = admission
@@ -49,11 +58,25 @@ class Leases:
     def find(self, sandbox_id: str) -> Lease:
         if lease := self.live.get(sandbox_id):
             return lease
+        if sandbox_id in self.paused:
+            raise _paused(sandbox_id)
         if fate := self._fallen.get(sandbox_id) or self._destroyed.get(sandbox_id):
-            raise copy.copy(fate)
+            raise type(fate)(f"{sandbox_id}: {fate.message}", fate.hint)
         raise SandboxNotFound(
             f"sandbox {sandbox_id!r} is gone, or never existed", "`sandboxctl ls` lists the live ones"
         )
+
+    def describe(self, sandbox_id: str) -> SandboxInfo:
+        """Running or paused."""
+        return self.paused.get(sandbox_id) or self.find(sandbox_id).info
+
+    def describe_all(self, labels: Mapping[str, str]) -> list[SandboxInfo]:
+        infos = (*(lease.info for lease in self.live.values()), *self.paused.values())
+        return [info for info in infos if labels.items() <= info.labels.items()]
+
+    def pause(self, lease: Lease, info: SandboxInfo) -> None:
+        self.paused[lease.id] = info
+        lease.end(_paused(lease.id), "paused")
 
     def labelled(self, labels: Mapping[str, str]) -> list[Lease]:
         return [lease for lease in self.live.values() if labels.items() <= lease.info.labels.items()]
@@ -62,11 +85,21 @@ class Leases:
         return list(self._by_key.get(idempotency_key, ()))
 
     def destroy(self, sandbox_id: str) -> None:
-        if sandbox_id not in self._fallen and sandbox_id not in self._destroyed:
+        if sandbox_id in self.paused:
+            self.drop_paused(sandbox_id)
+            self.mourn(sandbox_id, _DESTROYED, "destroyed")
+        elif sandbox_id not in self._fallen and sandbox_id not in self._destroyed:
             self.find(sandbox_id).end(_DESTROYED, "destroyed")
 
     def open(
-        self, request: CreateRequest, clone: Clone, grant: Grant, hit: bool, waits: dict[str, float]
+        self,
+        request: CreateRequest,
+        clone: Clone,
+        grant: Grant,
+        hit: bool,
+        waits: dict[str, float],
+        parent: str | None = None,
+        created_at: float | None = None,
     ) -> Lease:
         """Once this returns, the lease owns the clone and the grant."""
         config, recipe, slot = self.site.config, clone.image.recipe, clone.slot
@@ -81,7 +114,7 @@ class Leases:
             template=clone.image.template,
             backend=config.backend,
             labels=request.labels,
-            created_at=now,
+            created_at=created_at or now,
             expires_at=now + ttl,
             ttl=ttl,
             vcpus=recipe.vcpus,
@@ -93,6 +126,8 @@ class Leases:
             cgroup=str(slot.cgroup.path) if slot.cgroup else None,
             pool_hit=hit,
             stages=waits | clone.stages,
+            network=request.network,
+            parent=parent,
         )
         terms = records.Leased(
             version=records.VERSION,
@@ -138,7 +173,8 @@ class Leases:
 
     def mourn(self, sandbox_id: str, fate: SandboxdError, event: str) -> None:
         fates = self._destroyed if fate is _DESTROYED else self._fallen
-        fates[sandbox_id] = fate
+        if not isinstance(fate, SandboxPaused):
+            fates[sandbox_id] = fate
         if len(fates) > _FATES_REMEMBERED:
             fates.popitem(last=False)
         self.counters[event] += 1

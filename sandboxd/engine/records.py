@@ -49,11 +49,21 @@ class Stopped(Struct, tag=True):
     overloaded: bool
 
 
+class Delivered(Struct, tag=True):
+    id: str
+
+
+class Held(Struct, tag=True):
+    """While this is on, the guest may be paused, or its balloon full."""
+
+    on: bool
+
+
 class Released(Struct, tag=True):
     id: str
 
 
-Change = Renewed | Began | Stopped | Released
+Change = Renewed | Began | Stopped | Delivered | Held | Released
 
 _encoder = msgspec.json.Encoder()
 _first_line = msgspec.json.Decoder(Leased)

@@ -9,7 +9,7 @@ from sandboxd.engine.creates import need_of
 from sandboxd.engine.lease import Lease
 from sandboxd.engine.leases import Leases
 from sandboxd.engine.ledger import Grant
-from sandboxd.engine.records import Change, Leased, Record, Renewed
+from sandboxd.engine.records import Change, Held, Leased, Record, Renewed
 from sandboxd.errors import ConfigError, SandboxLost
 from sandboxd.host import journal
 from sandboxd.templates.store import Store
@@ -42,7 +42,8 @@ async def recover(leases: Leases, admission: Admission, backend: Backend, store:
         if (process := children.get(name)) is None:
             record.remove()
             await leases.clones.remove(name)
-            leases.mourn(name, SandboxLost("the sandbox died while the daemon was down"), "lost")
+            if name not in leases.paused:
+                leases.mourn(name, SandboxLost("the sandbox died while the daemon was down"), "lost")
             continue
         info = terms.info
         image = Image(info.template, terms.image_key, store.image(terms.image_key), terms.recipe)
@@ -56,6 +57,13 @@ async def recover(leases: Leases, admission: Admission, backend: Backend, store:
             lease.expire_at(renewed.ttl, renewed.expires)
         lease.grace()
         lease.commands.recover(changes)
+        if next((change.on for change in reversed(changes) if isinstance(change, Held)), False):
+            leases.work.start(_let_go(lease, backend))
         record.changes = len(changes)
         leases.counters["recovered"] += 1
         journal.log("info", "recovered", "taken over after a restart of the daemon", sandbox_id=name)
+
+
+async def _let_go(lease: Lease, backend: Backend) -> None:
+    async with lease.frozen(backend):
+        pass

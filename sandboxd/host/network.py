@@ -13,6 +13,7 @@ from sandboxd.errors import HostError
 # The same in every namespace, since a clone inherits both from its snapshot.
 TAP_NAME = "tap0"
 TAP_MAC = "06:00:00:00:00:01"
+UPLINK = "uplink"
 
 _CLONE_NEWNET = 0x40000000
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC
@@ -20,24 +21,32 @@ _TAP_FLAGS = 0x0002 | 0x1000 | 0x4000  # IFF_TAP | IFF_NO_PI | IFF_VNET_HDR, as 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def make_tap(namespace: Path, owner: int) -> None:
+def make_tap(namespace: Path, owner: int) -> bool:
     """Give the namespace a tap that only `owner` may open. Blocks, so call it on a worker thread.
 
     The tap has no address and the namespace no other link, so a guest's packets end there.
+    Returns whether the last tenant had network, and so has left firewall rules.
     """
     # Imported here: it is the daemon's slowest import, and a restart with all slots made needs none.
-    from pyroute2 import IPRoute, NetlinkError
+    from pyroute2 import Conntrack, IPRoute, NetlinkError
 
     try:
-        with _inside(namespace), IPRoute() as route:
+        with inside(namespace), IPRoute() as route:
             if not route.link_lookup(ifname=TAP_NAME):
                 no_ipv6 = Path("/proc/sys/net/ipv6/conf/default/disable_ipv6")
                 if no_ipv6.exists():  # else the tap would get a link-local address and answer on it
                     no_ipv6.write_text("1")
                 _create_tap(owner)
+            if connected := bool(route.link_lookup(ifname=UPLINK)):
+                route.link("del", ifname=UPLINK)
+                route.link("del", ifname=TAP_NAME)
+                with Conntrack() as connections:
+                    connections.flush()
+                _create_tap(owner)
             route.link("set", ifname=TAP_NAME, address=TAP_MAC, state="up")
     except (OSError, NetlinkError) as error:
         raise HostError(f"cannot make a tap: {error}", "run as root, with the tun module loaded") from None
+    return connected
 
 
 def _create_tap(owner: int) -> None:
@@ -49,7 +58,7 @@ def _create_tap(owner: int) -> None:
 
 
 @contextmanager
-def _inside(namespace: Path) -> Iterator[None]:
+def inside(namespace: Path) -> Iterator[None]:
     with open("/proc/thread-self/ns/net", "rb") as home, namespace.open("rb") as target:
         _setns(target.fileno())
         try:

@@ -4,11 +4,12 @@ import asyncio
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sandboxd.host.cgroups import Cgroup, Limits
 from sandboxd.host.launcher.client import Ending, Launcher
 from sandboxd.host.network import make_tap
+from sandboxd.host.programs import find_program
 from sandboxd.model.topology import Topology
 
 
@@ -23,7 +24,10 @@ class Slot:
     namespace: str | None
     #: Those of the present tenant.
     limits: Limits | None = None
-    has_tap: bool = False
+    #: Its namespace holds a bare tap, and nothing of an earlier tenant.
+    fresh_tap: bool = False
+    #: Held while its network is being changed.
+    wiring: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Slots:
@@ -49,10 +53,12 @@ class Slots:
         else:
             slot = self._add(next(i for i in itertools.count(len(self._all)) if i not in self._all), node)
         try:
-            if slot.namespace and not slot.has_tap:
+            if slot.namespace and not slot.fresh_tap:
                 namespace = await self._launcher.namespace(slot.namespace)
-                await asyncio.to_thread(make_tap, namespace, slot.uid)
-                slot.has_tap = True
+                if await asyncio.to_thread(make_tap, namespace, slot.uid):
+                    nft = find_program("nft", "install nftables")
+                    await self._launcher.run([nft, "flush", "ruleset"], namespace=slot.namespace)
+                slot.fresh_tap = True
             if slot.cgroup:
                 slot.cgroup.apply(limits)
         except BaseException:

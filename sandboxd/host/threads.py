@@ -51,3 +51,11 @@ def seconds_waited(pid: int) -> float:
                 with open(f"/proc/{process.pid}/task/{thread.id}/schedstat") as figures:
                     nanoseconds += int(figures.read().split()[1])
     return nanoseconds / 1e9
+
+
+def private_memory(pid: int) -> int:
+    """What a VMM holds besides the snapshot's shared pages. Cheap, unlike `memory_use`."""
+    with suppress(psutil.Error):
+        figures = psutil.Process(pid).memory_info()
+        return int(figures.rss - figures.shared)
+    return 0

@@ -1,15 +1,17 @@
 """Sandboxes and their leases."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from sandboxd.model.network import Network
 from sandboxd.model.text import Argument, VariableName
 
 LabelKey = Annotated[str, Meta(min_length=1, max_length=128, pattern=r"^[^=]+$")]
 Labels = Annotated[dict[LabelKey, Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)]
 #: Up to a year, which keeps timers and sums finite.
 Seconds = Annotated[float, Meta(gt=0, le=366 * 86400)]
+Wait = Annotated[float, Meta(ge=0, le=86400)]
 RequestId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}$(?!\n)")]
 
 
@@ -20,7 +22,10 @@ class CreateRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fie
     ttl: Seconds | None = None
     labels: Labels = {}
     env: dict[VariableName, Argument] = {}
-    timeout: Annotated[float, Meta(ge=0, le=86400)] | None = None
+    timeout: Wait | None = None
+    network: Network = "none"
+    #: Start from this checkpoint, in place of `template`.
+    checkpoint: str | None = None
     idempotency_key: RequestId | None = None
 
 
@@ -60,6 +65,11 @@ class SandboxInfo(Struct, kw_only=True):
     cgroup: str | None
     pool_hit: bool
     stages: dict[str, float]
+    #: A paused sandbox has no process, and does not expire.
+    state: Literal["running", "paused"] = "running"
+    network: Network = "none"
+    #: The sandbox that it was forked from.
+    parent: str | None = None
 
 
 class MemoryUse(Struct, kw_only=True):

@@ -12,7 +12,7 @@ from sandboxd.backends.base import Build, Capabilities, Image, Machine, Site, St
 from sandboxd.backends.bubblewrap.command import SOCKET_NAME, bubblewrap_command
 from sandboxd.backends.bubblewrap.ids import choose_first_id, shift_owners
 from sandboxd.backends.bubblewrap.init import Init
-from sandboxd.errors import HostError, SandboxLost
+from sandboxd.errors import HostError, InvalidRequest, SandboxLost
 from sandboxd.guestlink import GuestLink
 from sandboxd.host.launcher.client import Process
 from sandboxd.host.programs import find_program
@@ -104,6 +104,18 @@ class BubblewrapBackend:
     def crashed_itself(self, console: str) -> bool:
         """There is no guest kernel to bring down, and PID 1 takes no signal from its own namespace."""
         return False
+
+    async def capture(self, machine: Machine, image: Image, slot: Slot, folder: Path) -> None:
+        raise InvalidRequest("bubblewrap cannot save a sandbox")
+
+    async def thaw(self, process: Process) -> None:
+        """Nothing ever holds a sandbox still."""
+
+    async def balloon(self, process: Process, size: int) -> None:
+        """Freed memory goes back to the host by itself."""
+
+    def traits(self) -> dict[str, str]:
+        return {"backend": self.name}
 
 
 def _unenforced(*, cgroups: bool) -> tuple[str, ...]:

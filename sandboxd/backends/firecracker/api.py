@@ -13,6 +13,10 @@ from sandboxd.host.launcher.client import Process
 _MAX_REPLY = 1 << 16
 
 
+class Refused(SandboxLost):
+    """A request failed, and the VMM lives."""
+
+
 class Vmm:
     def __init__(self, jail: Jail, process: Process) -> None:
         self._jail = jail
@@ -44,7 +48,7 @@ class Vmm:
             raise SandboxLost(f"Firecracker {await self._process.stop()}") from None
         finally:
             writer.close()
-        raise SandboxLost(f"Firecracker refused {method} {path}: {fault.decode(errors='replace')}")
+        raise Refused(f"Firecracker refused {method} {path}: {fault.decode(errors='replace')}")
 
     async def _connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         # Firecracker signals nothing when it listens. Short steps at first keep a fast host fast.

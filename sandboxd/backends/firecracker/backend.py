@@ -3,15 +3,16 @@
 import asyncio
 import os
 import re
+import shutil
 import socket
 import subprocess
 from pathlib import Path
 
 from sandboxd.backends.base import Build, Capabilities, Image, Machine, Site, Stages
-from sandboxd.backends.firecracker import disks, snapshot
-from sandboxd.backends.firecracker.api import Vmm
+from sandboxd.backends.firecracker import capture, disks, snapshot
+from sandboxd.backends.firecracker.api import Refused, Vmm
 from sandboxd.backends.firecracker.guest_kernel import GuestKernel
-from sandboxd.backends.firecracker.jail import MEMORY, ROOT_DISK, SCRATCH_DISK, VM_STATE, Jail
+from sandboxd.backends.firecracker.jail import BINARY, MEMORY, ROOT_DISK, SCRATCH_DISK, VM_STATE, Jail
 from sandboxd.errors import HostError, SandboxLost, TemplateError
 from sandboxd.guestlink import GuestLink, dial_vsock
 from sandboxd.host.facts import cpu_facts
@@ -19,6 +20,7 @@ from sandboxd.host.files import file_digest, file_identity
 from sandboxd.host.launcher.client import Process
 from sandboxd.host.programs import find_program, run_program
 from sandboxd.host.slots import Slot
+from sandboxd.model.units import MIB
 
 #: Raise it when an image's files or devices change.
 _IMAGE_FORMAT = 1
@@ -40,13 +42,12 @@ class FirecrackerBackend:
         config = site.config
         _check_host(config.store)
         fix = "install Firecracker's release, or set its path under [firecracker]"
-        # The jailer names its folder after the real file.
-        self._firecracker = Path(find_program(config.firecracker.binary, fix)).resolve()
+        self._firecracker = _own_copy(find_program(config.firecracker.binary, fix), config.store)
         self._jailer = find_program(config.firecracker.jailer, fix)
-        self._jails = site.jails / self._firecracker.name
+        self._jails = site.jails / BINARY
         self._kernel = GuestKernel.find(config.kernel)
         self._memory_files: dict[tuple[Path, int], asyncio.Task[Path]] = {}
-        self.version = _version(self._firecracker)
+        self.version = _version(self._firecracker, config.firecracker.binary)
         unenforced = (
             ()
             if site.launcher.cgroup
@@ -106,7 +107,7 @@ class FirecrackerBackend:
             MEMORY: await self._memory_file(image, slot.node),
         }
         await asyncio.to_thread(jail.furnish, shared, image.path / SCRATCH_DISK, slot.uid)
-        process = await self._spawn(sandbox_id, slot)
+        process = await self._spawn(sandbox_id, slot, image.path / BINARY if image.captured else None)
         vmm = Vmm(jail, process)
         await vmm.wait_until_listening()
         stages.lap("spawn")
@@ -130,6 +131,39 @@ class FirecrackerBackend:
     def crashed_itself(self, console: str) -> bool:
         return bool(_SELF_INFLICTED.search(console))
 
+    async def capture(self, machine: Machine, image: Image, slot: Slot, folder: Path) -> None:
+        process, jail = machine.process, self._jail(machine.process.name)
+        if slot.cgroup:  # the snapshot passes through the page cache, on the VMM's account
+            slot.cgroup.write("memory.max", str(3 * image.recipe.memory))
+        try:
+            await snapshot.save(Vmm(jail, process), capture.NEW_STATE, capture.NEW_MEMORY)
+            await asyncio.to_thread(capture.collect, jail, process.pid, slot.node, folder)
+        except Refused as error:
+            raise HostError(
+                f"cannot save the sandbox: {error.message}", "check the store's free space"
+            ) from None
+        finally:
+            capture.discard_leftovers(jail)
+
+    async def thaw(self, process: Process) -> None:
+        await self._steer(process, "/vm", {"state": "Resumed"})
+        await self.balloon(process, 0)
+
+    async def balloon(self, process: Process, size: int) -> None:
+        await self._steer(process, "/balloon", {"amount_mib": size // MIB})
+
+    def traits(self) -> dict[str, str]:
+        cpu = cpu_facts()
+        model = f"{cpu.get('vendor_id')} family {cpu.get('cpu family')} model {cpu.get('model')}"
+        return {"backend": self.name, "CPU": model}
+
+    async def _steer(self, process: Process, path: str, body: dict[str, object]) -> None:
+        try:
+            async with asyncio.timeout(self._site.config.timeouts.boot):
+                await Vmm(self._jail(process.name), process).patch(path, body)
+        except TimeoutError:
+            raise SandboxLost("Firecracker does not answer") from None
+
     def _jail(self, sandbox_id: str) -> Jail:
         return Jail(self._jails / sandbox_id)
 
@@ -140,12 +174,12 @@ class FirecrackerBackend:
 
         return GuestLink(dial, patience=patience)
 
-    async def _spawn(self, sandbox_id: str, slot: Slot) -> Process:
+    async def _spawn(self, sandbox_id: str, slot: Slot, binary: Path | None = None) -> Process:
         # The launcher has entered the cgroup and the namespace already; the jailer's own flags for them
         # would write outside our delegation, and need a mount for each namespace.
         argv = [
             self._jailer,
-            *("--id", sandbox_id, "--exec-file", str(self._firecracker)),
+            *("--id", sandbox_id, "--exec-file", str(binary or self._firecracker)),
             *("--uid", str(slot.uid), "--gid", str(slot.uid)),
             *("--chroot-base-dir", str(self._site.jails)),
             *("--resource-limit", f"no-file={_VMM_DESCRIPTORS}"),
@@ -186,7 +220,8 @@ class FirecrackerBackend:
             await run("sync", str(partial))
             partial.chmod(0o444)
             partial.replace(path)
-        await run("dd", f"if={path}", "of=/dev/null", "bs=1M", f"count={_READ_AHEAD_MIB}", "status=none")
+        if not image.captured:  # a capture is not sparse, and its few clones touch little of it
+            await run("dd", f"if={path}", "of=/dev/null", "bs=1M", f"count={_READ_AHEAD_MIB}", "status=none")
         return path
 
 
@@ -204,18 +239,24 @@ def _check_host(store: Path) -> None:
         )
 
 
-def _version(firecracker: Path) -> str:
+def _own_copy(binary: str, store: Path) -> Path:
+    """An upgrade then takes effect at a restart, not under live snapshots. Jails bear this file's name."""
+    (store / "bin").mkdir(mode=0o700, exist_ok=True)
+    partial = Path(shutil.copyfile(binary, store / "bin/partial"))
+    partial.chmod(0o755)
+    return partial.replace(store / "bin" / BINARY)
+
+
+def _version(firecracker: Path, name: str) -> str:
     try:
         output = subprocess.run(
             [firecracker, "--version"], capture_output=True, timeout=60, check=False
         ).stdout
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise HostError(
-            f"cannot run {firecracker}: {error}", "install Firecracker's release for x86-64"
-        ) from None
+        raise HostError(f"cannot run {name}: {error}", "install Firecracker's release for x86-64") from None
     if match := re.match(rb"Firecracker v(\S+)", output):
         return match[1].decode()
-    raise HostError(f"{firecracker} is not Firecracker", "correct firecracker.binary")
+    raise HostError(f"{name} is not Firecracker", "correct firecracker.binary")
 
 
 def _vcpu_threads(pid: int) -> tuple[int, ...]:

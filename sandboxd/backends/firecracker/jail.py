@@ -14,6 +14,7 @@ ROOT_DISK = "root.ext4"
 SCRATCH_DISK = "scratch.ext4"
 VM_STATE = "vmstate"
 MEMORY = "memory"
+BINARY = "firecracker"
 
 
 class Jail:

@@ -47,10 +47,10 @@ async def boot(vmm: Vmm, recipe: Recipe, extra_boot_args: str) -> None:
     await vmm.put("/actions", {"action_type": "InstanceStart"})
 
 
-async def save(vmm: Vmm) -> None:
+async def save(vmm: Vmm, state: str = VM_STATE, memory: str = MEMORY) -> None:
     await vmm.patch("/vm", {"state": "Paused"})
     await vmm.put(
-        "/snapshot/create", {"snapshot_type": "Full", "snapshot_path": VM_STATE, "mem_file_path": MEMORY}
+        "/snapshot/create", {"snapshot_type": "Full", "snapshot_path": state, "mem_file_path": memory}
     )
 
 

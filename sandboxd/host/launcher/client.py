@@ -129,13 +129,23 @@ class Launcher:
         return process
 
     async def run(
-        self, argv: Sequence[str], *, cgroup: Path | None = None, cpus: Set[int] = frozenset()
+        self,
+        argv: Sequence[str],
+        *,
+        cgroup: Path | None = None,
+        namespace: str | None = None,
+        cpus: Set[int] = frozenset(),
     ) -> Ending:
         """Run a host program to its end. The daemon is too large to fork cheaply."""
         name = f"helper-{os.getpid()}-{next(self._helpers)}"
         try:
             process = await self.spawn(
-                name, argv, cgroup=cgroup, cpus=cpus, env={"PATH": os.environ.get("PATH", "")}
+                name,
+                argv,
+                cgroup=cgroup,
+                namespace=namespace,
+                cpus=cpus,
+                env={"PATH": os.environ.get("PATH", "")},
             )
             return await process.wait()
         finally:

@@ -1,0 +1,100 @@
+/* What the host runs as the command /proc/1/exe, so that it needs no program of the image. */
+#include "tools.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <net/if.h>
+#include <net/route.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "fatal.h"
+#include "fs.h"
+
+/* sandboxd/host/firewall.py has these too. */
+#define ADDRESS "169.254.0.2"
+#define GATEWAY "169.254.0.1"
+#define NETMASK "255.255.255.252"
+
+static void put_address(struct sockaddr *target, const char *text)
+{
+	struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = inet_addr(text)};
+
+	memcpy(target, &address, sizeof address);
+}
+
+static void set_network(bool up)
+{
+	struct ifreq link = {.ifr_name = "eth0", .ifr_flags = up ? IFF_UP : 0};
+	struct rtentry route = {.rt_flags = RTF_UP | RTF_GATEWAY};
+	int fd = socket(AF_INET, SOCK_DGRAM, 0);
+
+	/* Only IPv4 is forwarded, and IPv6's chatter would keep an idle guest awake. */
+	write_text(AT_FDCWD, "/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1");
+	if (ioctl(fd, SIOCSIFFLAGS, &link) < 0)
+		fatal("cannot switch eth0");
+	if (!up)
+		return;
+	put_address(&link.ifr_addr, ADDRESS);
+	if (ioctl(fd, SIOCSIFADDR, &link) < 0)
+		fatal("cannot give eth0 its address");
+	put_address(&link.ifr_netmask, NETMASK);
+	put_address(&route.rt_dst, "0.0.0.0");
+	put_address(&route.rt_genmask, "0.0.0.0");
+	put_address(&route.rt_gateway, GATEWAY);
+	if (ioctl(fd, SIOCSIFNETMASK, &link) < 0 || (ioctl(fd, SIOCADDRT, &route) < 0 && errno != EEXIST))
+		fatal("cannot add the default route");
+}
+
+static void copy(int from, int to)
+{
+	static char data[1 << 16];
+
+	for (ssize_t size; (size = read(from, data, sizeof data)) > 0 && write_all(to, data, size);)
+		;
+}
+
+/* Joins stdin and stdout to a local port, until the server has finished sending. */
+static void bridge(uint16_t port)
+{
+	struct sockaddr_in v4 = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {0}};
+	struct sockaddr_in6 v6 = {AF_INET6, htons(port), 0, IN6ADDR_LOOPBACK_INIT, 0};
+	int server = socket(AF_INET, SOCK_STREAM, 0);
+
+	if (connect(server, (struct sockaddr *)&v4, sizeof v4) < 0) {
+		int error = errno;
+
+		server = socket(AF_INET6, SOCK_STREAM, 0);
+		if (connect(server, (struct sockaddr *)&v6, sizeof v6) < 0) {
+			errno = error;
+			fatal("cannot connect to port %u", port);
+		}
+	}
+	pid_t sender = fork();
+
+	if (sender < 0)
+		fatal("cannot fork");
+	if (!sender) {
+		copy(STDIN_FILENO, server);
+		shutdown(server, SHUT_WR);
+		_exit(0);
+	}
+	copy(server, STDOUT_FILENO);
+	kill(sender, SIGKILL);
+}
+
+void run_tool(int argc, char **argv)
+{
+	if (argc == 3 && !strcmp(argv[1], "--network"))
+		set_network(!strcmp(argv[2], "up"));
+	else if (argc == 3 && !strcmp(argv[1], "--connect"))
+		bridge(atoi(argv[2]));
+	else
+		return;
+	exit(0);
+}

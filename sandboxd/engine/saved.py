@@ -1,0 +1,95 @@
+"""Saved sandboxes on disk: checkpoints by name, and paused sandboxes by id.
+
+Each is a folder with an image of the backend's and `saved.json`. It holds all that it needs, and is never
+evicted. A folder that this version cannot read is left as it is.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from sandboxd.backends.base import Image
+from sandboxd.engine.records import Change
+from sandboxd.errors import Conflict
+from sandboxd.host import journal
+from sandboxd.host.files import sync_tree
+from sandboxd.model.sandbox import SandboxInfo
+from sandboxd.model.template import Recipe
+
+VERSION = 1
+_MANIFEST = "saved.json"
+
+
+class Saved(msgspec.Struct, kw_only=True):
+    version: int
+    info: SandboxInfo
+    env: dict[str, str]
+    recipe: Recipe
+    commands: list[Change]
+    saved_at: float
+    #: What a host must share with the one that saved it.
+    needs: dict[str, str]
+    idempotency_key: str | None = None
+
+    def image(self, folder: Path) -> Image:
+        recipe = msgspec.structs.replace(self.recipe, prefault=None)
+        return Image(self.info.template, f"saved-{self.info.id}", folder, recipe, captured=True)
+
+    def problem(self, offered: Mapping[str, str]) -> str | None:
+        unmet = [key for key, value in self.needs.items() if offered.get(key) != value]
+        if not unmet:
+            return None
+        return f"it needs the {unmet[0]} {self.needs[unmet[0]]}, and this host has {offered.get(unmet[0])}"
+
+
+class Shelved:
+    def __init__(self, folder: Path) -> None:
+        self.entries: dict[str, Saved] = {}
+        self._folder = folder
+        self._readers: Counter[str] = Counter()
+        folder.mkdir(mode=0o700, exist_ok=True)
+        for path in sorted(folder.iterdir()):
+            try:
+                saved = msgspec.json.decode((path / _MANIFEST).read_bytes(), type=Saved)
+                if saved.version > VERSION:
+                    raise ValueError(f"it has format {saved.version}, from a later sandboxd")
+                self.entries[path.name] = saved
+            except (OSError, ValueError, msgspec.DecodeError) as error:
+                journal.log("error", "bad_saved_state", f"cannot read {path}: {error}")
+
+    def path(self, name: str) -> Path:
+        return self._folder / name
+
+    async def publish(self, name: str, saved: Saved, image: Path) -> None:
+        (image / _MANIFEST).write_bytes(msgspec.json.encode(saved))
+        await asyncio.to_thread(sync_tree, image)
+        if self.path(name).exists():
+            raise Conflict(f"{name!r} exists already", "remove it, or choose another name")
+        image.rename(self.path(name))
+        self.entries[name] = saved
+        await asyncio.to_thread(sync_tree, self._folder)
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[None]:
+        self._readers[name] += 1
+        try:
+            yield
+        finally:
+            self._readers -= Counter([name])
+
+    def withdraw(self, name: str, to: Path) -> None:
+        if self._readers[name]:
+            raise Conflict(f"sandboxes are being started from {name!r}", "try again in a moment")
+        self.path(name).rename(to)
+        del self.entries[name]
+
+    def size(self, name: str) -> int:
+        """Without the root disk, which it may share."""
+        files = {stat.st_ino: stat for path in self.path(name).iterdir() if (stat := path.stat())}
+        root = self.path(name) / "root.ext4"
+        files.pop(root.stat().st_ino if root.exists() else 0, None)
+        return sum(stat.st_blocks * 512 for stat in files.values())

@@ -1,0 +1,115 @@
+"""A slot's way out. It is made only when a sandbox asks for network, so the others pay nothing for it."""
+
+import asyncio
+import os
+import re
+import socket
+import tempfile
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv4Network
+from pathlib import Path
+
+import psutil
+
+from sandboxd.config.schema import Networking
+from sandboxd.errors import HostError
+from sandboxd.host import journal
+from sandboxd.host.firewall import (
+    GATEWAY,
+    HOST_LINK_PREFIX,
+    Policy,
+    Surroundings,
+    host_rules,
+    slot_rules,
+)
+from sandboxd.host.launcher.client import Launcher
+from sandboxd.host.network import TAP_NAME, UPLINK, inside
+from sandboxd.host.programs import find_program
+from sandboxd.host.slots import Slot
+
+_FORWARDING = Path("/proc/sys/net/ipv4/ip_forward")
+# The second names the real resolvers where the first has only systemd's stub.
+_RESOLVER_FILES = (Path("/etc/resolv.conf"), Path("/run/systemd/resolve/resolv.conf"))
+
+
+def surroundings(config: Networking) -> Surroundings:
+    own = [
+        IPv4Address(address.address)
+        for name, addresses in psutil.net_if_addrs().items()
+        if not name.startswith(HOST_LINK_PREFIX)
+        for address in addresses
+        if address.family == socket.AF_INET
+    ]
+    return Surroundings(config.subnet, config.open, config.dns or _host_resolvers(), own)
+
+
+def _host_resolvers() -> list[IPv4Address]:
+    for path in _RESOLVER_FILES:
+        with suppress(OSError, ValueError):
+            listed = map(IPv4Address, re.findall(r"^nameserver\s+([0-9.]+)\s", path.read_text() + "\n", re.M))
+            if usable := [address for address in listed if not address.is_loopback]:
+                return usable
+    return []
+
+
+class Uplinks:
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._host_rules = ""
+        self._loading = asyncio.Lock()
+
+    async def apply(self, slot: Slot, policy: Policy, around: Surroundings) -> None:
+        """The rules come before the link, so that nothing ever passes unfiltered. Do not cancel it."""
+        assert slot.namespace
+        slot.fresh_tap = False
+        await self._prepare_host(around)
+        await self._load(slot_rules(policy, around), slot.namespace)
+        namespace = await self._launcher.namespace(slot.namespace)
+        await asyncio.to_thread(_connect, namespace, slot.index, around.subnet)
+
+    async def _prepare_host(self, around: Surroundings) -> None:
+        async with self._loading:
+            if (rules := host_rules(around)) != self._host_rules:
+                await self._load(rules, None)
+                self._host_rules = rules
+            if _FORWARDING.read_text().strip() == "0":
+                _FORWARDING.write_text("1")
+                journal.log("warning", "forwarding", "turned on net.ipv4.ip_forward for a sandbox's network")
+
+    async def _load(self, rules: str, namespace: str | None) -> None:
+        with tempfile.TemporaryFile("w") as file:
+            file.write(rules)
+            file.flush()
+            path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+            ending = await self._launcher.run(
+                [find_program("nft", "install nftables"), "--file", path], namespace=namespace
+            )
+        if ending.code:
+            raise HostError(f"cannot load the firewall's rules: nft {ending}")
+
+
+def _connect(namespace: Path, index: int, subnet: IPv4Network) -> None:
+    from pyroute2 import IPRoute, NetlinkError
+
+    if 2 * index + 1 >= subnet.num_addresses:
+        raise HostError(f"network.subnet {subnet} has no addresses left for slot {index}", "widen it")
+    name, outer, inner = f"{HOST_LINK_PREFIX}{index}", str(subnet[2 * index]), str(subnet[2 * index + 1])
+    try:
+        with IPRoute() as route, namespace.open("rb") as target:
+            if not route.link_lookup(ifname=name):
+                peer = {"ifname": UPLINK, "net_ns_fd": target.fileno()}
+                route.link("add", ifname=name, kind="veth", peer=peer)
+            with suppress(FileNotFoundError):
+                Path(f"/proc/sys/net/ipv6/conf/{name}/disable_ipv6").write_text("1")
+            (link,) = route.link_lookup(ifname=name)
+            route.addr("replace", index=link, address=outer, prefixlen=31)
+            route.link("set", index=link, state="up")
+        with inside(namespace), IPRoute() as route:
+            _FORWARDING.write_text("1")
+            for device, address, prefix in ((UPLINK, inner, 31), (TAP_NAME, GATEWAY, 30)):
+                (link,) = route.link_lookup(ifname=device)
+                route.addr("replace", index=link, address=address, prefixlen=prefix)
+                route.link("set", index=link, state="up")
+            route.route("replace", dst="0.0.0.0/0", gateway=outer)
+    except (OSError, NetlinkError) as error:
+        raise HostError(f"cannot connect the sandbox: {error}", "load the veth module") from None

@@ -1,0 +1,50 @@
+"""What the guest does to itself is a result. What happens to it is a typed error."""
+
+import pytest
+
+from sandboxd import SandboxCrashed, SandboxLost
+from tests.support.testhost import HOLDER
+from tests.support.waiting import wait_for, wait_for_full_pool
+
+
+@pytest.fixture
+def impatient(testhost):
+    testhost.configure('timeouts = { guest = "8s", restore = "24s" }\npool.size = 0')
+    yield
+    testhost.configure("")
+
+
+@pytest.mark.parametrize("trigger", ["b", "c"], ids=["reboot", "panic"])
+def test_a_guest_that_brings_itself_down_gets_a_result(client, trigger):
+    with client.create("python") as box:
+        assert box.exec(f"echo {trigger} >/proc/sysrq-trigger; sleep 600").crashed
+        assert box.exec(["true"]).crashed
+        with pytest.raises(SandboxCrashed):
+            box.read("/etc/passwd")
+
+
+def test_a_killed_vmm_is_an_error_and_never_a_result(testhost, client):
+    with client.create("python") as box:
+        command = box.start(["sleep", "600"])
+        testhost.run(f"kill -KILL {box.info.pid}")
+        with pytest.raises(SandboxLost, match="signal 9") as caught:
+            command.wait()
+        assert caught.value.retryable
+
+
+def test_a_hung_vmm_is_an_error_within_the_deadline(testhost, client, impatient):
+    with client.create("python") as box:
+        testhost.run(f"kill -STOP {box.info.pid}")
+        with pytest.raises(SandboxLost, match="did not answer within 8 s"):
+            box.exec(["true"])
+
+
+def test_broken_pool_members_are_never_handed_out(testhost, client):
+    wait_for_full_pool(client)
+    before = client.status().counters["pool_discards"]
+    broken = testhost.run(
+        f"pids=$(cat {HOLDER}/node*/slot*/cgroup.procs); kill -KILL $pids; echo $pids"
+    ).split()
+    wait_for(lambda: client.status().counters["pool_discards"] - before == len(broken))
+    with client.create("python") as box:
+        assert str(box.info.pid) not in broken and box.exec(["true"]).ok

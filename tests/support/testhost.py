@@ -1,0 +1,70 @@
+"""The daemon in the test host, and the kernel's own view of it."""
+
+import os
+import subprocess
+
+from sandboxd import Client
+from tests.support.local import CHECKOUT
+from tests.support.waiting import wait_for
+
+HOLDER = "/sys/fs/cgroup/sandboxd.slice/sandboxd-holder.service"
+JAILS = "/var/lib/sandboxd/jails"
+DROP_IN = "/etc/sandboxd/conf.d/90-test.toml"
+
+_CENSUS = f"""
+echo vmms $(cat {HOLDER}/node*/slot*/cgroup.procs | wc -l)
+echo jails $(find {JAILS} -mindepth 2 -maxdepth 2 | wc -l)
+echo records $(ls /run/sandboxd/leases | wc -l)
+echo work $(ls /var/lib/sandboxd/work | wc -l)
+echo mounts $(grep -c {JAILS} /proc/1/mountinfo)
+"""
+
+
+class Host:
+    def __init__(self):
+        exports = subprocess.run([CHECKOUT / "tools/testhost", "env"], capture_output=True, text=True)
+        assert exports.returncode == 0, exports.stderr
+        variables = dict(line.removeprefix("export ").split("=", 1) for line in exports.stdout.splitlines())
+        self.url, self.token = variables["SANDBOXD_URL"], variables["SANDBOXD_TOKEN"]
+        self.env = {**os.environ, **variables}
+
+    def client(self, **options):
+        return Client(self.url, self.token, **{"retry_for": 180, **options})
+
+    def run(self, script, stdin="", check=True):
+        """Runs shell text there as root, and returns what it printed."""
+        argv = [CHECKOUT / "tools/testhost", "run", "--", "sh", "-c", script]
+        done = subprocess.run(argv, input=stdin, capture_output=True, text=True)
+        assert not (check and done.returncode), f"{script}: status {done.returncode}: {done.stderr}"
+        return done.stdout
+
+    def figures(self, script):
+        """From lines of `NAME NUMBER`."""
+        return {name: int(value) for name, value in map(str.split, self.run(script).splitlines())}
+
+    def configure(self, drop_in):
+        """An empty text removes the drop-in."""
+        self.run(f"cat >{DROP_IN}" if drop_in else f"rm -f {DROP_IN}", stdin=drop_in)
+        with self.client() as client:
+            client.reload()
+
+    def audit(self):
+        """Wait until the host holds nothing but its full pool."""
+        seen = {}
+
+        def clean():
+            status = client.status()
+            pooled = sum(template.pooled for template in status.templates)
+            seen.update(leased=status.leased, pooled=pooled)
+            if status.leased or pooled != sum(template.pool_target for template in status.templates):
+                return False
+            seen.update(census := self.figures(_CENSUS))
+            return census == {"vmms": pooled, "jails": pooled, "records": 0, "work": 0, "mounts": 0}
+
+        with self.client() as client:
+            try:
+                wait_for(clean, step=0.3)
+            except AssertionError:
+                for box in client.list():
+                    box.destroy()
+                raise AssertionError(f"something leaked: {seen}") from None
