@@ -21,9 +21,11 @@ _PYTHON_WARMUP = (
 def parse_config(table: dict[str, Any]) -> Config:
     keys = {key: value for key, value in table.items() if key != "templates"}
     fields = _section(Config, keys, "")
-    templates = merge(
-        {"python": _python(fields.get("backend"))}, _table(table.get("templates", {}), "templates")
-    )
+    given = _table(table.get("templates", {}), "templates")
+    python = _python(fields.get("backend"))
+    if not (isinstance(given.get("python"), dict) and given["python"].get("image")):
+        python |= {"rootfs": PYTHON_ROOTFS, "workdir": "/workspace", "user": "root"}
+    templates = merge({"python": python}, given)
     recipes = {name: recipe for name, keys in templates.items() if (recipe := _recipe(name, keys))}
     config = Config(**fields, templates=recipes, source=table)
     tokens = config.api.tokens
@@ -48,9 +50,8 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
 
 def _python(backend: str | None) -> dict[str, Any]:
     if backend == "bubblewrap":  # it has no snapshot to warm
-        return {"rootfs": PYTHON_ROOTFS}
+        return {}
     return {
-        "rootfs": PYTHON_ROOTFS,
         "warmup": ["python3", "-c", _PYTHON_WARMUP],
         "prefault": ["python3", "-c", "pass"],
     }
@@ -64,14 +65,16 @@ def _recipe(name: str, table: object) -> Recipe | None:
     for key, value in _table(table, prefix).items():
         if key not in RECIPE_KEYS:
             fix = _fix_for(key, RECIPE_KEYS)
-            if isinstance(value, dict) and "rootfs" in value:
+            if isinstance(value, dict) and value.keys() & {"rootfs", "image"}:
                 fix = printable(f'quote a name that has a dot: [templates."{name}.{key}"]')
             raise ConfigError(f"unknown key {printable(f'{prefix}.{key}')}", fix)
         fields[key] = _read(RECIPE_KEYS[key], value, f"{prefix}.{key}")
     if not fields.pop("enabled", True):
         return None
-    if "rootfs" not in fields:
-        raise ConfigError(f"{printable(prefix)} has no rootfs", "set it to a tar archive of the root files")
+    if not (fields.get("rootfs") or fields.get("image")):
+        raise ConfigError(
+            f"{printable(prefix)} has no rootfs", "set it to a tar archive of the root files, or set `image`"
+        )
     recipe = Recipe(**fields)
     try:
         check_template(name, recipe)
@@ -101,18 +104,20 @@ def _section(section: type, table: Mapping[str, Any], prefix: str) -> dict[str, 
 
 def _fix_for(key: str, siblings: Mapping[str, Any]) -> str:
     # A key under the wrong heading is TOML's commonest slip.
+    if key in RECIPE_KEYS:
+        return "move it under [templates.NAME]"
     for dotted in dotted_keys():
         section, _, name = dotted.rpartition(".")
         if name == key:
             return f"move it under [{section}]" if section else "move it above the first [section]"
-    return "move it under [templates.NAME]" if key in RECIPE_KEYS else suggest(key, siblings)
+    return suggest(key, siblings)
 
 
 def dotted_keys(section: type = Config, prefix: str = "") -> Iterator[str]:
     for key, hint in _hints(section).items():
         if isinstance(hint, type) and is_dataclass(hint):
             yield from dotted_keys(hint, f"{prefix}{key}.")
-        elif key != "templates":
+        elif prefix or key != "templates":
             yield prefix + key
 
 

@@ -9,7 +9,7 @@ from sandboxd.config import values as v
 from sandboxd.config.languages import read_languages
 from sandboxd.model.command import MAX_OUTPUT_LIMIT
 from sandboxd.model.network import Destination
-from sandboxd.model.template import Recipe
+from sandboxd.model.template import MAX_VCPUS, MIN_DISK, MIN_MEMORY, Recipe
 from sandboxd.model.topology import Placement
 from sandboxd.model.units import GIB, KIB, MIB, TIB, parse_size
 
@@ -46,6 +46,19 @@ class Host:
 class Pool:
     size: Annotated[int | None, v.whole(0, 4096)] = None
     refill_concurrency: Annotated[int | None, v.whole(1, 1024)] = None
+    templates: Annotated[int, v.whole(0, 4096)] = 8
+
+
+@dataclass(frozen=True)
+class Images:
+    cache_size: Annotated[int | None, v.size(MIB, 1024 * TIB)] = None
+    keep_free: Annotated[int, v.size(0, 1024 * TIB)] = 512 * MIB
+    build_concurrency: Annotated[int, v.whole(1, 256)] = 4
+    auth_file: Annotated[Path | None, v.path] = None
+    registries: Annotated[tuple[str, ...], v.registries] = ()
+    vcpus: Annotated[int, v.whole(1, MAX_VCPUS)] = 1
+    memory: Annotated[int, v.whole_mib(MIN_MEMORY, 8 * TIB)] = GIB
+    disk: Annotated[int, v.whole_mib(MIN_DISK, 8 * TIB)] = 8 * GIB
 
 
 @dataclass(frozen=True)
@@ -81,6 +94,8 @@ class Commands:
 @dataclass(frozen=True)
 class Timeouts:
     create: Duration = 300.0
+    pull: Duration = 1800.0
+    setup: Duration = 3600.0
     boot: Duration = 120.0
     restore: Duration = 15.0
     guest: Duration = 30.0
@@ -121,6 +136,7 @@ class Config:
     api: Api = Api()
     host: Host = Host()
     pool: Pool = Pool()
+    images: Images = Images()
     limits: Limits = Limits()
     leases: Leases = Leases()
     network: Networking = Networking()
@@ -140,9 +156,12 @@ class Config:
 
 RECIPE_KEYS: dict[str, v.Reader] = {
     "rootfs": lambda value: str(v.path(value)),
+    "image": v.image,
     "vcpus": v.whole(1, 32),
     "memory": parse_size,
     "disk": parse_size,
+    "setup": v.steps,
+    "setup_network": v.policy,
     "warmup": v.command,
     "prefault": v.command,
     "env": v.environment,
@@ -164,6 +183,7 @@ NEEDS_RESTART = (
     "api.listen",
     "host.reserved_cpus",
     "host.first_uid",
+    "images.build_concurrency",
     "network.subnet",
     "firecracker",
 )

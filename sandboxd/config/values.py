@@ -5,9 +5,14 @@ from collections.abc import Callable
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
-from sandboxd.model.network import Destination, parse_destination
-from sandboxd.model.text import suggest
-from sandboxd.model.units import format_size, parse_cpu_list, parse_duration, parse_size
+import msgspec
+
+from sandboxd.errors import InvalidRequest
+from sandboxd.model.network import DNS, Destination, parse_destination
+from sandboxd.model.reference import parse_prefix, parse_reference
+from sandboxd.model.template import Step
+from sandboxd.model.text import Argument, suggest
+from sandboxd.model.units import MIB, format_size, parse_cpu_list, parse_duration, parse_size
 
 Reader = Callable[[object], object]
 
@@ -56,6 +61,15 @@ def size(least: int, most: int) -> Reader:
             span = f"{format_size(least)} to {format_size(most)}"
             raise ValueError(f"{value!r} is an impossible size; give {span}, with the unit")
         return count
+
+    return read
+
+
+def whole_mib(least: int, most: int) -> Reader:
+    def read(value: object) -> object:
+        if parse_size(value) % MIB:
+            raise ValueError(f'{value!r} is an impossible size; give whole MiB, like "512MiB"')
+        return size(least, most)(value)
 
     return read
 
@@ -110,6 +124,37 @@ def command(value: object) -> str | list[str] | None:
     if isinstance(value, list):
         return [text(word) for word in value] or None
     return text(value) or None
+
+
+def steps(value: object) -> list[Step | str]:
+    if isinstance(value, str):
+        return [text(value)] if value else []
+    try:
+        return msgspec.convert(value, list[Step | Argument])
+    except msgspec.ValidationError as error:
+        raise ValueError(f'{error}; write it like ["make", {{ run = "make check", user = "app" }}]') from None
+
+
+def policy(value: object) -> object:
+    if not isinstance(value, list):
+        return one_of("none", "internet")(value)
+    for entry in value:
+        if entry != DNS:
+            parse_destination(text(entry))
+    return value
+
+
+def image(value: object) -> str:
+    try:
+        return text(value) and str(parse_reference(text(value)))
+    except InvalidRequest as error:
+        raise ValueError(str(error)) from None
+
+
+def registries(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list):
+        raise ValueError(f'{value!r} is not a list; write it like ["registry.example:5000/team"]')
+    return tuple(parse_prefix(text(entry)) for entry in value)
 
 
 def environment(value: object) -> dict[str, str]:

@@ -14,7 +14,7 @@ from sandboxd.host import journal
 from sandboxd.host.files import remove_tree
 from sandboxd.model.template import Recipe
 from sandboxd.model.units import format_duration, format_size
-from sandboxd.templates.images import image_key, unpack_root
+from sandboxd.templates.images import Defaults, image_key, plan, unpack_root
 from sandboxd.templates.store import Store
 
 Progress = Callable[[str], None]
@@ -51,7 +51,7 @@ class Builds:
         key = image_key(
             recipe, await self._store.root_digest(recipe.rootfs), await self._backend.fingerprint()
         )
-        image = Image(name, key, self._store.image(key), recipe)
+        image = Image(name, key, self._store.image(key), plan(recipe, Defaults())[1])
         async with self._locks.setdefault(key, asyncio.Lock()):
             if not image.path.exists():
                 progress("waiting for other builds")

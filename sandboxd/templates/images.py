@@ -1,14 +1,28 @@
 """What goes into an image."""
 
 import hashlib
+import posixpath
+import re
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from sandboxd.errors import TemplateError
 from sandboxd.host.launcher.client import Launcher
 from sandboxd.host.programs import run_program
-from sandboxd.model.template import Recipe
+from sandboxd.model.template import Recipe, Step
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_VARIABLE = re.compile(r"\$(?:(\$)|(\w+)|\{(\w+)\})", re.ASCII)
+
+
+class Defaults(msgspec.Struct, frozen=True):
+    """What a container image says of its processes."""
+
+    env: dict[str, str] = {}
+    workdir: str = ""
+    user: str = ""
 
 
 def image_key(recipe: Recipe, root_digest: str, fingerprint: str) -> str:
@@ -17,8 +31,33 @@ def image_key(recipe: Recipe, root_digest: str, fingerprint: str) -> str:
         (root_digest, fingerprint),
         (recipe.vcpus, recipe.memory, recipe.disk),
         (recipe.warmup, recipe.env, recipe.workdir, recipe.user),
+        (recipe.steps, recipe.setup_network),
     )
     return hashlib.sha256(msgspec.json.encode(inputs, order="sorted")).hexdigest()[:24]
+
+
+def plan(recipe: Recipe, defaults: Defaults) -> tuple[list[Step], Recipe]:
+    """The steps that do something, each with all its settings, and the recipe as its sandboxes have it."""
+    workdir = recipe.workdir or (posixpath.join("/", defaults.workdir) if defaults.workdir else "/workspace")
+    so_far, actions = Step(env=defaults.env | recipe.env, workdir=workdir), []
+    for step in recipe.steps:
+        settled = replace(
+            step,
+            env=so_far.env | {name: _expand(value, so_far.env) for name, value in step.env.items()},
+            user=step.user or so_far.user,
+            workdir=posixpath.normpath(posixpath.join(so_far.workdir, step.workdir)),
+        )
+        if step.run or step.copy:
+            actions.append(settled)
+        else:
+            so_far = settled
+    user = so_far.user or recipe.user or defaults.user or "root"
+    return actions, replace(recipe, setup=[], env=so_far.env, workdir=so_far.workdir, user=user)
+
+
+def _expand(value: str, env: dict[str, str]) -> str:
+    known = {"PATH": DEFAULT_PATH} | env
+    return _VARIABLE.sub(lambda match: match[1] or known.get(match[2] or match[3], ""), value)
 
 
 async def unpack_root(launcher: Launcher, archive: Path, root: Path) -> None:
