@@ -8,6 +8,7 @@
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
 #include <sys/wait.h>
@@ -42,8 +43,7 @@ static void mount_tmpfs(const char *target, uint64_t bytes)
 	must_mount("tmpfs", target, "tmpfs", MS_NOSUID | MS_NODEV, options);
 }
 
-/* Leaves /link behind, so that nothing in the sandbox can replace the socket that the daemon dials. */
-static void switch_root(uint64_t disk_bytes, uint64_t memory_bytes, uid_t first_id)
+static void mount_layers(uint64_t disk_bytes, uid_t first_id)
 {
 	mount_tmpfs("/scratch", disk_bytes);
 	mkdir("/scratch/upper", 0755);
@@ -52,6 +52,18 @@ static void switch_root(uint64_t disk_bytes, uint64_t memory_bytes, uid_t first_
 		fatal("cannot give the writable layer to uid %u", first_id);
 	must_mount("overlay", "/sandbox", "overlay", MS_NODEV | MS_NOATIME,
 		   first_id ? LAYERS ",redirect_dir=on" : LAYERS ",userxattr");
+}
+
+/* Leaves /link behind, so that nothing in the sandbox can replace the socket that the daemon dials. */
+static void switch_root(uint64_t disk_bytes, uint64_t memory_bytes, uid_t first_id)
+{
+	struct statvfs lower;
+
+	/* They are writable only for a template's set-up, whose changes are to stay. */
+	if (statvfs("/lower", &lower) == 0 && !(lower.f_flag & ST_RDONLY))
+		must_mount("/lower", "/sandbox", NULL, MS_BIND, NULL);
+	else
+		mount_layers(disk_bytes, first_id);
 	must_mount("/dev", "/sandbox/dev", NULL, MS_BIND | MS_REC, NULL);
 	must_mount("/proc", "/sandbox/proc", NULL, MS_BIND | MS_REC, NULL);
 	mount_tmpfs("/sandbox/dev/shm", memory_bytes / 2);

@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -51,9 +52,18 @@ static void load_modules(void)
 	free(modules);
 }
 
-static void switch_root(void)
+static bool root_is_writable(void)
 {
-	must_mount("devtmpfs", "/dev", "devtmpfs", MS_NOSUID, "mode=0755");
+	int disk = open("/dev/vda", O_RDONLY | O_CLOEXEC), read_only;
+
+	if (disk < 0 || ioctl(disk, BLKROGET, &read_only) < 0)
+		fatal("cannot open the root disk");
+	close(disk);
+	return !read_only;
+}
+
+static void mount_layers(void)
+{
 	must_mount("/dev/vda", "/lower", "ext4", MS_RDONLY, NULL);
 	/* The scratch disk dies with the sandbox, so nothing is done to survive a crash. */
 	must_mount("/dev/vdb", "/scratch", "ext4", MS_NOATIME, "noinit_itable,nobarrier,noauto_da_alloc");
@@ -61,6 +71,16 @@ static void switch_root(void)
 	mkdir("/scratch/work", 0755);
 	must_mount("overlay", "/sandbox", "overlay", MS_NOATIME,
 		   "lowerdir=/lower,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on,volatile");
+}
+
+static void switch_root(void)
+{
+	must_mount("devtmpfs", "/dev", "devtmpfs", MS_NOSUID, "mode=0755");
+	/* Only for a template's set-up, whose changes are to stay. */
+	if (root_is_writable())
+		must_mount("/dev/vda", "/sandbox", "ext4", MS_NOATIME, "noinit_itable,nobarrier");
+	else
+		mount_layers();
 	must_mount("/dev", "/sandbox/dev", NULL, MS_MOVE, NULL);
 	unlink("/init");
 	if (chdir("/sandbox") < 0 || mount(".", "/", NULL, MS_MOVE, NULL) < 0 || chroot(".") < 0)
