@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Runs what follows with the environment that points clients at the test host.
 AT_TESTHOST := exports=$$(tools/testhost env) && eval "$$exports" &&
 
-.PHONY: help demo check test bench deb lock deps agent guest-assets clean
+.PHONY: help demo check test test-placements bench deb lock deps agent guest-assets clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s%s\n", $$1, $$2 }' Makefile
@@ -24,6 +24,10 @@ check: deps agent guest-assets ## Lint, types and the tests that need no test ho
 test: check ## Every test; a test host booted for them is taken down again
 	tools/testhost status >/dev/null 2>&1 || { trap 'tools/testhost down' EXIT; trap 'exit 130' INT TERM; }; \
 	tools/testhost up && $(AT_TESTHOST) $(BIN)/pytest -m host
+
+test-placements: ## Read every placement back in a test host of eight CPUs, then restore its default shape
+	trap 'tools/testhost up --cpus 2 --threads 1' EXIT; \
+	tools/testhost up --cpus 8 --threads 2 && $(AT_TESTHOST) $(BIN)/pytest -s tests/host/test_placement.py
 
 bench: ## Run the benchmarks in the test host; BENCH="..." passes arguments
 	tools/testhost up

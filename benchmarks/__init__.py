@@ -9,4 +9,7 @@ BENCHMARKS = {
     "blind-trial": "blind_trial",
     "fair-timeouts": "fair_timeouts",
     "probe-cost": "probe_cost",
+    "labsweep-cliffs": "labsweep_cliffs",
+    "labsweep-scale": "labsweep_scale",
+    "labsweep-steps": "labsweep_steps",
 }

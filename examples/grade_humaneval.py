@@ -22,7 +22,7 @@ BAD: dict[str, tuple[str, float, Verdict]] = {
     "a wrong answer": ("return a - b", TIMEOUT, "fail"),
     "exit(0) before the checks": ("exit(0)", TIMEOUT, "fail"),
     "an endless loop": ("while True: pass", 3, "timeout"),
-    "a hunger for memory": ("return [b'x' * 2**24 for _ in range(2**20)]", TIMEOUT, "oom"),
+    "a hunger for 1 GiB": ("return [b'x' * 2**24 for _ in range(64)]", TIMEOUT, "oom"),
 }
 
 

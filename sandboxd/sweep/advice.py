@@ -39,10 +39,11 @@ def recommend(cells: Sequence[Cell], cliff: Cliff, training: Training) -> tuple[
 def binding(
     cells: Sequence[Cell], cliff: int | None, ceiling: Ceiling | None, host_memory: int | None
 ) -> tuple[Literal["cpu", "memory"] | None, str]:
+    """`host_memory` is None for a bare CSV, and 0 where a sandbox's memory does not show its peak."""
     working = [cell.working_memory.private for cell in cells if cell.working_memory]
     if host_memory is None:
         return None, "the file does not say whether CPU or memory binds"
-    fits = host_memory // max(working) if any(working) else None
+    fits = host_memory // max(working) if host_memory and any(working) else None
     if cliff:
         tail = next(cell for cell in cells if cell.density == cliff).tail_causes_ms
         usual = cells[0].tail_causes_ms
@@ -50,7 +51,7 @@ def binding(
             return "memory", "memory binds: page faults grow most at the cliff"
         if fits and fits * 0.8 <= cliff:
             return "memory", f"memory binds: the host has room for about {fits} working sandboxes"
-        return "cpu", "CPU binds" + (f": memory would hold about {fits} working sandboxes" if fits else "")
+        return "cpu", "CPU binds" + (f": memory would hold about {fits:,} working sandboxes" if fits else "")
     if ceiling and ceiling.density <= cells[-1].density * 2:
         if ceiling.bound_by in ("seats", "vcpus"):
             return "cpu", f"CPU binds: the host has {ceiling.bound_by} for {ceiling.density}"

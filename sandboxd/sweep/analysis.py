@@ -70,10 +70,11 @@ def _config(name: str, measured: Sequence[Measured], run: Run | None, training: 
         cells.append(_cell(cell, level, passes, usual, training, pace))
     density, reason = advice.recommend(cells, cliff, training)
     ceiling = run.ceilings.get(name) if run else None
-    binds, why = advice.binding(cells, cliff.density, ceiling, run.provenance.host.memory if run else None)
+    binds, why = advice.binding(cells, cliff.density, ceiling, _host_memory(run) if run else None)
     known = {variant.name: variant.settings for variant in run.plan.variants} if run else {}
     return ConfigFindings(
         cliff_density=cliff.density,
+        rising_density=cliff.rising,
         recommended_density=density,
         reason=reason,
         binds=binds,
@@ -83,6 +84,11 @@ def _config(name: str, measured: Sequence[Measured], run: Run | None, training: 
         settings=known.get(name, {"placement": LETTERS[name]} if name in LETTERS else {}),
         cells=cells,
     )
+
+
+def _host_memory(run: Run) -> int:
+    """A microVM keeps the pages that it touched. Bubblewrap's processes take theirs with them."""
+    return run.provenance.host.memory if run.provenance.backend == "firecracker" else 0
 
 
 def _pace(walls: dict[int, float], density: int) -> Pace:

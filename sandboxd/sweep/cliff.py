@@ -3,14 +3,15 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median, median_low
 
 from sandboxd.sweep.statistics import Estimate
 
 # Any more, and a slow rise would lift the level that it is measured against.
-_BASELINE_CELLS = 3
+_BASELINE_CELLS = 5
 # Whole cells run fast or slow by about this factor, which their own samples cannot show.
-_DRIFT = 1.08
+_DRIFT = 1.04
+_UNSEEN_TAIL = math.log(3)
 GRID_SIZE = 12
 
 
@@ -23,6 +24,9 @@ class Level:
     p50: Estimate
     p90: Estimate
     p99: Estimate
+
+    def at(self, percent: int) -> Estimate:
+        return {50: self.p50, 90: self.p90, 99: self.p99}[percent]
 
 
 @dataclass(frozen=True)
@@ -37,51 +41,55 @@ class Cliff:
 def find_cliff(levels: Sequence[Level], factor: float) -> Cliff:
     """`levels` rise in density."""
     base = _baseline(levels)
-    threshold = factor * median(level.p99.value for level in base)
+    threshold = factor * median_low(level.p99.value for level in base)
     start = len(levels)
-    while start > len(base) and levels[start - 1].p99.value > threshold:
+    while start > 1 and levels[start - 1].p99.value > threshold:
         start -= 1
     high = levels[start:]
-    scores = [_evidence(level, base, factor) for level in high]
+    rising = high[0].density if high else None
     # The stretch as a whole must be beyond doubt. It then begins at the first density that is likely in it.
-    sure = any(sum(scores[i:]) / math.sqrt(len(scores) - i) >= 1 for i in range(len(scores)))
-    first = next((level.density for level, score in zip(high, scores, strict=True) if score >= 0.5), None)
-    if sure and first is None:
-        first = high[-1].density
-    return Cliff(first if sure else None, high[0].density if high else None, threshold)
+    if not any(_evidence(high[i:], base, factor) >= 1 for i in range(len(high))):
+        return Cliff(None, rising, threshold)
+    first = next((level for level in high if _evidence([level], base, factor) >= 0.5), high[-1])
+    return Cliff(first.density, rising, threshold)
 
 
 def _baseline(levels: Sequence[Level]) -> list[Level]:
-    """The lowest density, and the next ones for as long as they are no slower."""
+    """The lowest density, and those of the next few that are no slower."""
     base = [levels[0]]
-    for level in levels[1 : min(_BASELINE_CELLS, len(levels) // 2)]:
-        if _evidence(level, base, 1.0) >= 1:
-            break
-        base.append(level)
+    for level in levels[1 : min(_BASELINE_CELLS, (len(levels) + 1) // 2)]:
+        if _evidence([level], base, _DRIFT) < 1:
+            base.append(level)
     return base
 
 
-def _evidence(level: Level, base: Sequence[Level], factor: float) -> float:
-    """How far `level` is above `factor` times the baseline, where 1 is the reach of noise.
+def _evidence(levels: Sequence[Level], base: Sequence[Level], factor: float) -> float:
+    """How far `levels` are above `factor` times the baseline, where 1 is the reach of noise.
 
     A p99 is noisy, so a rise that also shows lower in the distribution counts as evidence for it.
     """
     scores = []
-    for name, percent in (("p50", 50), ("p90", 90), ("p99", 99)):
-        own: Estimate = getattr(level, name)
-        usual = median(_log(getattr(cell, name).value) for cell in base)
-        doubt = median(_upward_doubt(cell, getattr(cell, name), percent) for cell in base)
-        noise = math.hypot(_log(own.value) - _log(own.low), doubt / math.sqrt(len(base)), math.log(_DRIFT))
-        scores.append((_log(own.value) - usual - math.log(factor)) / noise)
+    for percent in (50, 90, 99):
+        own = [level.at(percent) for level in levels]
+        usual = median_low(_log(level.at(percent).value) for level in base)
+        rise = fmean(_log(estimate.value) for estimate in own) - usual - math.log(factor)
+        downward = math.hypot(*(_log(e.value * _DRIFT) - _log(e.low) for e in own)) / len(own)
+        scores.append(rise / max(1e-9, math.hypot(downward, _upward_doubt(base, percent))))
     return max(scores)
 
 
-def _upward_doubt(level: Level, estimate: Estimate, percent: int) -> float:
-    if math.isfinite(estimate.high):
-        return _log(estimate.high) - _log(estimate.value)
-    # Too few samples for a bound: allow the tail's own spread again, by the chance that it lies beyond them.
-    spread = _log(level.p99.value) - _log(level.p50.low)
-    return spread * float((percent / 100) ** (level.samples / 2))
+def _upward_doubt(base: Sequence[Level], percent: int) -> float:
+    """How much higher the baseline could really be, as a logarithm."""
+    estimates = [level.at(percent) for level in base]
+    if math.isfinite(doubt := median(_log(e.high) - _log(e.value) for e in estimates)):
+        # Four cells or more seldom all fall short, so the highest of them is a bound as well.
+        values = [_log(estimate.value) for estimate in estimates]
+        scatter = max(values) - median_low(values) if len(base) >= 4 else math.inf
+        return min(doubt / math.sqrt(len(base)), scatter)
+    # Too few samples for a bound. Allow for a long tail, by the chance that they have not reached it.
+    spread = max(_log(level.p99.value) - _log(level.p50.low) for level in base)
+    unreached = float((percent / 100) ** (median(level.samples for level in base) / 2))
+    return (spread + _UNSEEN_TAIL * unreached) * unreached
 
 
 def _log(seconds: float) -> float:
@@ -97,10 +105,17 @@ def density_grid(lowest: int, highest: int) -> list[int]:
     return grid
 
 
-def next_density(grid: Sequence[int], measured: Collection[int], too_high: int | None) -> int | None:
-    """Bisect between the last good density and `too_high`. None once they are neighbours."""
+def next_density(
+    grid: Sequence[int], measured: Collection[int], too_high: int | None, in_doubt: bool
+) -> int | None:
+    """Bisect between the last good density and `too_high`. None once they are neighbours.
+
+    Where a rise is `in_doubt`, one cheap cell more at the bottom firms up the level that it is judged by.
+    """
     if grid[0] not in measured:
         return grid[0]
+    if in_doubt and grid[1] not in measured:
+        return grid[1]
     top = len(grid) if too_high is None else grid.index(too_high)
     bottom = max((i for i in range(top) if grid[i] in measured), default=top)
     return grid[(bottom + top) // 2] if top - bottom > 1 else None

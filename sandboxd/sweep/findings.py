@@ -43,6 +43,8 @@ class ConfigFindings(Struct, kw_only=True):
     """`threshold_ms` is the p99 that marks the cliff. `settings` make this config, where they are known."""
 
     cliff_density: int | None
+    #: From here p99 is over the threshold, though perhaps by chance.
+    rising_density: int | None
     recommended_density: int | None
     reason: str
     binds: Literal["cpu", "memory"] | None

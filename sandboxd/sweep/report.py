@@ -115,26 +115,25 @@ def _config_section(name: str, findings: Findings) -> Iterator[str]:
     rate = Line("one host", PALETTE[0], _curve(config, lambda cell: cell.rollouts_per_hour))
     yield line_chart("Rollouts an hour", [rate], number, markers)
     yield "</div>"
-    yield _table(
-        _detailed(row, cell) for row, cell in zip(wording.table(config, training), config.cells, strict=True)
-    )
+    yield _table(wording.table(config, training))
+    yield _table(map(_details, config.cells))
 
 
-def _detailed(row: dict[str, str], cell: Cell) -> dict[str, str]:
+def _details(cell: Cell) -> dict[str, str]:
+    def interval(low: float, high: float | None) -> str:
+        return f"{milliseconds(low)} " + ("or more" if high is None else f"to {milliseconds(high)}")
+
     def memory(use: MemoryUse | None) -> str:
         return f"{format_size(use.pss)} ({format_size(use.private)})" if use else "-"
 
-    low, high = cell.p99_interval_ms
-    notes = row.pop("notes")
-    row["amplification"] = f"{cell.amplification:.2f}"
-    row["p99 interval"] = f"{milliseconds(low)} " + (
-        "or more" if high is None else f"to {milliseconds(high)}"
-    )
     return {
-        **row,
+        "density": str(cell.density),
+        "p50 interval": interval(*cell.p50_interval_ms),
+        "p99 interval": interval(*cell.p99_interval_ms),
         "idle PSS (private)": memory(cell.idle_memory),
         "working PSS (private)": memory(cell.working_memory),
-        "notes": notes,
+        "steps/h": number(cell.steps_per_hour),
+        "amplification": f"{cell.amplification:.2f}",
     }
 
 

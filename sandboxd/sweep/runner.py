@@ -12,7 +12,7 @@ from statistics import fmean
 from typing import Protocol
 
 from sandboxd.client.aio import AsyncClient
-from sandboxd.errors import Conflict, InvalidRequest
+from sandboxd.errors import ConfigError, Conflict, HostError, InvalidRequest, TemplateError
 from sandboxd.sweep import schedule, store
 from sandboxd.sweep.analysis import analyze, mean_memory
 from sandboxd.sweep.cliff import next_density
@@ -36,10 +36,15 @@ class Progress(Protocol):
         """A rollout has ended."""
 
 
+def _nothing_to_run(refused: dict[str, str]) -> InvalidRequest:
+    reasons = "; ".join(f"{name}: {reason}" for name, reason in refused.items())
+    return InvalidRequest(f"the host can provide no config ({reasons})", "ask for others")
+
+
 def new_run(plan: Plan, training: Training, host: Provenance) -> Run:
     refused, ceilings = schedule.seat_limits(plan, host)
     if len(refused) == len(plan.variants):
-        raise InvalidRequest("; ".join(dict.fromkeys(refused.values())), 'use "shared" or "core"')
+        raise _nothing_to_run(refused)
     return Run(
         id=secrets.token_hex(4),
         started_at=time.time(),
@@ -66,6 +71,8 @@ async def sweep(
         store.save_run(folder, run)
         async with control.held():
             await (runner.search() if run.plan.auto else runner.cover())
+        if not run.passes:
+            raise _nothing_to_run(run.refused)
         run.complete = True
         store.save_run(folder, run)
 
@@ -124,7 +131,8 @@ class _Runner:
             for cell in found.cells
             if cell.density == found.cliff_density or cell.changed_verdicts or cell.errors
         ]
-        return next_density(grid, measured, next((d for d in bad if d in grid), None))
+        in_doubt = len(grid) > 1 and found.rising_density != found.cliff_density
+        return next_density(grid, measured, next((d for d in bad if d in grid), None), in_doubt)
 
     async def _measure(self, variant: Variant, density: int, repeat: int, later: list[PlannedCell]) -> None:
         plan, control = self._plan, self._control
@@ -133,7 +141,13 @@ class _Runner:
             title, plan.rollouts_at(density) + sum(plan.rollouts_at(cell[1]) for cell in later)
         )
         cap = min(100_000, density * _OPEN_HEADROOM + 8) if plan.mode == "open" else density
-        template = await control.shape({**variant.settings, "density": cap}, plan.template)
+        try:
+            template = await control.shape({**variant.settings, "density": cap}, plan.template)
+        except (ConfigError, HostError, TemplateError) as error:
+            if len(plan.variants) == 1 or any(one.config == variant.name for one in self._run.passes):
+                raise
+            self._run.refused[variant.name] = error.message
+            return
         if template.ceiling < density:
             self._found_ceiling(variant, Ceiling(density=template.ceiling, bound_by=template.ceiling_by))
             return

@@ -24,6 +24,7 @@ from sandboxd.sweep.textfile import open_text
 Rows = NDArray[np.void]
 _BLOCK = 1 << 22
 _TITLE_LINES = 50
+_TOTALS = ("total", "grand total", "sum", "average")
 _MOST = 2**31 - 1
 
 
@@ -44,14 +45,15 @@ class _Layout:
     used: dict[str, int]
 
     def rows(self, text: str, first_line: int) -> Iterator[tuple[int, list[str]]]:
-        """Each row with its line, less blank rows, comments and the headers of files joined to this one."""
+        """Each row with its line, less blank rows, comments, totals, and the headers of joined files."""
         reader = csv.reader(io.StringIO(text), delimiter=self.delimiter, skipinitialspace=True)
         line = first_line
         try:
             for row in reader:
                 first = row[0].lstrip() if row else ""
                 header = column_at(row, self.used["density"]).strip().lower() == "density"
-                if not (header or first.startswith("#")) and "".join(row).strip("\x1a \t"):
+                total = column_at(row, self.used["config"]).strip().lower() in _TOTALS
+                if not (header or total or first.startswith(("#", "```"))) and "".join(row).strip("\x1a \t"):
                     yield line, row
                 line = first_line + reader.line_num
         except csv.Error as error:
@@ -71,9 +73,12 @@ class _Texts(dict[str, int]):
 
     def __init__(self) -> None:
         self.numbers: dict[str, int] = {"": 0}
+        self.totals: list[int] = []
 
     def __missing__(self, raw: str) -> int:
         self[raw] = self.numbers.setdefault(raw.strip(), len(self.numbers))
+        if raw.strip().lower() in _TOTALS:
+            self.totals.append(self[raw])
         return self[raw]
 
 
@@ -150,6 +155,8 @@ def _find_decimal_mark(path: Path) -> str:
         layout = _read_header(path, file)
         index, doubt = layout.used["duration_us"], None
         for first_line, block in _blocks(file, layout.header_line + 1):
+            if "." not in block and (layout.delimiter == "," or "," not in block) and '"' not in block:
+                continue
             for line, row in layout.rows(block, first_line):
                 text = column_at(row, index)
                 mark = columns.decimal_mark(text)
@@ -160,7 +167,7 @@ def _find_decimal_mark(path: Path) -> str:
                 elif mark:
                     return mark
             if not doubt:
-                return "," if layout.delimiter == ";" else "."
+                return "," if layout.delimiter == ";" and "." not in block else "."
     if doubt:
         cause = f"{doubt[1]!r} may have a decimal mark or a thousands mark"
         raise layout.error(doubt[0], index, cause, "say which with --decimal point or --decimal comma")
@@ -209,6 +216,8 @@ def _parse_quickly(layout: _Layout, block: str, decimal: str, texts: _Texts) -> 
     except ValueError:
         return None
     if f'{layout.delimiter} "' in block or (parsed["config"] == 0).any():
+        return None
+    if texts.totals and np.isin(parsed["config"], texts.totals).any():
         return None
     rows = np.empty(len(parsed), _row_type(layout))
     for name in layout.used:

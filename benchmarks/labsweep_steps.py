@@ -1,0 +1,65 @@
+"""Step times predicted from a closed-loop sweep, against barrier steps that are then run."""
+
+import csv
+import json
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from benchmarks.frame import Bench, Report, Row, Table, Target
+
+_BELOW, _ABOVE = 2, 8
+_DENSITIES = (1, _BELOW, 4, _ABOVE)
+_SAMPLES = 24
+
+
+def _labsweep(*arguments: object) -> Any:
+    command = [str(Path(sys.executable).with_name("labsweep")), *map(str, arguments), "--json"]
+    (config,) = json.loads(subprocess.check_output(command))["configs"].values()
+    return config
+
+
+def _take(mode: str) -> Row:
+    """A step is one host's worth of rollouts."""
+    densities = _DENSITIES if mode == "closed" else (_BELOW, _ABOVE)
+    with tempfile.TemporaryDirectory() as folder:
+        listed = ",".join(map(str, densities))
+        sweep = _labsweep(
+            "run",
+            "--mode",
+            mode,
+            "--densities",
+            listed,
+            "--samples",
+            _SAMPLES,
+            "--repeats=1",
+            "--out",
+            folder,
+        )
+        steps: dict[str, dict[str, float]] = defaultdict(dict)
+        for row in csv.DictReader(Path(folder, "samples.csv").read_text().splitlines()):
+            if row["round"] != "0":
+                longest = steps[row["density"]].get(row["round"], 0)
+                steps[row["density"]][row["round"]] = max(longest, int(row["duration_us"]) / 1e6)
+        seconds = {}
+        for density in (_BELOW, _ABOVE):
+            cells = _labsweep("analyze", folder, "--batch-size=1", "--group-size", density)["cells"]
+            predicted = cells[densities.index(density)]["step_seconds"]
+            seconds[str(density)] = predicted if mode == "closed" else fmean(steps[str(density)].values())
+    return {"mode": mode, "cliff": sweep["cliff_density"], "seconds": seconds, "cells": sweep["cells"]}
+
+
+def run(bench: Bench) -> Report:
+    predicted, real = bench.steps(["closed", "barrier"], _take)
+    bench.lost += sum(cell["retries"] for row in (predicted, real) for cell in row["cells"])
+    cliff, rows, targets = predicted["cliff"], [], []
+    for density, seconds in real["seconds"].items():
+        error = predicted["seconds"][density] / seconds - 1
+        rows.append([density, f"{predicted['seconds'][density]:.2f} s", f"{seconds:.2f} s"])
+        targets.append(Target(f"within 15% at density {density}", f"{error:+.1%}", abs(error) <= 0.15))
+    targets.append(Target("the cliff lies between them", str(cliff), _BELOW < (cliff or 0) <= _ABOVE))
+    return Report([Table(["DENSITY", "PREDICTED", "REAL"], rows)], targets, [predicted, real])

@@ -1,0 +1,148 @@
+import re
+import subprocess
+import sys
+import tomllib
+from html.parser import HTMLParser
+
+import pytest
+
+from sandboxd.config.files import load_config
+from sandboxd.errors import ConfigError, InvalidRequest
+from sandboxd.model.sandbox import MemoryUse
+from sandboxd.model.units import GIB, MIB
+from sandboxd.sweep import dropin
+from sandboxd.sweep.advice import binding
+from sandboxd.sweep.analysis import analyze
+from sandboxd.sweep.plan import Plan, Training, Workload, variants
+from sandboxd.sweep.report import render
+from sandboxd.sweep.store import Ceiling
+from sandboxd.sweep.workloads import lineup, workload_tasks
+
+CLIFF = {8: 10, 32: 10, 64: 11, 88: 12, 96: 30, 128: 60}
+FLAT = dict.fromkeys(CLIFF, 10)
+
+
+@pytest.fixture
+def analyzed(tmp_path):
+    def analyzed(curves, extra="", **training):
+        rows = [
+            f"{name},{density},{1 + i // density},{ms * 1000 + i % 7},t{i % 5},pass\n"
+            for name, curve in curves.items()
+            for density, ms in curve.items()
+            for i in range(density * 15)
+        ]
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.csv"
+        path.write_text("config,density,round,duration_us,task,verdict\n" + "".join(rows) + extra)
+        return analyze(path, Training(**training))
+
+    return analyzed
+
+
+def test_the_recommendation_keeps_a_margin_below_the_cliff(analyzed):
+    config = analyzed({"B": CLIFF}).configs["B"]
+    assert (config.cliff_density, config.recommended_density) == (96, 64)
+    assert analyzed({"B": CLIFF}, margin=0).configs["B"].recommended_density == 88
+
+
+def test_a_flat_curve_says_that_it_has_no_cliff_and_wins(analyzed):
+    findings = analyzed({"B": CLIFF, "E": FLAT})
+    config = findings.configs[findings.recommended_config]
+    assert (config.cliff_density, config.recommended_density) == (None, 128)
+    assert "no cliff from density 8 to 128" in config.reason
+
+
+def test_dear_gpus_favour_a_lower_density(analyzed):
+    assert analyzed({"B": CLIFF}, host_price=1, gpu_price=1000).configs["B"].recommended_density == 32
+
+
+@pytest.mark.parametrize(
+    ("verdict", "field"), [("timeout", "changed_verdicts"), ("error:sandbox_lost", "errors")]
+)
+def test_one_bad_rollout_rules_out_its_density_and_all_above(analyzed, verdict, field):
+    findings = analyzed({"B": FLAT}, f"B,64,1,10000,t1,{verdict}\n")
+    config = findings.configs["B"]
+    assert [getattr(cell, field) for cell in config.cells] == [0, 0, 1, 0, 0, 0]
+    assert config.recommended_density == 32
+    assert "1, at density 64" in findings.caveats[0]
+
+
+def test_a_task_that_always_fails_changes_nothing(analyzed):
+    extra = "".join(f"B,{density},1,10000,bad,fail\n" for density in FLAT)
+    assert analyzed({"B": FLAT}, extra).configs["B"].recommended_density == 128
+
+
+def test_quick_failures_do_not_make_a_cell_look_fast(analyzed):
+    findings = analyzed({}, "B,1,1,5000,t,pass\nB,1,2,1,t,error:x\nB,1,3,1,t,error:x\n")
+    (cell,) = findings.configs["B"].cells
+    assert (cell.samples, cell.p50_ms, cell.few_samples) == (3, 5, True)
+    with pytest.raises(InvalidRequest, match="rollouts fail at 1"):
+        dropin.recommended_settings(findings, None)
+
+
+def test_what_binds(analyzed):
+    cells = analyzed({"B": CLIFF}).configs["B"].cells
+    cells[0].working_memory = MemoryUse(pss=0, private=100 * MIB)
+    assert binding(cells, 96, None, 100 * GIB)[0] == "cpu"
+    assert binding(cells, 96, None, 10 * GIB)[0] == "memory"
+    assert binding(cells, None, None, 100 * GIB)[0] is None
+    assert binding(cells, None, Ceiling(density=130, bound_by="memory"), 100 * GIB)[0] == "memory"
+    assert binding(cells, None, Ceiling(density=130, bound_by="seats"), 100 * GIB)[0] == "cpu"
+    cells[4].tail_causes_ms = {"run_queue": 3, "page_fault": 15}
+    assert binding(cells, 96, None, 100 * GIB)[0] == "memory"
+
+
+def test_the_report_stands_alone_and_keeps_names_as_text(analyzed):
+    name = "<script src=//x></script>"
+    page = render([analyzed({name: CLIFF, "B": {8: 0}}), analyzed({"B": FLAT})])
+    tags, words = [], []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.extend([tag, *dict(attributes)])
+    parser.handle_data = words.append
+    parser.feed(page)
+    assert not {"script", "link", "src", "href"} & set(tags) and not re.search(r"url\(|\bnan\b|\binf\b", page)
+    assert any(name in word for word in words)
+    page = render([analyzed({"B": CLIFF, "E": {8: 10}})])
+    assert page.index("Recommended: density 64 with B") < page.index(">cliff<") < page.index("Side by side")
+
+
+def test_a_drop_in_is_written_only_if_it_will_hold(analyzed, tmp_path):
+    config = tmp_path / "sandboxd.toml"
+    config.write_text('placement = "shared"\n[templates."a.b"]\nrootfs = "/a.tar"\n')
+    findings = analyzed({"B": CLIFF})
+    settings = {**dropin.recommended_settings(findings, None), "templates.a.b.memory": 512 * MIB}
+    path = dropin.install(config, dropin.drop_in(findings, settings), settings)
+    loaded = load_config(config)
+    assert (loaded.density, loaded.placement, loaded.templates["a.b"].memory) == (64, "core", 512 * MIB)
+
+    (path.parent / "90-mine.toml").write_text("density = 3")
+    with pytest.raises(ConfigError, match="also sets density"):
+        dropin.install(config, "density = 5", {"density": 5})
+    with pytest.raises(ConfigError, match="no rootfs"):
+        dropin.install(config, "templates.other.vcpus = 2", {})
+    assert tomllib.loads(path.read_text())["density"] == 64
+
+
+def test_each_repeat_has_every_cell_in_an_order_of_the_seed():
+    configs = tuple(variants(["b", "shared"], {"memory": [256 * MIB, GIB]}, "python"))
+    assert (configs[1].name, configs[1].settings) == (
+        "B memory=1GiB",
+        {"placement": "core", "templates.python.memory": GIB},
+    )
+    cells = [(config, density) for config in configs for density in (1, 2)]
+    order, again, other = (
+        Plan(variants=configs, densities=(1, 2), seed=s).in_order(cells) for s in (1, 1, 2)
+    )
+    assert order == again != other
+    assert len({(config.name, density, repeat) for config, density, repeat in order}) == len(order) == 24
+    assert [cell[:2] for cell in order[:8]] != [cell[:2] for cell in order[8:16]]
+
+
+@pytest.mark.parametrize("kind", ["compute", "chase"])
+def test_built_in_workloads_know_their_answers(kind):
+    workload = Workload(kind=kind, iterations=1234, working_set=100_000, think=2)
+    tasks = lineup(Plan(variants=(), densities=(1,), workload=workload), workload_tasks(workload), 0)
+    (turn,) = tasks[0].turns
+    assert (
+        subprocess.check_output([sys.executable, *turn.command[1:]], text=True).strip() == turn.expect_stdout
+    )
+    assert sum(task.turns[0].think for task in tasks) / len(tasks) == pytest.approx(2, rel=0.1)
