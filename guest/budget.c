@@ -50,11 +50,14 @@ static uint64_t proportional_kib(pid_t pid)
 	return number_after(text, "\nPss_Anon:") + number_after(text, "\nPss_Shmem:");
 }
 
-static struct census take_census(uint64_t (*measure)(pid_t))
+/* Of the processes with this mark; zero is all. */
+static struct census take_census(uint64_t (*measure)(pid_t), uint64_t mark)
 {
 	struct census census = {0};
 
 	for (pid_t pid = processes_first(); pid; pid = processes_next()) {
+		if (mark && mark_of(pid) != mark)
+			continue;
 		/* What the last victim holds is about to be free. */
 		uint64_t kib = pid == victim ? 0 : measure(pid);
 
@@ -74,6 +77,22 @@ static void sample_soon(void)
 	timerfd_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = SAMPLE_NS}, NULL);
 }
 
+/* Returns the number of processes. */
+static unsigned enforce(uint64_t mark, uint64_t limit_kib)
+{
+	struct census census = take_census(resident_kib, mark);
+
+	/* Shares shift when a process forks or exits during a census, so one alone is no proof. */
+	for (int i = 0; i < CONFIRMATIONS && census.kib > limit_kib; i++)
+		census = take_census(proportional_kib, mark);
+	if (census.kib > limit_kib) {
+		victim = census.largest;
+		commands_note_oom_kill(mark_of(victim));
+		kill(victim, SIGKILL);
+	}
+	return census.processes;
+}
+
 static void on_timer(int fd, uint32_t events, void *context)
 {
 	uint64_t expirations;
@@ -83,17 +102,10 @@ static void on_timer(int fd, uint32_t events, void *context)
 		return;
 	if (victim && kill(victim, 0) < 0)
 		victim = 0;
-	struct census census = take_census(resident_kib);
-
-	/* Shares shift when a process forks or exits during a census, so one alone is no proof. */
-	for (int i = 0; i < CONFIRMATIONS && census.kib > memory_kib; i++)
-		census = take_census(proportional_kib);
-	if (census.kib > memory_kib) {
-		victim = census.largest;
-		commands_note_oom_kill(mark_of(victim));
-		kill(victim, SIGKILL);
-	}
-	if ((watching = census.processes))
+	for (const struct command *c = commands_first(); c; c = c->next)
+		if (c->memory_limit && c->pid)
+			enforce(c->mark, c->memory_limit >> 10);
+	if ((watching = enforce(0, memory_kib)))
 		sample_soon();
 }
 
@@ -106,6 +118,11 @@ void budget_init(uint64_t memory_bytes, uint64_t processes)
 	if (timer < 0)
 		fatal("cannot watch the sandbox's memory");
 	loop_watch(timer, EPOLLIN, on_timer, NULL);
+}
+
+uint64_t budget_memory(void)
+{
+	return memory_kib << 10;
 }
 
 void budget_watch(void)

@@ -3,6 +3,8 @@
 #include <stdint.h>
 
 void budget_init(uint64_t memory_bytes, uint64_t processes);
+/* The bytes that all commands together may use. */
+uint64_t budget_memory(void);
 /* Call when a command starts: memory is sampled from then until no process is left. */
 void budget_watch(void);
 /* Call in a command's leader, before it execs. */

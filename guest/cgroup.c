@@ -17,6 +17,7 @@
 #define RESERVE_KIB (12 << 10)
 
 static int workload = -1;
+static uint64_t workload_kib;
 static char command_pids[24];
 static struct cgroup *spares, *retired;
 
@@ -56,7 +57,8 @@ void cgroups_init(void)
 	must_set(ROOT "/cgroup.subtree_control", CONTROLLERS);
 	mkdir(ROOT "/workload", 0755);
 	must_set(ROOT "/workload/cgroup.subtree_control", CONTROLLERS);
-	snprintf(value, sizeof value, "%luK", available_kib - reserve_kib);
+	workload_kib = available_kib - reserve_kib;
+	snprintf(value, sizeof value, "%luK", workload_kib);
 	must_set(ROOT "/workload/memory.max", value);
 	snprintf(value, sizeof value, "%lu", tasks * 3 / 4);
 	must_set(ROOT "/workload/pids.max", value);
@@ -70,6 +72,11 @@ void cgroups_init(void)
 bool cgroups_enabled(void)
 {
 	return workload >= 0;
+}
+
+uint64_t cgroups_memory(void)
+{
+	return workload_kib << 10;
 }
 
 static void destroy(struct cgroup *g)
@@ -114,6 +121,15 @@ struct cgroup *cgroup_take(void)
 		return create();
 	spares = g->next;
 	return g;
+}
+
+bool cgroup_limit_memory(struct cgroup *g, uint64_t bytes)
+{
+	char value[24];
+
+	g->spoiled = true;
+	snprintf(value, sizeof value, "%lu", bytes);
+	return write_text(g->directory, "memory.max", value);
 }
 
 void cgroup_measure(struct cgroup *g, bool *oom_killed, uint64_t *cpu_us)

@@ -13,8 +13,11 @@ struct cgroup {
 
 void cgroups_init(void);
 bool cgroups_enabled(void);
+/* The bytes that all commands together may use. */
+uint64_t cgroups_memory(void);
 /* An empty cgroup, or NULL with errno set. */
 struct cgroup *cgroup_take(void);
+bool cgroup_limit_memory(struct cgroup *g, uint64_t bytes);
 /* What happened in it since it was taken. */
 void cgroup_measure(struct cgroup *g, bool *oom_killed, uint64_t *cpu_us);
 bool cgroup_is_empty(const struct cgroup *g);

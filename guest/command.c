@@ -21,6 +21,7 @@
 #include "loop.h"
 #include "mark.h"
 #include "spawn.h"
+#include "terminal.h"
 #include "waiters.h"
 
 enum { THEN_WAIT = 1, MORE_STDIN = 2, LOSSLESS = 4 };
@@ -28,7 +29,8 @@ enum { THEN_WAIT = 1, MORE_STDIN = 2, LOSSLESS = 4 };
 
 struct launch {
 	uint32_t flags, max_output;
-	uint64_t backstop_ns;
+	uint64_t backstop_ns, memory_limit;
+	uint32_t rows, columns; /* of its terminal; zero is none */
 	const char *user, *stdin_data;
 	size_t stdin_size;
 	struct spawn spawn;
@@ -198,6 +200,17 @@ static bool connect_stdio(struct command *c, struct launch *l)
 	return stdio[0] >= 0 && stdio[1] >= 0 && stdio[2] >= 0;
 }
 
+static bool connect_terminal(struct command *c, struct launch *l)
+{
+	int *stdio = l->spawn.stdio, master = terminal_open(l->rows, l->columns, stdio);
+
+	output_open(&c->out[0], master, l->max_output, l->flags & LOSSLESS);
+	c->out[0].terminal = true;
+	c->in.fd = fcntl(master, F_DUPFD_CLOEXEC, 0);
+	input_feed(&c->in, 0, l->stdin_data, l->stdin_size, false);
+	return c->in.fd >= 0 && stdio[0] >= 0 && stdio[1] >= 0 && stdio[2] >= 0;
+}
+
 static bool assign_tree(struct command *c, struct spawn *s)
 {
 	s->cgroup = -1;
@@ -205,6 +218,8 @@ static bool assign_tree(struct command *c, struct spawn *s)
 		s->mark = c->mark = mark_new();
 	else if ((c->cgroup = cgroup_take()))
 		s->cgroup = c->cgroup->directory;
+	if (c->cgroup && c->memory_limit)
+		return cgroup_limit_memory(c->cgroup, c->memory_limit);
 	return c->mark || c->cgroup;
 }
 
@@ -214,10 +229,17 @@ static void start(struct command *c, struct launch *l)
 
 	if ((c->verdict.refusal = user_find(l->user, &s->user)))
 		return;
+	if (l->memory_limit > (cgroups_enabled() ? cgroups_memory() : budget_memory())) {
+		c->verdict.refusal = TOO_MUCH_MEMORY;
+		return;
+	}
+	c->memory_limit = l->memory_limit;
 	c->started_ns = now_ns();
 	c->backstop_ns = l->backstop_ns ? c->started_ns + l->backstop_ns : 0;
 	s->verdict = (struct verdict){0};
-	c->pid = connect_stdio(c, l) && assign_tree(c, s) ? spawn(s) : -1;
+	s->terminal = l->rows;
+	c->pid = (s->terminal ? connect_terminal : connect_stdio)(c, l) && assign_tree(c, s) ? spawn(s) : -1;
+	c->first_pid = MAX(c->pid, 0);
 	c->verdict = s->verdict;
 	budget_watch();
 	/* The sandbox's own code used up its processes or its memory, so this is a result. */
@@ -262,10 +284,9 @@ static void take_launch(struct request *r, struct launch *l)
 	l->stdin_data = take_rest(r, &l->stdin_size);
 }
 
-void handle_start(struct request *r)
+static void start_or_join(struct request *r, struct launch launch)
 {
 	const char *id = take_string(r);
-	struct launch launch;
 
 	take_launch(r, &launch);
 	r->malformed |= strlen(id) > MAX_COMMAND_ID;
@@ -278,6 +299,46 @@ void handle_start(struct request *r)
 		waiters_add(r->serial, c, FOR_EXIT, 0, 0);
 	else if (c)
 		reply_ok(r->serial);
+}
+
+void handle_start(struct request *r)
+{
+	start_or_join(r, (struct launch){0});
+}
+
+void handle_start_with(struct request *r)
+{
+	struct launch launch = {.memory_limit = take_u64(r)};
+
+	launch.rows = take_u32(r);
+	launch.columns = take_u32(r);
+	start_or_join(r, launch);
+}
+
+void handle_resize(struct request *r)
+{
+	const char *id = take_string(r);
+	uint32_t rows = take_u32(r), columns = take_u32(r);
+	struct command *c = find_or_refuse(r, id);
+
+	if (!c)
+		return;
+	if (c->out[0].terminal)
+		terminal_resize(MAX(c->in.fd, c->out[0].fd), rows, columns);
+	reply_ok(r->serial);
+}
+
+void handle_describe(struct request *r)
+{
+	struct command *c = find_or_refuse(r, take_string(r));
+
+	if (!c)
+		return;
+	uint64_t facts[] = {c->first_pid, c->out[0].terminal, c->out[0].acknowledged, c->out[1].acknowledged};
+
+	reply_begin(r->serial);
+	buffer_append(&replies, facts, sizeof facts);
+	reply_end();
 }
 
 void handle_wait(struct request *r)
@@ -361,6 +422,11 @@ void commands_note_oom_kill(uint64_t mark)
 {
 	for (struct command *c = commands; c; c = c->next)
 		c->oom_killed |= c->pid && c->mark == mark;
+}
+
+const struct command *commands_first(void)
+{
+	return commands;
 }
 
 void commands_tidy(void)

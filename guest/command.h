@@ -11,12 +11,13 @@ struct command {
 	char id[MAX_COMMAND_ID + 1];
 	struct verdict verdict; /* why it never started; kept for a repeated request */
 	pid_t pid; /* the leader; 0 once it has exited */
+	pid_t first_pid; /* the leader, for good */
 	bool released, killed, oom_killed;
 	bool just_exited;
 	uint32_t exit_code, signal;
 	uint64_t started_ns, backstop_ns, wall_ns, cpu_us;
 	struct cgroup *cgroup;
-	uint64_t mark;
+	uint64_t mark, memory_limit;
 	struct input in;
 	struct output out[2];
 };
@@ -25,12 +26,17 @@ void commands_init(void);
 void commands_release_all(void);
 /* A process with this mark was killed for its memory. */
 void commands_note_oom_kill(uint64_t mark);
+/* The newest command. The others follow it through `next`. */
+const struct command *commands_first(void);
 /* Housekeeping that no reply waits for. */
 void commands_tidy(void);
 /* Kills what is past its backstop. Returns the milliseconds until the next one, or -1. */
 int commands_enforce_backstops(void);
 
 void handle_start(struct request *r);
+void handle_start_with(struct request *r);
+void handle_resize(struct request *r);
+void handle_describe(struct request *r);
 void handle_wait(struct request *r);
 void handle_read(struct request *r);
 void handle_stdin(struct request *r);

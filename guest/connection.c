@@ -84,6 +84,9 @@ static void dispatch(uint32_t kind, struct request *r)
 		[FILE_OPEN] = handle_file_open,
 		[FILE_READ] = handle_file_read,
 		[FILE_CLOSE] = handle_file_close,
+		[START_WITH] = handle_start_with,
+		[RESIZE] = handle_resize,
+		[DESCRIBE] = handle_describe,
 	};
 
 	r->repeated = r->serial <= highest_serial;

@@ -37,7 +37,12 @@ static void on_writable(int fd, uint32_t events, void *context)
 {
 	struct input *in = context;
 
-	(void)fd, (void)events;
+	(void)fd;
+	/* A terminal that nobody has open any more stays full for ever. */
+	if (events & EPOLLHUP) {
+		input_close(in);
+		return;
+	}
 	buffer_consume(&in->backlog, push(in, buffer_front(&in->backlog), buffer_size(&in->backlog)));
 	settle(in);
 }

@@ -45,8 +45,11 @@ void loop_close(int *fd)
 {
 	if (*fd < 0)
 		return;
-	if (*fd < watch_count)
-		watches[*fd] = (struct watch){.generation = watches[*fd].generation + 1};
+	if (*fd < watch_count) {
+		/* Closing would not do it while a duplicate is open, as a terminal has. */
+		loop_watch(*fd, 0, NULL, NULL);
+		watches[*fd].generation++;
+	}
 	close(*fd);
 	*fd = -1;
 }

@@ -1,5 +1,6 @@
 #include "output.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -8,6 +9,9 @@
 
 #include "fatal.h"
 #include "loop.h"
+
+/* More than a terminal holds. It does not tell how much is waiting. */
+#define TERMINAL_BACKLOG (128 << 10)
 
 static char discarded[64 << 10];
 
@@ -76,11 +80,17 @@ static bool pull(struct output *o, bool writers_gone)
 
 	if (got > 0)
 		o->total += got;
-	if (got == 0 || (writers_gone && got < (ssize_t)size))
+	if (o->terminal ? got < 0 && errno == EIO : got == 0 || (writers_gone && got < (ssize_t)size))
 		loop_close(&o->fd);
 	else if (o->total == o->limit || (got < 0 && o->limit != UINT64_MAX))
 		discard_rest(o);
 	return got > 0;
+}
+
+static void pull_the_rest(struct output *o)
+{
+	while (o->fd >= 0 && pull(o, false))
+		;
 }
 
 static void on_readable(int fd, uint32_t events, void *context)
@@ -88,7 +98,7 @@ static void on_readable(int fd, uint32_t events, void *context)
 	struct output *o = context;
 
 	(void)fd;
-	if (events & EPOLLIN)
+	if (events & EPOLLIN || o->terminal)
 		pull(o, events & EPOLLHUP);
 	else
 		loop_close(&o->fd);
@@ -98,6 +108,7 @@ void output_open(struct output *o, int fd, size_t max_output, bool lossless)
 {
 	o->fd = fd;
 	o->lossless = lossless;
+	o->terminal = false;
 	o->data = o->small;
 	o->allocated = sizeof o->small;
 	o->head = lossless ? 0 : max_output / 2;
@@ -110,16 +121,16 @@ void output_open(struct output *o, int fd, size_t max_output, bool lossless)
 
 void output_finish(struct output *o)
 {
-	int waiting = 0;
+	int waiting = TERMINAL_BACKLOG;
 
 	if (o->fd < 0)
 		return;
-	ioctl(o->fd, FIONREAD, &waiting);
+	if (!o->terminal && ioctl(o->fd, FIONREAD, &waiting) < 0)
+		waiting = 0;
 	o->limit = o->total + waiting;
 	if (!waiting)
 		discard_rest(o);
-	while (o->fd >= 0 && pull(o, false))
-		;
+	pull_the_rest(o);
 }
 
 void output_abandon(struct output *o)
@@ -138,6 +149,8 @@ void output_acknowledge(struct output *o, uint64_t offset)
 	o->acknowledged = offset;
 	if (o->fd >= 0)
 		loop_watch(o->fd, EPOLLIN, on_readable, o);
+	if (o->limit != UINT64_MAX)
+		pull_the_rest(o);
 }
 
 size_t output_span(const struct output *o, uint64_t *offset)

@@ -8,6 +8,7 @@
 struct output {
 	int fd; /* -1 once all that will be kept has been read */
 	bool lossless;
+	bool terminal; /* it is read in small pieces, and ends with EIO */
 	char *data;
 	size_t allocated, head, ring;
 	uint64_t total; /* bytes read so far */

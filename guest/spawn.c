@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -105,7 +106,7 @@ static _Noreturn void run_program(char **argv, char **env)
 }
 
 /* Raw system calls, because libc's would act on the agent's list of threads. */
-static bool become(const struct user *user)
+static bool become(const struct user *user, bool terminal)
 {
 	if (!user->uid && !user->gid) {
 		/* A namespace with a single uid forbids this, and root does as well without. */
@@ -117,7 +118,8 @@ static bool become(const struct user *user)
 	for (int fd = 0; fd < 3; fd++) {
 		struct stat status;
 
-		if (fstat(fd, &status) == 0 && S_ISFIFO(status.st_mode) && fchown(fd, user->uid, user->gid) < 0)
+		if (fstat(fd, &status) == 0 && (terminal || S_ISFIFO(status.st_mode)) &&
+		    fchown(fd, user->uid, user->gid) < 0 && !terminal)
 			return false;
 	}
 	return syscall(SYS_setgroups, user->group_count, user->groups) == 0 &&
@@ -136,9 +138,11 @@ static int child(void *argument)
 	}
 	for (int fd = 0; fd < 3; fd++)
 		dup2(s->stdio[fd], fd);
+	if (s->terminal)
+		ioctl(STDIN_FILENO, TIOCSCTTY, 0);
 	/* Close-on-exec acts only after the agent resumes, and would keep closed pipes in its epoll set. */
 	syscall(NR_CLOSE_RANGE, 3, ~0U, 0);
-	if (!become(&s->user))
+	if (!become(&s->user, s->terminal))
 		s->verdict = (struct verdict){CANNOT_BECOME, errno};
 	else if (*s->cwd && chdir(s->cwd) < 0)
 		s->verdict = (struct verdict){BAD_CWD, errno};

@@ -10,6 +10,7 @@ struct spawn {
 	const char *cwd;
 	struct user user;
 	int stdio[3];
+	bool terminal; /* stdio is one, and becomes its controlling terminal */
 	int cgroup; /* a directory, or -1 to use `mark` */
 	uint64_t mark;
 	struct verdict verdict; /* set if the user or the directory was no good */

@@ -7,6 +7,7 @@ from importlib import import_module
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from sandboxd.api.fronts import Fronts
 from sandboxd.api.routes import MAX_BODY, ROUTES, Route, Scope, json_response
 from sandboxd.config.schema import Tokens
 from sandboxd.engine import Engine
@@ -30,7 +31,7 @@ MODULES = (
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
-def make_app(engine: Engine, *, trusted: bool) -> web.Application:
+def make_app(engine: Engine, fronts: Fronts, *, trusted: bool) -> web.Application:
     """A `trusted` listener is the Unix socket, whose file mode has done the checking."""
     for module in MODULES:
         import_module(f"{__package__}.{module}")
@@ -56,6 +57,7 @@ def make_app(engine: Engine, *, trusted: bool) -> web.Application:
     app = web.Application(client_max_size=MAX_BODY)
     for entry in ROUTES:
         app.router.add_route(entry.method, entry.path, handler(entry))
+    fronts.add_routes(app, trusted=trusted)
     app.router.add_route("*", "/{rest:(?s:.*)}", unknown)
     return app
 

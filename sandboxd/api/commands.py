@@ -16,6 +16,7 @@ from sandboxd.model.command import (
     Output,
     SignalRequest,
     StartRequest,
+    TerminalSize,
 )
 
 Offset = Annotated[int, Meta(ge=0, le=1 << 62)]
@@ -70,6 +71,12 @@ async def write_stdin(
 async def signal(engine: Engine, id: str, command: str, body: SignalRequest) -> None:
     """Signal a command's process group."""
     await engine.leases.find(id).commands.signal(command, body.signal)
+
+
+@route("POST", f"{_COMMAND}/resize")
+async def resize(engine: Engine, id: str, command: str, body: TerminalSize) -> None:
+    """Resize a command's terminal, if it has one."""
+    await engine.leases.find(id).commands.resize(command, body)
 
 
 @route("POST", f"{_COMMAND}/kill")

@@ -6,7 +6,7 @@ there, and every other parameter comes from the query.
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -129,6 +129,10 @@ async def read_bytes(request: web.Request) -> bytes:
     except web.HTTPRequestEntityTooLarge:
         pass
     raise LimitExceeded(f"the request is over {format_size(MAX_BODY)}", "send large data as a file")
+
+
+async def in_one_piece(data: bytes) -> AsyncIterator[bytes]:
+    yield data
 
 
 def parse_labels(pairs: list[str]) -> dict[str, str]:

@@ -12,6 +12,7 @@ import msgspec
 from aiohttp import web
 
 from sandboxd.api.app import make_app
+from sandboxd.api.fronts import Fronts
 from sandboxd.api.listeners import BACKLOG, open_listeners
 from sandboxd.engine import Engine
 from sandboxd.errors import HostOverloaded
@@ -53,9 +54,11 @@ async def serving(engine: Engine) -> AsyncIterator[None]:
     async with AsyncExitStack() as stack:
         runners: list[web.AppRunner] = []
         stack.push_async_callback(lambda: asyncio.gather(*(runner.cleanup() for runner in runners)))
+        fronts = Fronts(engine)
+        stack.push_async_callback(fronts.drain, lambda: any(map(_awaits_a_first_request, runners)))
         for sock in filter(None, (unix, tcp)):
             runner = web.AppRunner(
-                make_app(engine, trusted=sock is unix),
+                make_app(engine, fronts, trusted=sock is unix),
                 access_log=None,
                 handler_cancellation=True,
                 auto_decompress=False,
@@ -68,6 +71,15 @@ async def serving(engine: Engine) -> AsyncIterator[None]:
             runners.append(runner)
             stack.callback((await _accept(engine, runner, sock)).close)
         yield
+
+
+def _awaits_a_first_request(runner: web.AppRunner) -> bool:
+    assert runner.server
+    # aiohttp has no public count of a connection's requests.
+    return any(
+        connection.transport and not getattr(connection, "_request_count", 1)
+        for connection in runner.server.connections
+    )
 
 
 async def _accept(engine: Engine, runner: web.AppRunner, sock: socket.socket) -> asyncio.AbstractServer:

@@ -20,6 +20,7 @@ COMMANDS: dict[str, str] = {
     "run": "commands:run",
     "create": "sandboxes:create",
     "exec": "commands:execute",
+    "shell": "shell:shell",
     "cp": "copy:cp",
     "ls": "sandboxes:ls",
     "inspect": "sandboxes:inspect",

@@ -318,6 +318,9 @@ class AsyncCommand:
     async def signal(self, number: int) -> None:
         await self._client._send(calls.send_signal(self.sandbox_id, self.id, number))
 
+    async def resize(self, rows: int, columns: int) -> None:
+        await self._client._send(calls.resize(self.sandbox_id, self.id, rows, columns))
+
     async def kill(self) -> None:
         await self._client._send(calls.kill(self.sandbox_id, self.id))
 

@@ -11,7 +11,7 @@ from urllib.parse import quote, urlencode
 import msgspec
 
 from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError, TemplateError, error_from_code
-from sandboxd.model.command import CommandStarted, ExecResult, Output, SignalRequest
+from sandboxd.model.command import CommandStarted, ExecResult, Output, SignalRequest, TerminalSize
 from sandboxd.model.sandbox import Destroyed, FileWritten, MemoryUse, SandboxInfo, SandboxList
 from sandboxd.model.status import ErrorBody, OverrideRequest, Setting, Status
 from sandboxd.model.template import Recipe, RootUploaded, TemplateInfo, TemplateList
@@ -48,6 +48,8 @@ class ExecOptions(TypedDict, total=False):
     wall_clock: bool
     #: Bytes kept of each stream.
     max_output: int | None
+    #: Bytes for the command and its children. Over it, the result is `oom_killed`.
+    memory_limit: int | None
 
 
 class StartOptions(ExecOptions, total=False):
@@ -55,6 +57,8 @@ class StartOptions(ExecOptions, total=False):
     keep_stdin: bool
     #: Cut no output; the command blocks until `output` has read it.
     lossless: bool
+    #: Rows and columns of a terminal to run in. All output is then stdout, and stdin stays open.
+    terminal: tuple[int, int] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,6 +214,8 @@ def _command_body(command_id: str, command: CommandLine, options: ExecOptions, k
     fields = _fields(options, known)
     if "stdin" in fields:
         fields["stdin"] = as_bytes(fields["stdin"])
+    if "terminal" in fields:
+        fields["terminal"] = TerminalSize(*fields["terminal"])
     words = [command] if isinstance(command, str | bytes) else list(command)
     if any(isinstance(word, bytes) for word in words):  # JSON would turn them into base64
         raise InvalidRequest("a command is text, not bytes", "decode it first")
@@ -245,6 +251,11 @@ def write_stdin(sandbox_id: str, command_id: str, data: bytes | str, close: bool
 def send_signal(sandbox_id: str, command_id: str, number: int) -> Call[None]:
     body = encode(SignalRequest(int(number)))
     return Call("POST", f"{_command(sandbox_id, command_id)}/signal", type(None), body, repeatable=False)
+
+
+def resize(sandbox_id: str, command_id: str, rows: int, columns: int) -> Call[None]:
+    body = encode(TerminalSize(rows, columns))
+    return Call("POST", f"{_command(sandbox_id, command_id)}/resize", type(None), body)
 
 
 def kill(sandbox_id: str, command_id: str, *, repeatable: bool = True) -> Call[None]:

@@ -298,6 +298,10 @@ class Command:
         """Signal its process group."""
         self._client._send(calls.send_signal(self.sandbox_id, self.id, number))
 
+    def resize(self, rows: int, columns: int) -> None:
+        """Resize its terminal."""
+        self._client._send(calls.resize(self.sandbox_id, self.id, rows, columns))
+
     def kill(self) -> None:
         """Kill its whole process tree."""
         self._client._send(calls.kill(self.sandbox_id, self.id))

@@ -15,9 +15,9 @@ from sandboxd.engine.deadline import Deadline, Verdict
 from sandboxd.engine.launches import argv_of, environment, guest_path, guest_user
 from sandboxd.engine.records import Began, Change, Delivered, Released, Stopped
 from sandboxd.errors import CommandNotFound, Conflict, InvalidRequest, LimitExceeded, SandboxCrashed
-from sandboxd.guestlink import Launch, Outcome
+from sandboxd.guestlink import Description, Launch, Outcome
 from sandboxd.host.threads import seconds_waited
-from sandboxd.model.command import ExecRequest, ExecResult, Output, StartRequest
+from sandboxd.model.command import ExecRequest, ExecResult, Output, StartRequest, TerminalSize
 from sandboxd.model.units import MIB
 
 if TYPE_CHECKING:
@@ -95,6 +95,16 @@ class Commands:
     async def signal(self, command_id: str, number: int) -> None:
         await self._lease.ask(self._link.signal(self._find(command_id).id, number))
 
+    async def resize(self, command_id: str, size: TerminalSize) -> None:
+        await self._lease.ask(self._link.resize(self._find(command_id).id, size.rows, size.columns))
+
+    async def describe(self, command_id: str) -> Description:
+        return await self._lease.ask(self._link.describe(self._find(command_id).id))
+
+    def uncollected(self) -> list[Began]:
+        """The commands that still run, or whose results nobody has had."""
+        return [command.began for command in self._known.values() if command.id not in self._delivered]
+
     async def kill(self, command_id: str) -> None:
         if not self._lookup(command_id) and len(command_id) <= _PROGRAM_NAME:
             # A cancelled call's kill may overtake the call itself.
@@ -166,6 +176,7 @@ class Commands:
                 "wait for some, or kill them",
             )
         argv, deadline = argv_of(request.command), self._deadline(timeout)
+        terminal = request.terminal if isinstance(request, StartRequest) else None
         launch = Launch(
             argv,
             environment(recipe, self._lease.env, request.env),
@@ -176,6 +187,8 @@ class Commands:
             max_output=request.max_output or config.commands.max_output,
             lossless=isinstance(request, StartRequest) and request.lossless,
             backstop=deadline.backstop if deadline else 0,
+            memory_limit=request.memory_limit or 0,
+            terminal=(terminal.rows, terminal.columns) if terminal else None,
         )
         program = argv[0].rpartition("/")[2][:_PROGRAM_NAME]
         command_id = request.id or secrets.token_hex(12)

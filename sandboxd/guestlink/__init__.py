@@ -1,8 +1,19 @@
 """The host's side of the guest agent's protocol, which docs/guest-agent.md describes."""
 
-from sandboxd.guestlink.commands import Chunk, Exit, Launch, Outcome
+from sandboxd.guestlink.commands import Chunk, Description, Exit, Launch, Outcome
 from sandboxd.guestlink.dial import Dial, dial_unix, dial_vsock
 from sandboxd.guestlink.files import GuestFile
 from sandboxd.guestlink.link import GuestLink
 
-__all__ = ["Chunk", "Dial", "Exit", "GuestFile", "GuestLink", "Launch", "Outcome", "dial_unix", "dial_vsock"]
+__all__ = [
+    "Chunk",
+    "Description",
+    "Dial",
+    "Exit",
+    "GuestFile",
+    "GuestLink",
+    "Launch",
+    "Outcome",
+    "dial_unix",
+    "dial_vsock",
+]

@@ -20,6 +20,20 @@ class Launch:
     lossless: bool = False
     #: Seconds after which the agent kills the tree by itself. Zero is never.
     backstop: float = 0
+    #: Bytes for the whole tree. Zero is no limit but the sandbox's.
+    memory_limit: int = 0
+    #: Rows and columns. All its output is then stdout, and its stdin stays open.
+    terminal: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Description:
+    #: In the sandbox. Zero if it could not be started.
+    pid: int
+    terminal: bool
+    #: Where the last read of a lossless command began.
+    stdout_offset: int
+    stderr_offset: int
 
 
 @dataclass(frozen=True, slots=True)

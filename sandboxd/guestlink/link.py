@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from sandboxd.errors import SandboxdError, SandboxLost
 from sandboxd.guestlink import files, refusals, wire
 from sandboxd.guestlink.channel import Channel
-from sandboxd.guestlink.commands import Chunk, Launch, Outcome
+from sandboxd.guestlink.commands import Chunk, Description, Launch, Outcome
 from sandboxd.guestlink.dial import Dial
 from sandboxd.guestlink.wire import Kind, Refusal
 
@@ -90,6 +90,17 @@ class GuestLink:
         """Signal the process group of a command that still runs."""
         await self._ask(command_id, Kind.SIGNAL, wire.encode_signal(command_id, number))
 
+    async def resize(self, command_id: str, rows: int, columns: int) -> None:
+        """Resize the command's terminal, if it has one."""
+        await self._ask(command_id, Kind.RESIZE, wire.encode_resize(command_id, rows, columns))
+
+    async def describe(self, command_id: str) -> Description:
+        body = await self._ask(command_id, Kind.DESCRIBE, wire.encode_command_id(command_id))
+        try:
+            return wire.decode_description(body)
+        except wire.Garbage as garbage:
+            raise self._channel.condemn(garbage) from None
+
     async def kill(self, command_id: str) -> None:
         """Kill the command's whole tree, or what is left of it."""
         await self._ask(command_id, Kind.KILL, wire.encode_command_id(command_id))
@@ -126,7 +137,7 @@ class GuestLink:
 
     async def _start(self, command_id: str, launch: Launch, *, then_wait: bool) -> bytes:
         body = wire.encode_start(command_id, launch, then_wait=then_wait)
-        request = self._channel.submit(Kind.START, body, prompt=not then_wait)
+        request = self._channel.submit(wire.start_kind(launch), body, prompt=not then_wait)
         self._output_limits.setdefault(command_id, launch.max_output)
         if len(launch.stdin) > wire.PIECE and command_id not in self._feeders:
             self._feeders[command_id] = asyncio.create_task(self._feed(command_id, launch))
@@ -141,7 +152,11 @@ class GuestLink:
         # Whatever fails here fails the calls that wait for the command as well.
         with suppress(SandboxdError):
             await self._send_stdin(
-                command_id, launch.stdin, wire.PIECE, append=False, close=not launch.keep_stdin
+                command_id,
+                launch.stdin,
+                wire.PIECE,
+                append=False,
+                close=not (launch.keep_stdin or launch.terminal),
             )
         self._feeders.pop(command_id, None)
 

@@ -7,6 +7,7 @@ from sandboxd.errors import (
     FileError,
     FileNotFound,
     InvalidRequest,
+    LimitExceeded,
     SandboxdError,
     SandboxLost,
 )
@@ -14,6 +15,10 @@ from sandboxd.guestlink.wire import Reason, Refusal
 
 
 def unexpected(refusal: Refusal) -> SandboxdError:
+    if refusal == Refusal(Reason.MALFORMED, errno.ENOSYS):
+        return InvalidRequest(
+            "the sandbox began under an older sandboxd, whose agent cannot do this", "use a new sandbox"
+        )
     return SandboxLost(f"the sandbox's agent refused a request ({refusal.reason.name}: {refusal.cause})")
 
 
@@ -55,6 +60,10 @@ def about_command(refusal: Refusal, command_id: str) -> SandboxdError:
 def about_start(refusal: Refusal, command_id: str, user: str, cwd: str) -> SandboxdError:
     if refusal.reason is Reason.NO_COMMAND:
         return about_command(refusal, command_id)
+    if refusal.reason is Reason.TOO_MUCH_MEMORY:
+        return LimitExceeded(
+            "the memory limit is more than the sandbox has for its commands", "use a larger template"
+        )
     if refusal.reason is Reason.BAD_CWD:
         return about_directory(refusal, cwd)
     return about_user(refusal, user)

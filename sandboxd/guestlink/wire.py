@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from sandboxd.errors import InvalidRequest, LimitExceeded
-from sandboxd.guestlink.commands import Chunk, Exit, Launch
+from sandboxd.guestlink.commands import Chunk, Description, Exit, Launch
 
 MAGIC = b"SBXD"
 VERSION = 1
@@ -26,6 +26,9 @@ _HELLO = struct.Struct("<4sIQ")
 _GREETING = struct.Struct("<4sI")
 _REFUSAL = struct.Struct("<II")
 _START = struct.Struct("<IIQII")
+_START_WITH = struct.Struct("<QII")
+_SIZE = struct.Struct("<II")
+_DESCRIPTION = struct.Struct("<QQQQ")
 _PROGRESS = struct.Struct("<IIIQQQQII")
 _STDIN = struct.Struct("<QI")
 _FILE_WRITE = struct.Struct("<QII")
@@ -58,6 +61,9 @@ class Kind(IntEnum):
     FILE_OPEN = 14
     FILE_READ = 15
     FILE_CLOSE = 16
+    START_WITH = 17
+    RESIZE = 18
+    DESCRIBE = 19
     OK = 128
     REFUSED = 129
 
@@ -73,6 +79,7 @@ class Reason(IntEnum):
     FILE_FAILED = 8
     NOT_REGULAR = 9
     PREPARE_FAILED = 10
+    TOO_MUCH_MEMORY = 11
 
 
 class Garbage(Exception):
@@ -176,6 +183,11 @@ def encode_command_id(command_id: str) -> bytes:
     return command_id.encode() + b"\0"
 
 
+def start_kind(launch: Launch) -> Kind:
+    """The plain kind wherever it will do, since every agent knows that one."""
+    return Kind.START_WITH if launch.memory_limit or launch.terminal else Kind.START
+
+
 def encode_start(command_id: str, launch: Launch, *, then_wait: bool) -> bytes:
     """Carries the first piece of stdin."""
     if not launch.argv:
@@ -185,11 +197,13 @@ def encode_start(command_id: str, launch: Launch, *, then_wait: bool) -> bytes:
     for name in launch.env:
         if not name or "=" in name:
             raise InvalidRequest(f"{name!r} cannot name an environment variable")
+    extended = start_kind(launch) is Kind.START_WITH
     more_stdin = launch.keep_stdin or len(launch.stdin) > PIECE
     flags = then_wait * _THEN_WAIT | more_stdin * _MORE_STDIN | launch.lossless * _LOSSLESS
     backstop_ns = int(launch.backstop * 1e9) if 0 < launch.backstop < _MAX_BACKSTOP else 0
     body = b"".join(
         (
+            _START_WITH.pack(launch.memory_limit, *launch.terminal or (0, 0)) if extended else b"",
             encode_command_id(command_id),
             _START.pack(flags, launch.max_output, backstop_ns, len(launch.argv), len(launch.env)),
             _name(launch.cwd, "the working directory"),
@@ -205,6 +219,19 @@ def encode_start(command_id: str, launch: Launch, *, then_wait: bool) -> bytes:
             "pass large data in a file or on stdin",
         )
     return body
+
+
+def encode_resize(command_id: str, rows: int, columns: int) -> bytes:
+    return encode_command_id(command_id) + _SIZE.pack(rows, columns)
+
+
+def decode_description(body: bytes) -> Description:
+    if len(body) < _DESCRIPTION.size:
+        raise Garbage("a short answer about a command")
+    pid, terminal, *offsets = _DESCRIPTION.unpack_from(body)
+    if pid >= 1 << 31 or max(offsets) > _MAX_OFFSET:
+        raise Garbage("an impossible description of a command")
+    return Description(pid, bool(terminal), *offsets)
 
 
 def encode_read(command_id: str, stdout_offset: int, stderr_offset: int) -> bytes:

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from sandboxd.model.sandbox import RequestId, Seconds
 from sandboxd.model.text import Argument, VariableName
-from sandboxd.model.units import MIB
+from sandboxd.model.units import MIB, TIB
 
 #: An argv, or a line for `sh -c`.
 CommandLine = Annotated[list[Argument], Meta(min_length=1)] | Argument
@@ -17,6 +17,7 @@ class ExecRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_field
     """Run a command. Sending the same `id` again joins the first run and starts no other.
 
     Time that the host takes from the command does not count against `timeout`, unless `wall_clock` is set.
+    `memory_limit` is for the command's whole tree; more than the sandbox can give is an error.
     """
 
     command: CommandLine
@@ -28,16 +29,24 @@ class ExecRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_field
     timeout: Seconds | None = None
     wall_clock: bool = False
     max_output: Annotated[int, Meta(ge=2, le=MAX_OUTPUT_LIMIT)] | None = None
+    memory_limit: Annotated[int, Meta(ge=MIB, le=8 * TIB)] | None = None
+
+
+class TerminalSize(Struct, forbid_unknown_fields=True):
+    rows: Annotated[int, Meta(ge=1, le=65535)]
+    columns: Annotated[int, Meta(ge=1, le=65535)]
 
 
 class StartRequest(ExecRequest, kw_only=True):
     """Run a command in the background, with no time-out unless one is given.
 
     With `lossless`, output is never cut: the command blocks until its output has been read.
+    With a `terminal`, all output is stdout, and stdin stays open.
     """
 
     keep_stdin: bool = False
     lossless: bool = False
+    terminal: TerminalSize | None = None
 
 
 class CommandStarted(Struct):

@@ -19,6 +19,7 @@ AGENT = CHECKOUT / "build/sandboxd-agent"
 BIN = Path(sys.executable).parent
 ADMIN_TOKEN = "admin-token-for-tests"
 SANDBOXES_TOKEN = "sandboxes-token-for-tests"
+RUN_CODE_TOKEN = "run-code-token-for-tests"
 
 
 def free_port():
@@ -48,7 +49,9 @@ class LocalDaemon:
             runtime_dir = "{self.folder}/run"
             agent = "{agent}"
             api.listen = "127.0.0.1:{port}"
-            api.tokens = {{ admin = "{ADMIN_TOKEN}", sandboxes = "{SANDBOXES_TOKEN}" }}
+            api.tokens.admin = "{ADMIN_TOKEN}"
+            api.tokens.sandboxes = "{SANDBOXES_TOKEN}"
+            api.tokens.run_code = "{RUN_CODE_TOKEN}"
             host.disk_overcommit = 10000
             pool.size = 2
             templates.python.rootfs = "{ROOTFS}"

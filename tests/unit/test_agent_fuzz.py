@@ -41,7 +41,10 @@ def valid_request(rng, serial):
             body = wire.encode_prepare(pick(EDGES), bytes(32), "id", "h" * pick([0, 5, 99]), pick(PATHS))
         case Kind.CANCEL:
             body = wire.encode_serial(max(serial - rng.randrange(8), 0))
-        case Kind.START:
+        case Kind.RESIZE:
+            body = wire.encode_resize(command, pick(EDGES[:11]), pick(EDGES[:11]))
+        case Kind.START | Kind.START_WITH:
+            more = {"memory_limit": pick([0, 0, 1 << 40]), "terminal": (pick([0, 24, 24]), 80)}
             launch = Launch(
                 ["word"] * pick([1, 2, 50]),
                 {f"V{n}": "x" for n in range(pick([0, 1, 20]))},
@@ -52,6 +55,7 @@ def valid_request(rng, serial):
                 max_output=pick(EDGES[:8]),
                 lossless=coin(),
                 backstop=pick([0, 1e-9, 1e8]),
+                **(more if kind is Kind.START_WITH else {}),
             )
             body = wire.encode_start(command, launch, then_wait=coin())
         case Kind.READ:

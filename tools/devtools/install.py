@@ -17,12 +17,13 @@ DROP_IN = "/etc/sandboxd/conf.d/50-testhost.toml"
 STOP = "for unit in sandboxd sandboxd-holder; do systemctl stop $unit.service 2>/dev/null || true; done"
 
 
-def drop_in(token: str) -> str:
+def drop_in(host: Machine) -> str:
     return f"""\
 [api]
 listen = "0.0.0.0:{API_PORT}"
 [api.tokens]
-admin = "{token}"
+admin = "{host.token}"
+run_code = "{host.run_code_token}"
 [timeouts]
 boot = "5m"
 restore = "60s"
@@ -47,7 +48,7 @@ def firecracker(host: Machine, binaries: list[Path]) -> None:
 def configuration(host: Machine) -> None:
     steps = f"""
 cat >{STAMPS}/drop-in <<'END'
-{drop_in(host.token)}END
+{drop_in(host)}END
 cmp -s {STAMPS}/drop-in {DROP_IN} || {{ {STOP}; install -D -m 600 {STAMPS}/drop-in {DROP_IN}; }}
 """
     ssh.script(host, steps, doing=f"write {DROP_IN}")

@@ -1,6 +1,7 @@
 """The QEMU process behind the test host, and the record of it."""
 
 import contextlib
+import hashlib
 import json
 import os
 import secrets
@@ -52,6 +53,10 @@ class Machine:
     @property
     def url(self) -> str:
         return f"http://127.0.0.1:{self.api_port}"
+
+    @property
+    def run_code_token(self) -> str:
+        return hashlib.sha256(self.token.encode()).hexdigest()[:48]
 
     def __str__(self) -> str:
         return f"{self.shape}, {'hardware-accelerated' if self.accelerated else 'emulated'}"

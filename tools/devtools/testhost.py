@@ -2,7 +2,7 @@
 
 import argparse
 import os
-import sys
+import shlex
 
 from . import lockup, machine, ssh
 from .errors import ToolError
@@ -60,6 +60,20 @@ def _run(argv: list[str]) -> int:
     return ssh.run(_running(), argv, terminal=all(map(os.isatty, range(3))))
 
 
+def _env() -> None:
+    host = _running()
+    variables = {
+        "SANDBOXD_URL": host.url,
+        "SANDBOXD_TOKEN": host.token,
+        "SANDBOX_FUSION_URL": f"{host.url}/run_code?token={host.run_code_token}",
+        "E2B_API_URL": host.url,
+        "E2B_SANDBOX_URL": host.url,
+        "E2B_API_KEY": f"e2b_{host.token}",
+    }
+    for name, value in variables.items():
+        print(f"export {name}={shlex.quote(value)}")
+
+
 def _status() -> None:
     from .service import template
 
@@ -80,8 +94,7 @@ def main() -> int:
         case "run":
             return _run(arguments.argv)
         case "env":
-            host = _running()
-            sys.stdout.write(f"export SANDBOXD_URL={host.url}\nexport SANDBOXD_TOKEN={host.token}\n")
+            _env()
         case "status":
             _status()
         case "up":
