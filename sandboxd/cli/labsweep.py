@@ -127,8 +127,10 @@ def apply(
         raise InvalidRequest(
             f"there is no {config}", "run this on the daemon's host, or use --config or --print"
         )
-    written = None if only_print else dropin.install(config, text, settings)
-    reloaded = bool(written) and not no_reload and _reload(settings["density"])
+    written, reloaded = None, False
+    if not only_print:
+        with dropin.installed(config, text, settings) as written:
+            reloaded = not no_reload and _reload(settings["density"])
     if as_json:
         output.print_json({"settings": settings, "path": written, "reloaded": reloaded, "toml": text})
     elif only_print:
@@ -147,10 +149,10 @@ def _reload(density: object) -> bool:
     except DaemonUnavailable as error:
         output.note(error.message)
         return False
-    if status.config_error or (status.density != density and not status.overridden_by):
+    if status.density != density and not status.overridden_by:
         raise InvalidRequest(
-            f"the drop-in is written, but the daemon has density {status.density}",
-            status.config_error or "check that --config and SANDBOXD_URL name the same daemon",
+            f"the daemon kept density {status.density}",
+            "check that --config and SANDBOXD_URL name the same daemon, or use --no-reload",
         )
     return True
 

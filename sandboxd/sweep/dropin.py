@@ -3,12 +3,13 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from sandboxd.config.files import config_files, load_config
 from sandboxd.config.overrides import with_overrides
-from sandboxd.errors import ConfigError, InvalidRequest
+from sandboxd.errors import ConfigError, InvalidRequest, SandboxdError
 from sandboxd.model.status import Setting
 from sandboxd.model.text import printable, suggest
 from sandboxd.sweep import store, wording
@@ -38,8 +39,13 @@ def drop_in(findings: Findings, settings: Mapping[str, Setting]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def install(config: Path, text: str, settings: Mapping[str, Setting]) -> Path:
-    """Writes the drop-in beside `config`, unless the daemon would refuse it or another would undo it."""
+@contextmanager
+def installed(config: Path, text: str, settings: Mapping[str, Setting]) -> Iterator[Path]:
+    """Writes the drop-in beside `config`, unless it is invalid there or another would undo it.
+
+    If the block raises, what was there before is put back: a drop-in that the daemon refuses on a reload
+    would also keep it from starting.
+    """
     load_config(config)
     path = config.parent / "conf.d" / NAME
     with tempfile.TemporaryDirectory() as scratch:
@@ -57,5 +63,13 @@ def install(config: Path, text: str, settings: Mapping[str, Setting]) -> Path:
             f"a drop-in after {NAME} in {path.parent} also sets {', '.join(undone)}", "remove that there"
         )
     path.parent.mkdir(exist_ok=True)
+    before = path.read_bytes() if path.exists() else None
     store.write_whole(path, text.encode())
-    return path
+    try:
+        yield path
+    except SandboxdError as error:
+        if before is None:
+            path.unlink()
+        else:
+            store.write_whole(path, before)
+        raise type(error)(f"nothing was applied: {error.message}", error.hint) from None

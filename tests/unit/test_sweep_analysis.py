@@ -110,15 +110,16 @@ def test_a_drop_in_is_written_only_if_it_will_hold(analyzed, tmp_path):
     config.write_text('placement = "shared"\n[templates."a.b"]\nrootfs = "/a.tar"\n')
     findings = analyzed({"B": CLIFF})
     settings = {**dropin.recommended_settings(findings, None), "templates.a.b.memory": 512 * MIB}
-    path = dropin.install(config, dropin.drop_in(findings, settings), settings)
-    loaded = load_config(config)
+    with dropin.installed(config, dropin.drop_in(findings, settings), settings) as path:
+        loaded = load_config(config)
     assert (loaded.density, loaded.placement, loaded.templates["a.b"].memory) == (64, "core", 512 * MIB)
 
+    with pytest.raises(ConfigError, match="nothing was applied"), dropin.installed(config, "density = 5", {}):
+        raise ConfigError("the daemon refuses it")
     (path.parent / "90-mine.toml").write_text("density = 3")
-    with pytest.raises(ConfigError, match="also sets density"):
-        dropin.install(config, "density = 5", {"density": 5})
-    with pytest.raises(ConfigError, match="no rootfs"):
-        dropin.install(config, "templates.other.vcpus = 2", {})
+    for text, message in (("density = 5", "also sets density"), ("templates.other.vcpus = 2", "no rootfs")):
+        with pytest.raises(ConfigError, match=message), dropin.installed(config, text, {"density": 5}):
+            pass
     assert tomllib.loads(path.read_text())["density"] == 64
 
 
