@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from sandboxd.client.sync import Client, Command, Group, Sandbox
     from sandboxd.model.command import ExecResult, Output
     from sandboxd.model.sandbox import SandboxInfo
-    from sandboxd.model.template import Recipe
+    from sandboxd.model.template import Recipe, Step
 
 # Loaded on first use: the launcher lives in this package and must stay small, and aiohttp is slow to import.
 _LAZY = {
@@ -45,7 +45,7 @@ _LAZY = {
     "client.sync": ("Client", "Command", "Group", "Sandbox"),
     "model.command": ("ExecResult", "Output"),
     "model.sandbox": ("SandboxInfo",),
-    "model.template": ("Recipe",),
+    "model.template": ("Recipe", "Step"),
 }
 
 __all__ = [
@@ -55,7 +55,7 @@ __all__ = [
     "Group", "HostError", "HostOverloaded", "InvalidRequest", "LimitExceeded", "NotFound", "Output", "Recipe",
     "Sandbox", "SandboxCrashed", "SandboxInfo", "SandboxLost", "SandboxNotFound", "SandboxPaused",
     "SandboxdError",
-    "TemplateError", "TemplateNotFound", "Unauthorized", "__version__",
+    "Step", "TemplateError", "TemplateNotFound", "Unauthorized", "__version__",
 ]  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """Routes for templates."""
 
+import asyncio
 from typing import Annotated
 
 from aiohttp import web
@@ -8,13 +9,38 @@ from msgspec.structs import asdict
 
 from sandboxd.api.routes import BYTES, route
 from sandboxd.engine import Engine
-from sandboxd.model.template import Recipe, RecipeRequest, RootUploaded, TemplateInfo, TemplateList
+from sandboxd.engine.template import Template
+from sandboxd.model.reference import parse_reference
+from sandboxd.model.template import (
+    Imported,
+    ImportRequest,
+    PrefetchRequest,
+    Recipe,
+    RecipeRequest,
+    RootUploaded,
+    TemplateInfo,
+    TemplateList,
+    template_name,
+)
 
 
 @route("GET", "/v1/templates")
 async def list_templates(engine: Engine) -> TemplateList:
     """List the templates."""
-    return TemplateList([engine.describe(template) for template in engine.catalog.templates.values()])
+    return await _describe_all(engine, await engine.catalog.listing())
+
+
+@route("POST", "/v1/templates", "admin")
+async def import_templates(engine: Engine, body: ImportRequest) -> Imported:
+    """Register templates without building them. Those that are registered already are left as they are."""
+    return await engine.catalog.register({name: Recipe(**asdict(it)) for name, it in body.templates.items()})
+
+
+@route("POST", "/v1/prefetch")
+async def prefetch(engine: Engine, body: PrefetchRequest) -> TemplateList:
+    """Start building what is not in the cache, behind the builds that creates are waiting for."""
+    names = [*map(template_name, body.templates), *(str(parse_reference(image)) for image in body.images)]
+    return await _describe_all(engine, await engine.catalog.prefetch(list(dict.fromkeys(names))))
 
 
 @route("GET", "/v1/templates/{name}")
@@ -22,7 +48,7 @@ async def get_template(
     engine: Engine, name: str, wait: Annotated[float, Meta(ge=0, le=3600)] = 0
 ) -> TemplateInfo:
     """Describe a template, after waiting up to `wait` seconds for its build to end."""
-    return engine.describe(await engine.catalog.settled(name, wait))
+    return engine.describe(await engine.catalog.settled(template_name(name), wait))
 
 
 @route("PUT", "/v1/templates/{name}", "admin")
@@ -34,10 +60,18 @@ async def build_template(engine: Engine, name: str, body: RecipeRequest) -> Temp
 @route("DELETE", "/v1/templates/{name}", "admin")
 async def remove_template(engine: Engine, name: str) -> None:
     """Remove a template. Its leased sandboxes run on."""
-    await engine.catalog.remove(name)
+    await engine.catalog.remove(template_name(name))
 
 
 @route("POST", "/v1/roots", "admin", takes=BYTES)
 async def upload_root(engine: Engine, request: web.Request) -> RootUploaded:
-    """Store a tar archive of root files, for a recipe's `rootfs`. Unused, it is deleted after an hour."""
+    """Store a tar archive for a recipe's `rootfs`, `image` or `copy`. Unused, it is kept for an hour."""
     return RootUploaded(await engine.store.add_root(request.content.iter_any()))
+
+
+async def _describe_all(engine: Engine, templates: list[Template]) -> TemplateList:
+    described = []
+    for template in templates:
+        described.append(engine.describe(template))
+        await asyncio.sleep(0)  # there may be thousands, and commands are waiting
+    return TemplateList(described)

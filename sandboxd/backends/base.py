@@ -93,6 +93,8 @@ class Build:
     #: Runs the recipe's warm-up in a booted guest.
     warm_up: Callable[[GuestLink], Awaitable[None]]
     progress: Callable[[str], None]
+    #: Runs the recipe's set-up steps, if it has any, in a guest that writes to the root files themselves.
+    set_up: Callable[[GuestLink], Awaitable[None]] | None = None
 
 
 class Backend(Protocol):
@@ -109,8 +111,11 @@ class Backend(Protocol):
     async def fingerprint(self) -> str:
         """Everything besides the recipe that an image depends on. A new value means a rebuild."""
 
-    async def build(self, build: Build) -> None:
-        """Fill the empty folder `build.image.path`, which is renamed afterwards."""
+    async def build(self, build: Build) -> int:
+        """Fill the empty folder `build.image.path`, which is renamed afterwards.
+
+        Returns the bytes that it will grow by for each NUMA node that uses it.
+        """
 
     async def launch(self, image: Image, slot: Slot, sandbox_id: str, stages: Stages) -> Machine:
         """Start a clean sandbox, with a lap for `spawn` and, where it applies, `load`."""

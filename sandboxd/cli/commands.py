@@ -14,6 +14,7 @@ from sandboxd.cli.sandboxctl import connect
 from sandboxd.cli.sandboxes import (
     Pairs,
     duration_type,
+    image_option,
     label_option,
     network_option,
     template_option,
@@ -82,16 +83,22 @@ def _command_options(function: F) -> F:
     """,
 )
 @template_option
+@image_option
 @label_option
 @network_option
 @wait_option
 @_command_options
 def run(
-    template: str, labels: Pairs, network: str | list[str] | None, wait: float | None, **command: Any
+    template: str,
+    image: str | None,
+    labels: Pairs,
+    network: str | list[str] | None,
+    wait: float | None,
+    **command: Any,
 ) -> NoReturn:
     """Run a command in a new sandbox, then destroy it."""
     with connect().create(
-        template, labels=dict(labels), network=network, timeout=wait, ttl=_RUN_TTL
+        template, image=image, labels=dict(labels), network=network, timeout=wait, ttl=_RUN_TTL
     ) as sandbox:
         _run_in(sandbox, **command)
 

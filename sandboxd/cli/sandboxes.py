@@ -30,6 +30,9 @@ def duration_type(least: float, most_days: int) -> output.Parsed:
 _TTL = duration_type(0.001, 366)
 POLICY = output.Parsed("policy", lambda text: text if text in ("none", "internet") else text.split(","))
 ttl_option = click.option("--ttl", type=_TTL, help="How long the lease lasts.")
+image_option = click.option(
+    "--image", metavar="REF", help="In place of a template, where the host allows its registry."
+)
 network_option = click.option(
     "--network", type=POLICY, help="none (the default), internet, or a list like 192.0.2.7:443,dns."
 )
@@ -57,6 +60,7 @@ _filter_option = click.option(
     """,
 )
 @template_option
+@image_option
 @click.option("--count", type=click.IntRange(min=1), metavar="N", help="Lease a group: all N or none.")
 @click.option("--ttl", type=_TTL, help="How long the lease lasts. Default: leases.ttl.")
 @label_option
@@ -67,6 +71,7 @@ _filter_option = click.option(
 @click.option("--json", "as_json", is_flag=True, help="Print JSON: an object, or with --count a list.")
 def create(
     template: str,
+    image: str | None,
     count: int | None,
     ttl: float | None,
     labels: Pairs,
@@ -89,6 +94,7 @@ def create(
         timeout=wait,
         network=network,
         checkpoint=checkpoint,
+        image=image,
     )
     if as_json:
         output.print_json([sandbox.info for sandbox in group] if count else group[0].info)

@@ -47,6 +47,7 @@ def _summary(state: Status) -> list[tuple[str, str]]:
         ("Host", f"{host.hostname} ({host.virtualisation}), Linux {host.kernel}"),
         ("Hardware", f"{host.cpus} CPUs of {host.cpu_model}, {format_size(host.memory)}"),
         ("Sandboxes", f"{state.leased} leased of {state.density}, {state.queued} queued"),
+        ("Cache", f"{format_size(state.cache_used)} of {format_size(state.cache_size)}"),
         ("Placement", state.placement),
         ("Probes", f"{probes.state}: {probes.reason}" if probes.reason else probes.state),
         ("Overrides", state.overridden_by and f"held by {state.overridden_by}"),

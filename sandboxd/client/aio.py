@@ -3,12 +3,13 @@
 import asyncio
 import builtins
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Generator, Iterable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from typing import Any, BinaryIO, Self, TypeVar, Unpack
 
 from sandboxd.client import branching, calls, diagnosis, recording
+from sandboxd.client import images as local_images
 from sandboxd.client.aio_transport import AsyncTransport
 from sandboxd.client.branching import ForkOptions
 from sandboxd.client.calls import (
@@ -33,7 +34,7 @@ from sandboxd.model.diagnosis import Activity, Diagnosis, Latency, Operations
 from sandboxd.model.recording import Recorded
 from sandboxd.model.sandbox import MemoryUse, SandboxInfo
 from sandboxd.model.status import Setting, Status
-from sandboxd.model.template import Recipe, TemplateInfo
+from sandboxd.model.template import Imported, Recipe, TemplateInfo
 from sandboxd.model.topology import Topology
 
 T = TypeVar("T")
@@ -155,6 +156,22 @@ class AsyncClient:
     async def build_template(self, name: str, recipe: Recipe, *, wait: bool = True) -> TemplateInfo:
         info = await self._send(calls.build_template(name, recipe))
         return await self.wait_for_template(name) if wait else info
+
+    async def upload_image(self, source: PathLike) -> str:
+        image = local_images.LocalImage.parse(source)
+        return image.in_upload(await self.upload_root(image.chunks()))
+
+    async def import_templates(self, recipes: Mapping[str, Recipe]) -> Imported:
+        return local_images.total([await self._send(call) for call in local_images.import_templates(recipes)])
+
+    async def prefetch(
+        self, templates: Sequence[str] = (), *, images: Sequence[str] = (), wait: bool = False
+    ) -> builtins.list[TemplateInfo]:
+        infos = (await self._send(local_images.prefetch(templates, images))).templates
+        for index, info in enumerate(infos):
+            while wait and info.state == "building":
+                infos[index] = info = await self._send(calls.template(info.name, wait=10))
+        return infos
 
     async def remove_template(self, name: str) -> None:
         await self._send(calls.remove_template(name))

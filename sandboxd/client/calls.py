@@ -36,6 +36,8 @@ class CreateOptions(TypedDict, total=False):
     network: Policy | None
     #: Start from this checkpoint, in place of the template.
     checkpoint: str | None
+    #: Start from this image, in place of the template, where the host allows its registry.
+    image: str | None
 
 
 class ExecOptions(TypedDict, total=False):
@@ -295,7 +297,7 @@ def template(name: str, wait: float | None = None) -> Call[TemplateInfo]:
 def built(info: TemplateInfo) -> bool:
     if info.state == "failed":
         raise TemplateError(f"template {info.name!r} failed: {info.error}")
-    return info.state == "ready"
+    return info.state != "building"
 
 
 def build_template(name: str, recipe: Recipe) -> Call[TemplateInfo]:

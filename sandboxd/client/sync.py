@@ -2,11 +2,12 @@
 
 import builtins
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import BinaryIO, Self, TypeVar, Unpack
 
 from sandboxd.client import branching, calls, diagnosis, recording
+from sandboxd.client import images as local_images
 from sandboxd.client.branching import ForkOptions
 from sandboxd.client.calls import (
     Call,
@@ -31,7 +32,7 @@ from sandboxd.model.diagnosis import Activity, Diagnosis, Latency, Operations
 from sandboxd.model.recording import Recorded
 from sandboxd.model.sandbox import MemoryUse, SandboxInfo
 from sandboxd.model.status import Setting, Status
-from sandboxd.model.template import Recipe, TemplateInfo
+from sandboxd.model.template import Imported, Recipe, TemplateInfo
 from sandboxd.model.topology import Topology
 
 T = TypeVar("T")
@@ -131,6 +132,25 @@ class Client:
         """Make or replace a template. An older one of that name serves until the new one is ready."""
         info = self._send(calls.build_template(name, recipe))
         return self.wait_for_template(name) if wait else info
+
+    def upload_image(self, source: PathLike) -> str:
+        """Store an OCI layout, or an OCI or `docker save` archive. Returns a recipe's `image`."""
+        image = local_images.LocalImage.parse(source)
+        return image.in_upload(self.upload_root(image.chunks()))
+
+    def import_templates(self, recipes: Mapping[str, Recipe]) -> Imported:
+        """Register templates by name, each to be built at its first use. Safe to repeat."""
+        return local_images.total([self._send(call) for call in local_images.import_templates(recipes)])
+
+    def prefetch(
+        self, templates: Sequence[str] = (), *, images: Sequence[str] = (), wait: bool = False
+    ) -> builtins.list[TemplateInfo]:
+        """Have these built ahead of their use. One that fails raises nothing: its `state` tells."""
+        infos = (self._send(local_images.prefetch(templates, images))).templates
+        for index, info in enumerate(infos):
+            while wait and info.state == "building":
+                infos[index] = info = self._send(calls.template(info.name, wait=10))
+        return infos
 
     def remove_template(self, name: str) -> None:
         self._send(calls.remove_template(name))

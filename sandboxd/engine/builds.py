@@ -1,39 +1,68 @@
 """From a recipe to an image that is known to work."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import replace
+import dataclasses
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
+from msgspec.structs import replace
+
 from sandboxd.backends.base import Backend, Build, Image, Site
+from sandboxd.engine.cache import Cache
 from sandboxd.engine.clones import Clones, new_sandbox_id
 from sandboxd.engine.launches import run_step
+from sandboxd.engine.networks import Networks
+from sandboxd.engine.setup import run_setup
 from sandboxd.errors import SandboxLost, TemplateError
 from sandboxd.guestlink import GuestLink
 from sandboxd.host import journal
-from sandboxd.host.files import remove_tree
+from sandboxd.model.reference import parse_reference
 from sandboxd.model.template import Recipe
 from sandboxd.model.units import format_duration, format_size
-from sandboxd.templates.images import Defaults, image_key, plan, unpack_root
-from sandboxd.templates.store import Store
+from sandboxd.templates import oci
+from sandboxd.templates.images import Defaults, disk_usage, image_key, plan, unpack_root
+from sandboxd.templates.store import Note, Store
 
 Progress = Callable[[str], None]
 
-_BUILDS_AT_ONCE = 4
+_LOOK_UPS_AT_ONCE = 8
 _ATTEMPTS = 3
+_DISK_CHECK_EVERY = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """A `resident` template's image never waits for room in the cache."""
+
+    name: str
+    recipe: Recipe
+    resident: bool
+    progress: Progress
 
 
 class Builds:
     def __init__(
-        self, site: Site, backend: Backend, store: Store, clones: Clones, memory: dict[int, int]
+        self,
+        site: Site,
+        backend: Backend,
+        store: Store,
+        clones: Clones,
+        networks: Networks,
+        memory: dict[int, int],
     ) -> None:
         """`memory` is each node's."""
+        self.cache = Cache(site, backend, store, clones)
         self._site = site
         self._backend = backend
         self._store = store
         self._clones = clones
+        self._networks = networks
         self._memory = memory
-        self._turns = asyncio.Semaphore(_BUILDS_AT_ONCE)
+        self._turns = asyncio.Semaphore(site.config.images.build_concurrency)
+        self._look_ups = asyncio.Semaphore(_LOOK_UPS_AT_ONCE)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def check_fits(self, name: str, recipe: Recipe) -> None:
@@ -43,72 +72,145 @@ class Builds:
                 f" NUMA node has {format_size(most)}",
                 "give it less",
             )
+        self._networks.check(recipe.setup_network)
 
-    async def image(self, name: str, recipe: Recipe, progress: Progress) -> Image:
-        """The recipe's image, built unless the store has it."""
-        self.check_fits(name, recipe)
-        progress("reading the root files")
-        key = image_key(
-            recipe, await self._store.root_digest(recipe.rootfs), await self._backend.fingerprint()
+    async def pin(self, recipe: Recipe, progress: Progress) -> Recipe:
+        """With the digest that its image has in the registry now, unless it has one already."""
+        if recipe.digest or not recipe.image or recipe.image_upload:
+            return recipe
+        reference = parse_reference(recipe.image)
+        progress(f"looking up {reference}")
+        async with self._look_ups:
+            return replace(recipe, digest=reference.digest or await oci.resolve(self._site, reference))
+
+    async def cached(self, name: str, recipe: Recipe, fingerprint: str) -> Image | None:
+        try:
+            key = await self._key(recipe, fingerprint)
+        except TemplateError:
+            return None
+        # A lock means that it has yet to pass its trial.
+        return self._image(name, recipe, key) if key in self.cache.notes and key not in self._locks else None
+
+    async def image(self, order: Order) -> Image:
+        """The image of a pinned recipe, built unless the cache has it."""
+        self.check_fits(order.name, order.recipe)
+        order.progress("reading the root files")
+        key = await self._key(order.recipe, await self._backend.fingerprint())
+        with self.cache.holding(key):
+            order.progress("waiting for other builds")
+            async with self._locks.setdefault(key, asyncio.Lock()):
+                if key in self.cache.notes and not self._store.image(key).exists():  # deleted by hand
+                    self.cache.delete(key)
+                if key not in self.cache.notes:
+                    async with self._turns:
+                        await self._build(order, key)
+            return self._image(order.name, order.recipe, key)
+
+    async def _key(self, recipe: Recipe, fingerprint: str) -> str:
+        root = (
+            await self._store.root_digest(recipe.rootfs) if recipe.rootfs else recipe.digest or recipe.image
         )
-        image = Image(name, key, self._store.image(key), plan(recipe, Defaults())[1])
-        async with self._locks.setdefault(key, asyncio.Lock()):
-            if not image.path.exists():
-                progress("waiting for other builds")
-                async with self._turns:
-                    await self._build(image, progress)
-        return image
+        return image_key(recipe, root, fingerprint)
 
-    async def _build(self, image: Image, progress: Progress) -> None:
+    def _image(self, name: str, recipe: Recipe, key: str) -> Image:
+        return Image(name, key, self._store.image(key), plan(recipe, self.cache.notes[key].defaults)[1])
+
+    async def _build(self, order: Order, key: str) -> None:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
-                if not image.path.exists():
-                    await self._assemble(image, progress)
-                progress("trying a first sandbox")
+                if key not in self.cache.notes:
+                    await self._watching_disk(self._assemble(order, key))
+                order.progress("trying a first sandbox")
+                image = self._image(order.name, order.recipe, key)
                 self._clones.discard(await self._clones.make(image, self._node(), lambda: False))
                 return
             except BaseException as error:
                 if isinstance(error, SandboxLost) and attempt < _ATTEMPTS:
-                    journal.log(
-                        "warning", "build_retried", f"{image.template}: {error}", template=image.template
-                    )
+                    journal.log("warning", "build_retried", f"{order.name}: {error}", template=order.name)
                     continue
-                if image.path.exists():
-                    self._backend.forget(image.path)
-                    await asyncio.to_thread(remove_tree, self._store.retire_image(image.key))
+                if key in self.cache.notes:
+                    self.cache.delete(key)
                 raise
+
+    async def _watching_disk(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        try:
+            while not task.done():
+                await self.cache.keep_disk_free()
+                await asyncio.wait([task], timeout=_DISK_CHECK_EVERY)
+            task.result()
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
 
     def _node(self) -> int:
         return max(self._clones.plans, key=self._memory.__getitem__)
 
-    async def _assemble(self, image: Image, progress: Progress) -> None:
-        recipe, sandbox_id, node = image.recipe, new_sandbox_id(), self._node()
-        patience = self._site.config.timeouts.boot
+    async def _assemble(self, order: Order, key: str) -> None:
+        async with self._store.workspace() as work:
+            # Apart, so that the layers' room is free again before the disks take theirs.
+            async with self._store.workspace() as unpacking:
+                defaults = await self._unpack(order, unpacking / "root")
+                (unpacking / "root").rename(work / "root")
+            folder = work / "image"
+            folder.mkdir()
+            growth = await self._make(order, key, defaults, folder, work / "root")
+            size = await asyncio.to_thread(disk_usage, folder) + growth * len(self._memory)
+            order.progress("placing it in the cache")
+            note = Note(template=order.name, size=size, defaults=defaults)
+            await self.cache.add(folder, key, note, always=order.resident)
+
+    async def _unpack(self, order: Order, root: Path) -> Defaults:
+        recipe = order.recipe
+        for upload in recipe.uploads:
+            await self._store.root_digest(upload)
+        if recipe.image:
+            archive = self._store.root(recipe.image_upload) if recipe.image_upload else None
+            return await oci.unpack_image(self._site, recipe, archive, root, order.progress)
+        order.progress("unpacking the root files")
+        await unpack_root(self._site.launcher, self._store.root(recipe.rootfs), root)
+        return Defaults()
+
+    async def _make(self, order: Order, key: str, defaults: Defaults, folder: Path, root: Path) -> int:
+        steps, recipe = plan(order.recipe, defaults)
+        timeouts, sandbox_id, node = self._site.config.timeouts, new_sandbox_id(), self._node()
+
+        async def set_up(link: GuestLink) -> None:
+            async with _within(timeouts.setup, "the set-up", "shorten it, or raise timeouts.setup"):
+                if online := recipe.setup_network != "none":
+                    await self._networks.connect(slot, link, recipe.setup_network, lambda: over)
+                await run_setup(link, steps, self._store, order.progress)
+                if online:
+                    await self._networks.connect(slot, link, "none", lambda: over)
 
         async def warm_up(link: GuestLink) -> None:
-            try:
-                async with asyncio.timeout(patience):
-                    await link.prepare("template", recipe.workdir)
-                    if recipe.warmup:
-                        progress("warming up")
-                        await run_step(link, recipe, "warmup", recipe.warmup)
-            except TimeoutError:
-                raise TemplateError(
-                    f"the boot and warm-up took over {format_duration(patience)}",
-                    "shorten `warmup`, or raise timeouts.boot",
-                ) from None
+            fix = "shorten `warmup`, or raise timeouts.boot"
+            async with _within(timeouts.boot, "the boot and warm-up", fix):
+                await link.prepare("template", recipe.workdir)
+                if recipe.warmup:
+                    order.progress("warming up")
+                    await run_step(link, recipe, "warmup", recipe.warmup)
 
-        async with self._store.workspace() as work:
-            progress("unpacking the root files")
-            await unpack_root(self._site.launcher, self._store.root(recipe.rootfs), work / "root")
-            draft = replace(image, path=work / "image")
-            draft.path.mkdir()
-            limits = self._clones.limits(recipe, node)
-            # Writing the snapshot puts a second copy of the guest's memory in the page cache.
-            slot = await self._site.slots.acquire(node, replace(limits, memory=2 * limits.memory))
-            try:
-                await self._backend.build(Build(draft, work / "root", slot, sandbox_id, warm_up, progress))
-            finally:
-                await self._clones.remove(sandbox_id)
+        limits = self._clones.limits(recipe, node)
+        # Writing the snapshot puts a second copy of the guest's memory in the page cache.
+        slot = await self._site.slots.acquire(node, dataclasses.replace(limits, memory=2 * limits.memory))
+        over = False
+        try:
+            draft = Image(order.name, key, folder, recipe)
+            return await self._backend.build(
+                Build(draft, root, slot, sandbox_id, warm_up, order.progress, set_up if steps else None)
+            )
+        finally:
+            over = True
+            await self._clones.remove(sandbox_id)
+            async with slot.wiring:
                 self._site.slots.release(slot)
-            await self._store.publish(draft.path, image.key)
+
+
+@asynccontextmanager
+async def _within(seconds: float, what: str, fix: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise TemplateError(f"{what} took over {format_duration(seconds)}", fix) from None

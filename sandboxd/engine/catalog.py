@@ -1,206 +1,270 @@
 """The templates that this daemon knows, and the image that each one serves."""
 
 import asyncio
-import re
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 
 from sandboxd.backends.base import Backend, Image, Site
 from sandboxd.engine.background import Background, as_error
-from sandboxd.engine.builds import Builds
+from sandboxd.engine.builds import Builds, Order
 from sandboxd.engine.clones import Clones
 from sandboxd.engine.pool import Pool
-from sandboxd.errors import Conflict, HostOverloaded, InvalidRequest, TemplateError, TemplateNotFound
+from sandboxd.engine.register import Register
+from sandboxd.engine.shelving import Shelving
+from sandboxd.engine.template import LONGEST_BACK_OFF, Template
+from sandboxd.errors import HostOverloaded, SandboxdError, TemplateError
 from sandboxd.host import journal
-from sandboxd.host.files import remove_tree
-from sandboxd.model.template import Recipe, check_template
-from sandboxd.model.text import suggest
+from sandboxd.model.template import Imported, Recipe
 from sandboxd.model.units import format_duration
-from sandboxd.templates.store import DIGEST_PREFIX, Store
+from sandboxd.templates.archives import BadImage
+from sandboxd.templates.store import Store
 
-_FIRST_BACK_OFF = 10.0
-_LONGEST_BACK_OFF = 600.0
-_UPLOAD_GRACE = 3600.0
-
-
-@dataclass(eq=False)
-class Template:
-    """`image` is what serves. It stays the older recipe's while a newer one builds, or if that fails."""
-
-    name: str
-    source: Literal["config", "api"]
-    recipe: Recipe
-    image: Image | None = None
-    build: asyncio.Task[None] | None = None
-    detail: str | None = None
-    error: str | None = None
-    back_off: float = 0.0
-    retry_at: float = 0.0
-
-    @property
-    def state(self) -> Literal["building", "ready", "failed"]:
-        return "building" if self.build else "failed" if self.error else "ready"
+__all__ = ["Catalog", "Template"]
 
 
 class Catalog:
     def __init__(
         self, site: Site, backend: Backend, store: Store, builds: Builds, clones: Clones, pool: Pool
     ) -> None:
+        #: Those that have been asked for. The rest are only in the store.
         self.templates: dict[str, Template] = {}
         #: Set while overrides are on, since the images that they displace will be wanted again.
         self.keep_images = False
         self.on_change: Callable[[], None] = lambda: None
+        self.cache = cache = builds.cache
+        self.shelving = Shelving(site, clones, pool, store.recipes)
         self._site = site
         self._backend = backend
-        self._store = store
+        self._recipes = store.recipes
         self._builds = builds
-        self._clones = clones
-        self._pool = pool
-        self._stored, self._all_readable = store.recipes()
-        self._writing = asyncio.Lock()
+        self._register = Register(site, store)
+        self._to_resume = store.recipes.pooled()
+        self._holders: Counter[str] = Counter()
+        self._handed_out: dict[str, set[str]] = {}
+        # Fewer than there are turns, so that a create never waits behind a long list of them.
+        self._prefetches = asyncio.Semaphore(max(1, site.config.images.build_concurrency - 1))
         self._work = Background()
-        self._closed = False
-        clones.on_image_unused = self._tidy
+        cache.needed, cache.on_gone = self._needed, self._lose_image
+        cache.on_pressure = self.shelving.drop_an_idle_one
 
     def follow_config(self, *, recheck: bool = False) -> None:
-        """The config file's templates win over the API's. `recheck` also notices new root files."""
+        """`recheck` also notices new root files."""
         configured = self._site.config.templates
-        for name in self.templates.keys() - configured.keys() - self._stored.keys():
-            self._drop(name)
-        for name, recipe in {**self._stored, **configured}.items():
-            self._set(name, "config" if name in configured else "api", recipe, recheck)
-        self._tidy()
+        for name in [n for n, t in self.templates.items() if t.source != "api" and n not in configured]:
+            with suppress(SandboxdError):
+                now, before = self._register.load(name), self.templates[name]
+                if now.source == before.source and now.recipe == before.recipe:
+                    continue
+            self._drop(name, retire=self.templates[name].source == "config")
+        for name in [*configured, *self._to_resume]:
+            try:
+                self._set(self._register.load(name), recheck)
+            except SandboxdError as error:
+                journal.log("error", "bad_recipe", str(error), template=name)
+        self._to_resume = []
+        self.cache.tidy()
 
     def find(self, name: str) -> Template:
-        if template := self.templates.get(name):
-            return template
-        fix = suggest(name, self.templates) if self.templates else "make one with `sandboxctl template build`"
-        raise TemplateNotFound(f"there is no template {name!r}", fix)
+        return self.templates.get(name) or self.templates.setdefault(name, self._register.load(name))
+
+    async def listing(self) -> list[Template]:
+        known = {template.name: template for template in await self._register.stored()} | self.templates
+        fingerprint = await self._backend.fingerprint()
+        for template in known.values():
+            await self._look_in_cache(template, fingerprint)
+            await asyncio.sleep(0)
+        return [known[name] for name in sorted(known)]
+
+    @contextmanager
+    def holding(self, name: str) -> Iterator[None]:
+        """Until the block ends, nothing that `image` gives for this template is evicted."""
+        self._holders[name] += 1
+        try:
+            yield
+        finally:
+            self._holders[name] -= 1
+            if not self._holders[name]:
+                del self._holders[name]
+                self._handed_out.pop(name, None)
+                asyncio.get_running_loop().call_soon(self.cache.tidy)
 
     async def image(self, name: str, timeout: float) -> Image:
-        """What the template serves, waiting for its first build if need be."""
-        template = self.find(name)
-        if template.error and not template.build and time.monotonic() >= template.retry_at:
-            self._start_build(template)
-        if template.image is None:
-            template = await self.settled(name, timeout)
-        if template.image:
+        """What the template serves, waiting for its build if need be."""
+        deadline = time.monotonic() + timeout
+        with self.holding(name):
+            template = self._want(name, soon=True)
+            while template.image is None:
+                template = await self.settled(name, deadline - time.monotonic())
+                if template.image is None and template.build:
+                    raise HostOverloaded(
+                        f"template {name!r} is still building after {format_duration(timeout)}"
+                        f" ({template.detail})",
+                        "try again, or allow a longer timeout",
+                    )
+                if template.image is None and template.error:
+                    raise template.failure()
+                template = self._want(name, soon=True)  # it may have been registered anew
+            self._handed_out.setdefault(name, set()).add(template.image.key)
+            self.cache.touch(template.image.key)
+            self.shelving.use(template)
             return template.image
-        if template.build:
-            raise HostOverloaded(
-                f"template {name!r} is still building after {format_duration(timeout)} ({template.detail})",
-                "try again, or allow a longer timeout",
-            )
-        raise TemplateError(f"template {name!r} failed to build: {template.error}")
 
     async def settled(self, name: str, timeout: float) -> Template:
         """The template, once it is not building or the time is up."""
         deadline = time.monotonic() + timeout
         while (template := self.find(name)).build and (left := deadline - time.monotonic()) > 0:
             await asyncio.wait([template.build], timeout=left)
+        if template.state == "cold":
+            await self._look_in_cache(template, await self._backend.fingerprint())
         return template
+
+    async def prefetch(self, names: list[str]) -> list[Template]:
+        """Start their builds, in this order. An unknown name starts none."""
+        for name in names:
+            self.find(name)
+            await asyncio.sleep(0)
+        templates = [self._want(name, soon=False) for name in names]
+        for template in templates:
+            if template.image:
+                self.cache.touch(template.image.key)
+        return templates
 
     def put(self, name: str, recipe: Recipe) -> Template:
         """The recipe is stored once it has built, so a bad one never displaces a good one for good."""
-        check_template(name, recipe)
-        self._refuse_configured(name)
-        self._check_root(recipe.rootfs)
-        self._builds.check_fits(name, recipe)
-        self._set(name, "api", recipe, recheck=True)
+        self._check(name, recipe)
+        self._set(Template(name, "api", recipe), recheck=True)
         return self.templates[name]
+
+    async def register(self, recipes: Mapping[str, Recipe]) -> Imported:
+        """Store recipes without building them, all or none."""
+        for name, recipe in recipes.items():
+            self._check(name, recipe)
+            await asyncio.sleep(0)
+        return await asyncio.shield(self._work.start(self._store_many(recipes)))
 
     async def remove(self, name: str) -> None:
         """Its leased sandboxes run on."""
-        async with self._writing:
-            self.find(name)
-            self._refuse_configured(name)
-            self._store.remove_recipe(name)
-            self._stored.pop(name, None)
-            self._drop(name)
-        self._tidy()
+        async with self._register.writing:
+            with suppress(TemplateError):  # a file that cannot be read can still be removed
+                self.find(name)
+            self._register.refuse_configured(name)
+            self._recipes.remove(name)
+            self._drop(name, retire=True)
+        self._work.start(self._register.sweep_uploads(self.templates))
 
     async def close(self) -> None:
-        self._closed = True
+        await self.cache.close()
         await self._work.cancel()
+        await self.shelving.close()
 
-    def _refuse_configured(self, name: str) -> None:
-        if name in self._site.config.templates:
-            raise Conflict(f"template {name!r} comes from the config file", "change it there, and reload")
+    def _check(self, name: str, recipe: Recipe) -> None:
+        self._register.check(name, recipe, self.templates.values())
+        self._builds.check_fits(name, recipe)
 
-    def _check_root(self, rootfs: str) -> None:
-        # Any other path would let a caller read the host's archives.
-        uploaded = re.fullmatch(DIGEST_PREFIX + "[0-9a-f]{64}", rootfs) and self._store.root(rootfs).exists()
-        if not uploaded and all(other.recipe.rootfs != rootfs for other in self.templates.values()):
-            raise InvalidRequest(
-                f"the daemon has no root files {rootfs!r}",
-                "upload a tar archive and give its digest, or give another template's rootfs",
-            )
+    async def _store_many(self, recipes: Mapping[str, Recipe]) -> Imported:
+        async with self._register.writing:
+            added, changed = await self._register.save_many(recipes)
+            for name in (*added, *changed):
+                if name in self.templates:
+                    self._drop(name, retire=False)
+                if Template(name, "api", recipes[name]).resident:
+                    self._want(name, soon=False)
+        return Imported(len(added), len(changed), len(recipes) - len(added) - len(changed))
 
-    def _set(self, name: str, source: Literal["config", "api"], recipe: Recipe, recheck: bool) -> None:
-        template = self.templates.get(name)
-        if template is None:
-            template = self.templates[name] = Template(name, source, recipe)
-        elif (template.source, template.recipe) == (source, recipe) and (template.build or not recheck):
-            return
-        template.source, template.recipe, template.back_off = source, recipe, 0.0
-        self._start_build(template)
+    async def _look_in_cache(self, template: Template, fingerprint: str) -> None:
+        if template.state == "cold" and not template.resident:
+            image = await self._builds.cached(template.name, template.recipe, fingerprint)
+            if template.state == "cold":
+                template.image = image
 
-    def _drop(self, name: str) -> None:
-        if build := self.templates.pop(name).build:
-            build.cancel()
-        self._pool.drop(name)
+    def _want(self, name: str, *, soon: bool) -> Template:
+        template = self.find(name)
+        if template.state == "failed" and template.source == "api":
+            if template.image:
+                return template
+            with suppress(SandboxdError):  # a replacement failed, and the older recipe still holds
+                if (stored := self._register.load(name)).recipe != template.recipe:
+                    template = self.templates[name] = stored
+        due = template.state == "failed" and time.monotonic() >= template.retry_at
+        if due or template.state == "cold" or (template.queued and soon):
+            self._start_build(template, queued=not soon)
+        return template
+
+    def _set(self, wanted: Template, recheck: bool) -> None:
+        template = self.templates.setdefault(wanted.name, wanted)
+        same = template is not wanted and (template.source, template.recipe) == (wanted.source, wanted.recipe)
+        if not same or (recheck and (template.queued or not template.build)):
+            template.source, template.recipe, template.back_off = wanted.source, wanted.recipe, 0.0
+            self._start_build(template, queued=False)
+
+    def _drop(self, name: str, *, retire: bool) -> None:
+        if (template := self.templates.pop(name, None)) and template.build:
+            template.build.cancel()
+        self.shelving.drop(name)
         self.on_change()
+        if retire:
+            self.cache.retire(name)
 
-    def _start_build(self, template: Template) -> None:
+    def _start_build(self, template: Template, *, queued: bool) -> None:
         if template.build:
             template.build.cancel()
-        template.detail = "starting"
-        template.build = self._work.start(self._build(template, template.recipe))
+        template.queued, template.detail = queued, "waiting its turn" if queued else "starting"
+        template.build = self._work.start(self._build(template))
 
-    async def _build(self, template: Template, recipe: Recipe) -> None:
+    async def _build(self, template: Template) -> None:
         name, began = template.name, time.monotonic()
+        try:
+            async with self._prefetches if template.queued else nullcontext():
+                template.queued = False
+                await self._serve_new_image(template)
+            took = format_duration(time.monotonic() - began)
+            journal.log("info", "template_ready", f"template {name} is ready after {took}", template=name)
+        except Exception as error:
+            spoilt = isinstance(error, BadImage) and bool(template.recipe.image_upload)
+            if spoilt:
+                await self._register.sweep_uploads(self.templates, template)
+            if template.build is not asyncio.current_task():
+                return
+            template.fail(as_error(error), for_good=spoilt)
+            journal.log("error", "build_failed", f"template {name} failed: {template.error}", template=name)
+            if template.source == "image":  # anybody can name any number of these
+                asyncio.get_running_loop().call_later(2 * LONGEST_BACK_OFF, self._forget_failed, template)
+        template.build = template.detail = None
+        self.on_change()
 
+    async def _serve_new_image(self, template: Template) -> None:
         def progress(step: str) -> None:
             template.detail = step
 
-        try:
-            image = await self._builds.image(name, recipe, progress)
-            if template.source == "api" and self._stored.get(name) != recipe:
-                await asyncio.shield(self._work.start(self._save(template, recipe)))
-        except Exception as error:
-            if template.build is not asyncio.current_task():
-                return
-            template.error = str(as_error(error))
-            template.back_off = min(2 * template.back_off or _FIRST_BACK_OFF, _LONGEST_BACK_OFF)
-            template.retry_at = time.monotonic() + template.back_off
-            journal.log("error", "build_failed", f"template {name} failed: {template.error}", template=name)
-        else:
-            template.image, template.error = image, None
-            self._pool.stock(image)
-            took = format_duration(time.monotonic() - began)
-            journal.log("info", "template_ready", f"template {name} is ready after {took}", template=name)
-        template.build = template.detail = None
-        self.on_change()
-        self._tidy()
+        recipe = await self._builds.pin(template.recipe, progress)
+        resident = Template(template.name, template.source, recipe).resident
+        image = await self._builds.image(Order(template.name, recipe, resident, progress))
+        with self.cache.holding(image.key):
+            await asyncio.shield(self._work.start(self._save(template, recipe, asyncio.current_task())))
+            template.recipe, template.image, template.error = recipe, image, None
+            self.cache.touch(image.key)
+            self.shelving.stock(template)
+        if not self.keep_images:
+            self.cache.retire(template.name, image.key)
 
-    async def _save(self, template: Template, recipe: Recipe) -> None:
-        async with self._writing:
-            if self.templates.get(template.name) is template:
-                await self._store.save_recipe(template.name, recipe)
-                self._stored[template.name] = recipe
+    async def _save(self, template: Template, recipe: Recipe, build: object) -> None:
+        async with self._register.writing:
+            if self.templates.get(template.name) is template and template.build is build:
+                await self._register.save(template, recipe)
 
-    def _tidy(self) -> None:
-        """Delete the images and uploads that nothing needs."""
-        templates = self.templates.values()
-        # What an unfinished template will need is not known yet.
-        if self._closed or self.keep_images or not templates or any(t.build for t in templates):
-            return
-        wanted = {t.image.key for t in templates if t.image} | self._clones.image_users.keys()
-        for key in self._store.image_keys() - wanted:
-            self._backend.forget(self._store.image(key))
-            self._work.start(asyncio.to_thread(remove_tree, self._store.retire_image(key)))
-        if self._all_readable:
-            recipes = [*self._stored.values(), *(t.recipe for t in templates)]
-            self._store.remove_roots({recipe.rootfs for recipe in recipes}, time.time() - _UPLOAD_GRACE)
+    def _forget_failed(self, template: Template) -> None:
+        if self.templates.get(template.name) is template and template.state == "failed":
+            self._drop(template.name, retire=False)
+
+    def _needed(self) -> set[str]:
+        held = (self.templates.get(name) for name in self._holders)
+        resident = (template for template in self.shelving.pooled.values() if template.resident)
+        serving = {template.image.key for template in (*held, *resident) if template and template.image}
+        return serving.union(*self._handed_out.values())
+
+    def _lose_image(self, key: str) -> None:
+        for template in [t for t in self.templates.values() if t.image and t.image.key == key]:
+            template.image = None
+            self.shelving.drop(template.name)

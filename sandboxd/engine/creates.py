@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from sandboxd.backends.base import Image, Site
 from sandboxd.engine.admission import Admission
 from sandboxd.engine.background import as_error
@@ -16,9 +18,10 @@ from sandboxd.engine.leases import Leases
 from sandboxd.engine.ledger import Grant, Need
 from sandboxd.engine.pool import Pool
 from sandboxd.engine.saved import Saved
-from sandboxd.errors import Conflict, SandboxNotFound
+from sandboxd.errors import Conflict, InvalidRequest, SandboxNotFound
+from sandboxd.model.reference import parse_reference
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
-from sandboxd.model.template import Recipe
+from sandboxd.model.template import Recipe, template_name
 from sandboxd.trace.observer import Observer
 
 
@@ -35,6 +38,16 @@ class Origin:
     parent: str | None = None
     #: The paused sandbox whose id the new one takes.
     resumes: SandboxInfo | None = None
+
+
+def _with_template_of_image(request: CreateRequest) -> CreateRequest:
+    if request.image is None:
+        name = template_name(request.template)
+    elif request.checkpoint or request.template != "python":
+        raise InvalidRequest("the create names an image beside a template or a checkpoint", "give one")
+    else:
+        name = str(parse_reference(request.image))
+    return request if name == request.template else replace(request, template=name)
 
 
 class Creates:
@@ -57,6 +70,7 @@ class Creates:
 
     async def create(self, request: CreateRequest, count: int, origin: Origin | None = None) -> list[Lease]:
         """All or none. A request with the key of an earlier one gets the earlier one's sandboxes."""
+        request = _with_template_of_image(request)
         if (key := request.idempotency_key) is None:
             return await self._create(request, count, origin)
         while key in self._under_way:
@@ -85,11 +99,12 @@ class Creates:
             self._leases.networks.check(request.network)
             if origin:
                 return await self._continue(request, count, origin, timeout)
-            image = await self._catalog.image(request.template, timeout)
-            left = max(0.0, timeout - (time.monotonic() - began))
-            need = need_of(image.template, image.recipe)
-            grants = await self._admission.admit(need, count, left, config.limits.queue)
-            return await self._fill(request, self._newest(image, need), grants, time.monotonic() - began)
+            with self._catalog.holding(request.template):
+                image = await self._catalog.image(request.template, timeout)
+                left = max(0.0, timeout - (time.monotonic() - began))
+                need = need_of(image.template, image.recipe)
+                grants = await self._admission.admit(need, count, left, config.limits.queue)
+                return await self._fill(request, self._newest(image, need), grants, time.monotonic() - began)
         except Exception as failure:
             error = as_error(failure)
             self._leases.counters["create_failures"] += 1

@@ -75,7 +75,14 @@ class Engine:
             site, backend, self.observer, {i: room.plan for i, room in capacity.nodes.items()}
         )
         self.pool = Pool(site, self.clones, self.counters, {node.id: len(node.cpus) for node in usable})
-        builds = Builds(site, backend, self.store, self.clones, {n.id: sizes[n.memory_node] for n in usable})
+        builds = Builds(
+            site,
+            backend,
+            self.store,
+            self.clones,
+            self.networks,
+            {n.id: sizes[n.memory_node] for n in usable},
+        )
         self.catalog = Catalog(site, backend, self.store, builds, self.clones, self.pool)
         self.admission = Admission(capacity, self.pool.warm)
         self.leases = Leases(site, self.clones, self.admission, self.networks, self.counters)
@@ -115,7 +122,9 @@ class Engine:
                 )
                 for node in self.topology.usable()
             ],
-            templates=[self.describe(template) for template in self.catalog.templates.values()],
+            templates=[self.describe(template) for template in self._active_templates()],
+            cache_used=self.catalog.cache.used,
+            cache_size=self.catalog.cache.budget,
             probes=self.observer.status(),
             counters=dict(self.counters),
             settings=current_settings(self.config),
@@ -142,6 +151,18 @@ class Engine:
             ceiling_by=ceiling_by,
         )
 
+    def _active_templates(self) -> list[Template]:
+        """`status` leaves out the idle ones, of which there may be thousands."""
+        pooled, leased = (
+            self.catalog.shelving.pooled,
+            {lease.info.template for lease in self.leases.live.values()},
+        )
+        return [
+            t
+            for t in self.catalog.templates.values()
+            if t.name in pooled or t.name in leased or (t.build and not t.queued) or (t.error and t.resident)
+        ]
+
     def _capacity(self, config: Config) -> Capacity:
         return host_capacity(config, self.topology, shutil.disk_usage(config.store).total)
 
@@ -162,11 +183,10 @@ class Engine:
         self.observer.reconfigure(config)
         self.catalog.keep_images = self.settings.overrides is not None
         self.catalog.follow_config()
-        for template in self.catalog.templates.values():
+        for template in list(self.catalog.shelving.pooled.values()):
             if stale:
                 self.pool.drop(template.name)
-            if template.image:
-                self.pool.stock(template.image)
+            self.catalog.shelving.stock(template)
         self._resize(capacity)
 
 

@@ -2,15 +2,16 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
 from sandboxd.backends.base import Backend, Site
 from sandboxd.engine.background import Background
 from sandboxd.engine.clones import Clone
 from sandboxd.errors import Conflict, FileError, InvalidRequest
-from sandboxd.guestlink import Launch
+from sandboxd.guestlink import GuestLink, Launch
 from sandboxd.host.firewall import read_policy
+from sandboxd.host.slots import Slot
 from sandboxd.host.uplink import Uplinks, surroundings
 from sandboxd.model.network import AGENT, Network
 
@@ -33,17 +34,21 @@ class Networks:
             read_policy(network, surroundings(self._site.config.network))
 
     async def apply(self, clone: Clone, network: Network) -> None:
+        await self.connect(clone.slot, clone.machine.link, network, lambda: clone.discarded)
+
+    async def connect(self, slot: Slot, link: GuestLink, network: Network, ended: Callable[[], bool]) -> None:
+        """`ended` tells whether the guest has given up its slot."""
         self.check(network)
         if not self._backend.capabilities.taps:
             return
-        around, link = surroundings(self._site.config.network), clone.machine.link
+        around = surroundings(self._site.config.network)
         policy = read_policy(network, around)
 
         async def wire() -> None:
             # The slot must not pass to another sandbox while these rules are on their way in.
-            async with clone.slot.wiring:
-                if not clone.discarded and (policy or not clone.slot.fresh_tap):
-                    await self._uplinks.apply(clone.slot, policy, around)
+            async with slot.wiring:
+                if not ended() and (policy or not slot.fresh_tap):
+                    await self._uplinks.apply(slot, policy, around)
 
         await asyncio.shield(self._work.start(wire()))
         command_id = f"network-{secrets.token_hex(8)}"

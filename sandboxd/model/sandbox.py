@@ -26,6 +26,8 @@ class CreateRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fie
     network: Network = "none"
     #: Start from this checkpoint, in place of `template`.
     checkpoint: str | None = None
+    #: Start from this image, in place of `template`, where images.registries allows it.
+    image: str | None = None
     idempotency_key: RequestId | None = None
 
 

@@ -53,7 +53,11 @@ class Status(Struct, kw_only=True):
     leased: int
     queued: int
     nodes: list[NodeStatus]
+    #: Those that are pooled, leased or building. /v1/templates has all.
     templates: list[TemplateInfo]
+    #: Bytes of built templates, and their budget.
+    cache_used: int = 0
+    cache_size: int = 0
     probes: ProbeStatus
     counters: dict[str, int]
     settings: dict[str, Setting | None]

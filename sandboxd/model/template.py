@@ -140,6 +140,11 @@ def is_template_name(name: str) -> bool:
     return bool(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}", name))
 
 
+def template_name(text: str) -> str:
+    """With a slash or a colon it names an image, whose template bears the name in full."""
+    return str(parse_reference(text)) if "/" in text or ":" in text else text
+
+
 def check_template(name: str, recipe: Recipe) -> None:
     """Refuse a name or a recipe that no host could build. Its files may be yet to come."""
     if not is_template_name(name):

@@ -1,8 +1,10 @@
 """What goes into an image."""
 
 import hashlib
+import os
 import posixpath
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -14,6 +16,7 @@ from sandboxd.host.programs import run_program
 from sandboxd.model.template import Recipe, Step
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_FOLDER_AND_NOTE = 16384
 _VARIABLE = re.compile(r"\$(?:(\$)|(\w+)|\{(\w+)\})", re.ASCII)
 
 
@@ -58,6 +61,18 @@ def plan(recipe: Recipe, defaults: Defaults) -> tuple[list[Step], Recipe]:
 def _expand(value: str, env: dict[str, str]) -> str:
     known = {"PATH": DEFAULT_PATH} | env
     return _VARIABLE.sub(lambda match: match[1] or known.get(match[2] or match[3], ""), value)
+
+
+def disk_usage(folder: Path) -> int:
+    """As du counts it. Blocks."""
+    blocks, pending = {}, [str(folder)]
+    while pending:
+        with suppress(PermissionError), os.scandir(pending.pop()) as entries:
+            for entry in entries:
+                blocks[entry.inode()] = entry.stat(follow_symlinks=False).st_blocks
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
+    return 512 * sum(blocks.values()) + _FOLDER_AND_NOTE
 
 
 async def unpack_root(launcher: Launcher, archive: Path, root: Path) -> None:

@@ -1,8 +1,8 @@
 """The store's layout. Recipes and roots are the user's data; images are a cache that can be rebuilt.
 
-recipes/NAME.json   templates made through the API
-roots/DIGEST.tar    their uploaded root files
-images/KEY/         built templates, published by rename
+recipes/            templates made through the API, and pins
+roots/DIGEST.tar    uploads: root files, image archives, and files that set-up steps copy
+images/KEY/         built templates, each with a note, published by rename
 work/               whatever is half made or half deleted; emptied at each start
 """
 
@@ -11,27 +11,29 @@ import fcntl
 import hashlib
 import os
 import secrets
-from collections.abc import AsyncIterable, AsyncIterator, Iterator, Set
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterable, AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from sandboxd.errors import HostError, TemplateError
-from sandboxd.host import journal
 from sandboxd.host.files import file_digest, file_identity, remove_tree, sync_tree, write_atomically
-from sandboxd.model.template import Recipe
+from sandboxd.templates.images import Defaults
+from sandboxd.templates.recipes import Recipes
 
-RECIPE_VERSION = 1
 DIGEST_PREFIX = "sha256:"
+_NOTE = "note.json"
+_NOTE_VERSION = 1
 
 
-class _Versioned(msgspec.Struct):
-    version: int
+class Note(msgspec.Struct, kw_only=True):
+    """What is known of a built image. `template` is the one that it was built for."""
 
-
-class _StoredRecipe(_Versioned):
-    recipe: Recipe
+    version: int = _NOTE_VERSION
+    template: str
+    size: int
+    defaults: Defaults
 
 
 @contextmanager
@@ -54,38 +56,18 @@ def locked(folder: Path) -> Iterator[None]:
 class Store:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._recipes, self._roots, self._images, self._work = folders = [
+        recipes, self._roots, self._images, self._work = folders = [
             path / name for name in ("recipes", "roots", "images", "work")
         ]
         for folder in folders:
             folder.mkdir(mode=0o700, exist_ok=True)
+        self.recipes = Recipes(recipes)
         self._abandoned = list(self._work.iterdir())
         self._digests: dict[str, str] = {}
 
     async def clear_abandoned_work(self) -> None:
         while self._abandoned:
             await asyncio.to_thread(remove_tree, self._abandoned.pop())
-
-    def recipes(self) -> tuple[dict[str, Recipe], bool]:
-        """Those that can be read, and whether that is all. A file that cannot be read is left as it is."""
-        recipes, complete = {}, True
-        for path in sorted(self._recipes.glob("[!.]*.json")):
-            try:
-                data = path.read_bytes()
-                if (version := msgspec.json.decode(data, type=_Versioned).version) > RECIPE_VERSION:
-                    raise ValueError(f"it has format {version}, from a later sandboxd")
-                recipes[path.stem] = msgspec.json.decode(data, type=_StoredRecipe).recipe
-            except (OSError, ValueError, msgspec.DecodeError) as error:
-                complete = False
-                journal.log("error", "bad_recipe", f"cannot read {path}: {error}", template=path.stem)
-        return recipes, complete
-
-    async def save_recipe(self, name: str, recipe: Recipe) -> None:
-        data = msgspec.json.format(msgspec.json.encode(_StoredRecipe(RECIPE_VERSION, recipe))) + b"\n"
-        await asyncio.to_thread(write_atomically, self._recipes / f"{name}.json", data, durable=True)
-
-    def remove_recipe(self, name: str) -> None:
-        (self._recipes / f"{name}.json").unlink(missing_ok=True)
 
     async def add_root(self, chunks: AsyncIterable[bytes]) -> str:
         digest = hashlib.sha256()
@@ -104,12 +86,18 @@ class Store:
             return self._roots / f"{rootfs.removeprefix(DIGEST_PREFIX)}.tar"
         return Path(rootfs)
 
-    def remove_roots(self, keep: Set[str], older_than: float) -> None:
-        """A fresh upload stays, since its recipe is still to come."""
-        kept = {self.root(rootfs) for rootfs in keep}
-        for path in self._roots.iterdir():
-            if path not in kept and path.stat().st_mtime < older_than:
-                path.unlink()
+    def claim_root(self, digest: str) -> bool:
+        """Whether there is such an upload. It counts as fresh again."""
+        try:
+            os.utime(self.root(digest))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def roots(self, older_than: float) -> set[str]:
+        return {
+            DIGEST_PREFIX + path.stem for path in self._roots.iterdir() if path.stat().st_mtime < older_than
+        }
 
     async def root_digest(self, rootfs: str) -> str:
         path = self.root(rootfs)
@@ -124,7 +112,9 @@ class Store:
         except OSError as error:
             raise TemplateError(
                 f"cannot read the root files {path}: {error.strerror}",
-                "install sandboxd-guest, or set the template's rootfs to a tar archive",
+                "upload them again"
+                if rootfs.startswith(DIGEST_PREFIX)
+                else "install sandboxd-guest, or set the template's rootfs to a tar archive",
             ) from None
         return self._digests[identity]
 
@@ -143,9 +133,20 @@ class Store:
     def image_keys(self) -> set[str]:
         return {path.name for path in self._images.glob("[!.]*")}
 
-    async def publish(self, folder: Path, key: str) -> None:
+    def notes(self) -> dict[str, Note]:
+        """Of the images that this version can use, the one used longest ago first."""
+        found = []
+        for key in self.image_keys():
+            with suppress(OSError, msgspec.DecodeError):
+                note = msgspec.json.decode((self.image(key) / _NOTE).read_bytes(), type=Note)
+                if note.version == _NOTE_VERSION:
+                    found.append((self.image(key).stat().st_mtime, key, note))
+        return {key: note for _, key, note in sorted(found)}
+
+    async def seal(self, folder: Path, note: Note) -> None:
+        """After this, a rename publishes the image."""
+        (folder / _NOTE).write_bytes(msgspec.json.encode(note))
         await asyncio.to_thread(sync_tree, folder)
-        folder.rename(self.image(key))
 
     def retire_image(self, key: str) -> Path:
         """Take it out of the store at once. The caller deletes what this returns."""

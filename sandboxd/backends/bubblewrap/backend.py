@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -48,25 +49,36 @@ class BubblewrapBackend:
     async def fingerprint(self) -> str:
         return repr((self.name, _IMAGE_FORMAT, self._first_id, os.geteuid()))
 
-    async def build(self, build: Build) -> None:
+    async def build(self, build: Build) -> int:
         build.progress("placing the root files")
         root = build.root.rename(build.image.path / _ROOT)
         if self._first_id is not None:
             await asyncio.to_thread(shift_owners, root, self._first_id)
-
+        if build.set_up:
+            await self._run_once(build, build.set_up, writable=True)
         # Nothing of this run is kept. It makes a bad warm-up, or a host without namespaces, fail the build.
         build.progress("trying it")
-        machine = await self.launch(build.image, build.slot, build.sandbox_id, Stages())
+        await self._run_once(build, build.warm_up, writable=False)
+        return 0
+
+    async def _run_once(
+        self, build: Build, work: Callable[[GuestLink], Awaitable[None]], *, writable: bool
+    ) -> None:
+        machine = await self.launch(build.image, build.slot, build.sandbox_id, Stages(), writable=writable)
         process, link = machine.process, machine.link
         link.patience = self._site.config.timeouts.boot
         process.ended.add_done_callback(lambda end: link.close(SandboxLost(f"bubblewrap {end.result()}")))
         try:
             await link.ping()
-            await build.warm_up(link)
+            await work(link)
         finally:
             link.close()
+        await process.stop()
+        await self.clean(build.sandbox_id)
 
-    async def launch(self, image: Image, slot: Slot, sandbox_id: str, stages: Stages) -> Machine:
+    async def launch(
+        self, image: Image, slot: Slot, sandbox_id: str, stages: Stages, *, writable: bool = False
+    ) -> Machine:
         config, folder = self._site.config, self._jails / sandbox_id
         folder.mkdir(mode=0o700, parents=True)
         if slot.cgroup and slot.limits:
@@ -74,7 +86,14 @@ class BubblewrapBackend:
             slot.cgroup.write("memory.max", str(slot.limits.memory + image.recipe.disk))
         pids = slot.limits.pids if slot.limits else config.limits.pids
         argv = bubblewrap_command(
-            self._bwrap, config.agent, image.path / _ROOT, folder, image.recipe, pids, self._first_id
+            self._bwrap,
+            config.agent,
+            image.path / _ROOT,
+            folder,
+            image.recipe,
+            pids,
+            self._first_id,
+            writable=writable,
         )
         process = await self._site.launcher.spawn(
             sandbox_id,

@@ -8,7 +8,15 @@ SOCKET_NAME = "agent.sock"
 
 
 def bubblewrap_command(
-    bwrap: str, agent: Path, root: Path, link: Path, recipe: Recipe, pids: int, first_id: int | None
+    bwrap: str,
+    agent: Path,
+    root: Path,
+    link: Path,
+    recipe: Recipe,
+    pids: int,
+    first_id: int | None,
+    *,
+    writable: bool = False,
 ) -> list[str]:
     """The agent will listen in the folder `link`, and exits when nobody reads its stdout."""
     # Bubblewrap maps a single id. To get a range, the agent starts as root and makes these itself.
@@ -29,7 +37,7 @@ def bubblewrap_command(
         # With CAP_SYS_BOOT, reboot(2) would end the sandbox and leave no proof of who did it.
         *("--cap-add", "ALL", "--cap-drop", "CAP_SYS_BOOT"),
         *("--ro-bind", str(agent), "/sandboxd-agent"),
-        *("--ro-bind", str(root), "/lower"),
+        *("--bind" if writable else "--ro-bind", str(root), "/lower"),
         *("--bind", str(link), "/link"),
         *("--dev", "/dev", "--proc", "/proc", "--chdir", "/"),
         *("/sandboxd-agent", "--container", *map(str, (recipe.disk, first_id or 0, recipe.memory, pids))),

@@ -9,19 +9,22 @@ from sandboxd.host.programs import run_program
 from sandboxd.model.units import MIB
 
 _BLOCK = 4096
+_BYTES_PER_FILE = 8192
 # Neither disk outlives a crash, so a journal would only slow them. The rest keeps the files sparse.
 _FORMAT = ("-q", "-t", "ext4", "-b", str(_BLOCK), "-m", "0", "-O", "^has_journal,^resize_inode,sparse_super2")
 _OPTIONS = ("-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0,root_owner=0:0")
 
 
-async def make_root_disk(launcher: Launcher, root: Path, disk: Path) -> None:
+async def make_root_disk(launcher: Launcher, root: Path, disk: Path, room: int = 0) -> None:
+    """`room` is for what set-up steps write."""
     files, size = await asyncio.to_thread(_measure, root)
+    files, size = files + room // _BYTES_PER_FILE, size + room
     # The slack is for ext4's tables; what stays unused is a hole.
     await _format(launcher, disk, size + size // 10 + 32 * MIB, "-N", str(files + 1024), "-d", root)
 
 
 async def make_scratch_disk(launcher: Launcher, disk: Path, size: int) -> None:
-    await _format(launcher, disk, size, "-i", "8192")
+    await _format(launcher, disk, size, "-i", str(_BYTES_PER_FILE))
 
 
 async def _format(launcher: Launcher, disk: Path, size: int, *arguments: str | Path) -> None:

@@ -135,6 +135,7 @@ class Launcher:
         cgroup: Path | None = None,
         namespace: str | None = None,
         cpus: Set[int] = frozenset(),
+        env: Mapping[str, str] | None = None,
     ) -> Ending:
         """Run a host program to its end. The daemon is too large to fork cheaply."""
         name = f"helper-{os.getpid()}-{next(self._helpers)}"
@@ -145,7 +146,7 @@ class Launcher:
                 cgroup=cgroup,
                 namespace=namespace,
                 cpus=cpus,
-                env={"PATH": os.environ.get("PATH", "")},
+                env=env or {"PATH": os.environ.get("PATH", "")},
             )
             return await process.wait()
         finally:

@@ -1,0 +1,108 @@
+"""The file that `sandboxctl template import` reads: JSON, JSON Lines, CSV, or an image on each line."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from sandboxd.client.images import is_local
+from sandboxd.errors import InvalidRequest
+from sandboxd.model.reference import parse_reference
+from sandboxd.model.template import Recipe, RecipeRequest, check_template
+from sandboxd.model.text import suggest
+from sandboxd.model.units import parse_size
+from sandboxd.sweep.textfile import open_text
+
+_KEYS = ("name", *Recipe.__struct_fields__)
+_IMAGE_HEADING = re.compile(r'(?:^|[,;\t])[ "]*image[ "]*(?:$|[,;\t])', re.IGNORECASE)
+
+
+def read_template_list(path: Path, defaults: Mapping[str, Any]) -> dict[str, Recipe]:
+    """Every entry is checked. An image on this machine stays a path, for the caller to upload."""
+    with open_text(path) as file:
+        text = file.read()
+    recipes: dict[str, Recipe] = {}
+    try:
+        for where, fields in _entries(text):
+            try:
+                name, recipe = _entry(fields, defaults)
+                if recipes.setdefault(name, recipe) != recipe:
+                    raise InvalidRequest(f"{name!r} is the name of an earlier entry", "give each its own")
+            except (InvalidRequest, ValueError, msgspec.ValidationError) as error:
+                raise ValueError(f"{where}: {error}") from None
+    except (ValueError, csv.Error, RecursionError) as error:
+        raise InvalidRequest(f"{path}: {error}") from None
+    if not recipes:
+        raise InvalidRequest(f"{path} names no image", "write one on each line")
+    return recipes
+
+
+def _entries(text: str) -> Iterator[tuple[str, object]]:
+    numbered = enumerate((line.strip() for line in text.split("\n")), 1)
+    lines = [(f"line {number}", line) for number, line in numbered if line and not line.startswith("#")]
+    first = lines[0][1] if lines else ""
+    if re.match(r"\[\s*(\{|\]|$)", first):
+        yield from ((f"entry {number}", fields) for number, fields in enumerate(json.loads(text), 1))
+    elif first.startswith("{"):
+        for where, line in lines:
+            try:
+                yield where, json.loads(line)
+            except json.JSONDecodeError as error:
+                raise ValueError(f"{where} is not JSON ({error.msg}); write an object on each line") from None
+    elif headings := next((line for _, line in lines[:2] if _IMAGE_HEADING.search(line)), None):
+        yield from _rows(text, headings)
+    else:
+        for where, line in lines:
+            *name, image = line.split(maxsplit=1)
+            yield where, {"image": image, **({"name": name[0]} if name else {})}
+
+
+def _rows(text: str, headings: str) -> Iterator[tuple[str, object]]:
+    before = text[: text.index(headings)].rpartition("\n")
+    skipped = "".join(before[:2])
+    delimiter = max(",;\t", key=headings.count)
+    reader = csv.reader(io.StringIO(text[len(skipped) :]), delimiter=delimiter, skipinitialspace=True)
+    keys = [cell.strip().lower() for cell in next(reader)]
+    for row in reader:
+        where, cells = f"line {reader.line_num + skipped.count(chr(10))}", [cell.strip() for cell in row]
+        if any(cells[len(keys) :]):
+            raise ValueError(
+                f"{where} has more cells than there are headings; quote those with {delimiter!r}"
+            )
+        if any(cells) and not cells[0].startswith("#"):
+            yield where, {key: cell for key, cell in zip(keys, cells, strict=False) if cell}
+
+
+def _entry(given: object, defaults: Mapping[str, Any]) -> tuple[str, Recipe]:
+    if not isinstance(given, dict):
+        raise ValueError('it is not an object; write it like {"name": "app", "image": "REF"}')
+    for key in given:
+        if key not in _KEYS:
+            raise InvalidRequest(f"unknown key {key!r}", suggest(key, _KEYS))
+    fields = {**defaults, **{key: value for key, value in given.items() if value is not None}}
+    name = str(fields.pop("name", ""))
+    fields |= {key: parse_size(fields[key]) for key in ("memory", "disk") if key in fields}
+    if isinstance(fields.get("setup"), str):
+        fields["setup"] = [fields["setup"]]
+    recipe = Recipe(**asdict(msgspec.convert(fields, RecipeRequest, strict=False)))
+    recipe = replace(recipe, env=defaults.get("env", {}) | recipe.env)
+    local = is_local(recipe.image)
+    if not (recipe.image or recipe.rootfs):
+        raise ValueError("it has no `image`; give each entry one")
+    if not name and (local or recipe.uploads):
+        raise ValueError("it has no `name`; only an image in a registry can do without")
+    name = name or _name_for(recipe.image)
+    check_template(name, replace(recipe, image="") if local else recipe)
+    return name, recipe
+
+
+def _name_for(image: str) -> str:
+    reference = parse_reference(image)
+    version = reference.tag or (reference.digest or "").removeprefix("sha256:")[:12]
+    return reference.repository.rpartition("/")[2] + ("" if version == "latest" else f"-{version}")

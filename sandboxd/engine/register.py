@@ -1,0 +1,125 @@
+"""Where each template's recipe comes from, and what is stored of it. Nothing here builds."""
+
+import asyncio
+import itertools
+import re
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from sandboxd.backends.base import Site
+from sandboxd.engine.template import Template
+from sandboxd.errors import Conflict, Forbidden, InvalidRequest, TemplateError, TemplateNotFound
+from sandboxd.model.reference import DIGEST, parse_reference
+from sandboxd.model.template import Recipe, check_template
+from sandboxd.model.text import suggest
+from sandboxd.templates.store import Store
+
+_UPLOAD_GRACE = 3600.0
+_NAMES_TO_SUGGEST_FROM = 200
+
+
+class Register:
+    def __init__(self, site: Site, store: Store) -> None:
+        #: Held for every change to the stored recipes.
+        self.writing = asyncio.Lock()
+        self._site = site
+        self._store = store
+        self._recipes = store.recipes
+
+    def load(self, name: str) -> Template:
+        """The config file's templates win over the API's. An image's full name is a template's too."""
+        if recipe := self._site.config.templates.get(name):
+            return Template(name, "config", self._pinned(name, recipe))
+        if "/" in name:
+            return Template(name, "image", self._pinned(name, self._for_image(name)))
+        if recipe := self._recipes.read(name):
+            return Template(name, "api", recipe)
+        names = {
+            *self._site.config.templates,
+            *itertools.islice(self._recipes.names(), _NAMES_TO_SUGGEST_FROM),
+        }
+        fix = suggest(name, names) if names else "make one with `sandboxctl template build`"
+        raise TemplateNotFound(f"there is no template {name!r}", fix)
+
+    async def stored(self) -> list[Template]:
+        """All of the API's. One whose file cannot be read has that as its error."""
+        found = await asyncio.to_thread(self._recipes.read_many, self._recipes.names())
+        return [
+            Template(name, "api", it)
+            if isinstance(it, Recipe)
+            else Template(name, "api", Recipe(), error=str(it))
+            for name, it in found.items()
+        ]
+
+    def check(self, name: str, recipe: Recipe, others: Iterable[Template]) -> None:
+        """Refuse what the API may not register."""
+        check_template(name, recipe)
+        self.refuse_configured(name)
+        if not (recipe.rootfs or recipe.image):
+            raise InvalidRequest(f"template {name!r} has no files", "give it an image or a rootfs")
+        # Any other path would let a caller read the host's archives.
+        path = recipe.rootfs and not re.fullmatch(DIGEST, recipe.rootfs)
+        missing = [recipe.rootfs] if path and all(t.recipe.rootfs != recipe.rootfs for t in others) else []
+        missing += [upload for upload in recipe.uploads if not self._store.claim_root(upload)]
+        if missing:
+            raise InvalidRequest(
+                f"the daemon has no files {missing[0]!r}",
+                "upload a tar archive and give its digest, or give another template's rootfs",
+            )
+
+    def refuse_configured(self, name: str) -> None:
+        if name in self._site.config.templates:
+            raise Conflict(f"template {name!r} comes from the config file", "change it there, and reload")
+
+    async def save(self, template: Template, recipe: Recipe) -> None:
+        with suppress(TemplateError, TemplateNotFound):
+            if self.load(template.name).recipe == recipe:
+                return
+        if template.source == "api":
+            await self._recipes.save(template.name, recipe)
+        elif recipe.digest:
+            await self._recipes.save_pin(template.name, recipe)
+
+    async def save_many(self, recipes: Mapping[str, Recipe]) -> tuple[list[str], list[str]]:
+        """The names of the new and of the changed. An image that is named as before keeps its pin."""
+        before = await asyncio.to_thread(self._recipes.read_many, recipes)
+        news = {}
+        for name, recipe in recipes.items():
+            old = before.get(name)
+            if isinstance(old, Recipe) and old.image == recipe.image and not recipe.digest:
+                recipe = replace(recipe, digest=old.digest)
+            if recipe != old:
+                news[name] = recipe
+        if news:
+            async with self._store.workspace() as work:
+                await asyncio.to_thread(self._recipes.save_many, news, work)
+        return [name for name in news if name not in before], [name for name in news if name in before]
+
+    async def sweep_uploads(self, loaded: Mapping[str, Template], spoilt: Template | None = None) -> None:
+        """Delete those that no recipe names: old ones, since a fresh one's recipe is still to come."""
+        fresh_after = time.time() - _UPLOAD_GRACE
+        bad = spoilt.recipe.image_upload if spoilt else None
+        if not bad and not self._store.roots(fresh_after):
+            return
+        async with self.writing:
+            stored = await self.stored()
+            if not any(template.error for template in stored):
+                others = (t for t in (*stored, *loaded.values()) if t is not spoilt)
+                named = set().union(*(template.recipe.uploads for template in others))
+                for upload in (self._store.roots(fresh_after) | ({bad} if bad else set())) - named:
+                    self._store.root(upload).unlink(missing_ok=True)
+
+    def _for_image(self, name: str) -> Recipe:
+        reference, images = parse_reference(name), self._site.config.images
+        if not reference.is_under(images.registries):
+            raise Forbidden(
+                f"this host does not take {name} without a template",
+                f"have an admin register it, or add {reference.registry!r} to images.registries",
+            )
+        return Recipe(image=name, vcpus=images.vcpus, memory=images.memory, disk=images.disk, pool=0)
+
+    def _pinned(self, name: str, recipe: Recipe) -> Recipe:
+        return replace(recipe, digest=self._recipes.pin(name, recipe.image)) if recipe.image else recipe

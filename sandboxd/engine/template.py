@@ -1,0 +1,52 @@
+"""A template as the daemon holds it in memory."""
+
+import asyncio
+import math
+import time
+from dataclasses import dataclass
+
+from sandboxd.backends.base import Image
+from sandboxd.errors import HostOverloaded, SandboxdError, TemplateError
+from sandboxd.model.template import Recipe, Source, State
+
+_FIRST_BACK_OFF = 10.0
+LONGEST_BACK_OFF = 600.0
+
+
+@dataclass(eq=False)
+class Template:
+    """`image` is what serves. It stays the older recipe's while a newer one builds, or if that fails."""
+
+    name: str
+    source: Source
+    recipe: Recipe
+    image: Image | None = None
+    build: asyncio.Task[None] | None = None
+    #: Its build is a prefetch that has not begun.
+    queued: bool = False
+    detail: str | None = None
+    error: str | None = None
+    retryable: bool = False
+    back_off: float = 0.0
+    retry_at: float = 0.0
+
+    @property
+    def state(self) -> State:
+        return "building" if self.build else "failed" if self.error else "ready" if self.image else "cold"
+
+    @property
+    def resident(self) -> bool:
+        """Built when the daemon starts, always pooled, and never evicted."""
+        recipe = self.image.recipe if self.image else self.recipe
+        return self.source == "config" or bool(recipe.pool or recipe.reserve)
+
+    def fail(self, error: SandboxdError, *, for_good: bool) -> None:
+        """A build that the host or the registry let down is tried again by the next create."""
+        self.error, self.retryable = str(error), error.retryable
+        self.back_off = min(2 * self.back_off or _FIRST_BACK_OFF, LONGEST_BACK_OFF)
+        wait = math.inf if for_good else 0 if error.retryable and not self.image else self.back_off
+        self.retry_at = time.monotonic() + wait
+
+    def failure(self) -> SandboxdError:
+        kind = HostOverloaded if self.retryable else TemplateError
+        return kind(f"template {self.name!r} failed to build: {self.error}")

@@ -1,0 +1,131 @@
+"""The store's recipes, a file each. They are read by name, so thousands cost nothing until they are used.
+
+NAME.json        a template made through the API
+pins/HASH.json   the digest of an image that the config file or a create named
+.pooled.json     the templates whose pools a new daemon fills
+"""
+
+import asyncio
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from sandboxd.errors import TemplateError
+from sandboxd.host import journal
+from sandboxd.host.files import sync_tree, write_atomically
+from sandboxd.model.template import Recipe, is_template_name
+
+VERSION = 2
+
+
+class _Versioned(Struct):
+    version: int
+
+
+class _StoredRecipe(_Versioned):
+    recipe: Recipe
+
+
+class _Pin(_Versioned):
+    template: str
+    image: str
+    digest: str
+
+
+class _Pooled(_Versioned):
+    templates: list[str]
+
+
+Stored = TypeVar("Stored", bound=_Versioned)
+
+
+class Recipes:
+    """A file that cannot be read raises TemplateError, and is left as it is."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        (folder / "pins").mkdir(mode=0o700, exist_ok=True)
+
+    def names(self) -> Iterator[str]:
+        with os.scandir(self._folder) as entries:
+            for entry in entries:
+                if entry.name.endswith(".json") and is_template_name(entry.name[:-5]):
+                    yield entry.name[:-5]
+
+    def read(self, name: str) -> Recipe | None:
+        stored = _read(self._folder / f"{name}.json", _StoredRecipe) if is_template_name(name) else None
+        return stored.recipe if stored else None
+
+    def read_many(self, names: Iterable[str]) -> dict[str, Recipe | TemplateError]:
+        """Leaves out those that do not exist. Blocks."""
+        found: dict[str, Recipe | TemplateError] = {}
+        for name in names:
+            try:
+                if recipe := self.read(name):
+                    found[name] = recipe
+            except TemplateError as error:
+                found[name] = error
+        return found
+
+    async def save(self, name: str, recipe: Recipe) -> None:
+        await _write(self._folder / f"{name}.json", _StoredRecipe(VERSION, recipe))
+
+    def save_many(self, recipes: Mapping[str, Recipe], work: Path) -> None:
+        """With two flushes in all, by way of the empty folder `work`. Blocks."""
+        for name, recipe in recipes.items():
+            (work / name).write_bytes(_encode(_StoredRecipe(VERSION, recipe)))
+        sync_tree(work)
+        for name in recipes:
+            (work / name).replace(self._folder / f"{name}.json")
+        sync_tree(work)
+
+    def remove(self, name: str) -> None:
+        self._pin_path(name).unlink(missing_ok=True)
+        if is_template_name(name):
+            (self._folder / f"{name}.json").unlink(missing_ok=True)
+
+    def pin(self, name: str, image: str) -> str:
+        pin = _read(self._pin_path(name), _Pin)
+        return pin.digest if pin and pin.image == image else ""
+
+    async def save_pin(self, name: str, recipe: Recipe) -> None:
+        await _write(self._pin_path(name), _Pin(VERSION, name, recipe.image, recipe.digest))
+
+    def pooled(self) -> list[str]:
+        try:
+            stored = _read(self._folder / ".pooled.json", _Pooled)
+        except TemplateError as error:
+            journal.log("error", "bad_recipe", error.message)
+            return []
+        return stored.templates if stored else []
+
+    async def save_pooled(self, names: list[str]) -> None:
+        await _write(self._folder / ".pooled.json", _Pooled(VERSION, names))
+
+    def _pin_path(self, name: str) -> Path:
+        return self._folder / "pins" / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.json"
+
+
+def _read(path: Path, kind: type[Stored]) -> Stored | None:
+    try:
+        data = path.read_bytes()
+        if (version := msgspec.json.decode(data, type=_Versioned).version) > VERSION:
+            raise ValueError(f"it has format {version}, from a later sandboxd")
+        return msgspec.json.decode(data, type=kind)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise TemplateError(f"cannot read {path}: {error}", "mend the file, or remove the template") from None
+
+
+def _encode(stored: _Versioned) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(stored)) + b"\n"
+
+
+async def _write(path: Path, stored: _Versioned) -> None:
+    await asyncio.to_thread(write_atomically, path, _encode(stored), durable=True)
