@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.frame import Bench, Report, Row, Table, Target
 from benchmarks.humaneval import humaneval
+from benchmarks.injections import STORM
 from sandboxd import ExecResult, Sandbox
 from sandboxd.model.recording import Turn
 from sandboxd.sweep.tasks import exec_options, verdict
@@ -26,8 +27,7 @@ ENDLESS = {
     "a fault storm": "import mmap\nwhile True: mmap.mmap(-1, 1 << 26).write(bytes(1 << 26))",
     "a disk storm": "import os\nf = os.open('f', os.O_CREAT | os.O_WRONLY | os.O_SYNC)\n"
     "while True: os.pwrite(f, bytes(4096), 0)",
-    "an exit storm": "import os\nf = os.open('/dev/ttyS0', os.O_RDONLY)\nimport fcntl, termios\n"
-    "while True: fcntl.ioctl(f, termios.TIOCMGET, bytes(4))",
+    "an exit storm": STORM.format(0),
 }
 
 #: A turn, its time-out, and whether that is by the wall clock.

@@ -5,12 +5,16 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 
 from benchmarks.frame import Bench, wait_until
+from sandboxd import Sandbox
 
 HOG = "sha256sum"
 _SLICE = "/sys/fs/cgroup/sandboxd.slice"
 _HOLDER = f"{_SLICE}/sandboxd-holder.service"
 _HOG_CGROUP = "/sys/fs/cgroup/benchmark-hog"
 _STORE = "/var/lib/sandboxd"
+# The emulated disk is the real machine's page cache. So that it is as slow beside the emulated CPU as a
+# cloud volume is beside a real one, every command reads at a thirtieth of 125 MB/s, controls included.
+_USUAL_DISK_RATE = 4 << 20
 
 #: Every rollout computes, and reads from its root disk past the guest's cache.
 WORK = """
@@ -20,13 +24,11 @@ def compute(n):
 compute(20_000)
 os.preadv(os.open(sys.executable, os.O_RDONLY | os.O_DIRECT), [mmap.mmap(-1, 1 << 20)], 0)
 """
-#: Reads the serial port's scratch register in a loop. Each read is an exit to the VMM.
-STORM = r"""
-import _ctypes
-libc = _ctypes.dlopen(None)
-_ctypes.call_function(_ctypes.dlsym(libc, "ioperm"), (0x3FF, 1, 1))
+#: push rbx; 1: xor eax, eax; cpuid; dec edi; jnz 1b; pop rbx; ret
+STORM = """
+import _ctypes, mmap
 code = mmap.mmap(-1, 4096, prot=7)
-code.write(b"\xba\xff\x03\0\0\xec\xff\xcf\x75\xfb\xc3")  # mov edx, 0x3ff; 1: in al, dx; dec edi; jnz 1b; ret
+code.write(bytes.fromhex("53 31c0 0fa2 ffcf 75f8 5b c3"))
 class Byte(_ctypes._SimpleCData):
     _type_ = "B"
 _ctypes.call_function(_ctypes.addressof(Byte.from_buffer(code)), ({},))
@@ -34,10 +36,10 @@ _ctypes.call_function(_ctypes.addressof(Byte.from_buffer(code)), ({},))
 
 
 @contextmanager
-def host_hog(bench: Bench) -> Iterator[None]:
-    """One on each CPU, with three times the weight of all sandboxes."""
+def host_hog(bench: Bench, weight: int = 3) -> Iterator[None]:
+    """One on each CPU, with `weight` times the claim of all sandboxes together."""
     pids = bench.shell.run(f"""
-        mkdir -p {_HOG_CGROUP}; echo 300 >{_HOG_CGROUP}/cpu.weight
+        mkdir -p {_HOG_CGROUP}; echo $((100 * {weight} * $(nproc))) >{_HOG_CGROUP}/cpu.weight
         for cpu in $(seq 0 $(($(nproc) - 1))); do
             taskset -c $cpu sh -c 'ulimit -t 300; exec {HOG} /dev/zero' >/dev/null 2>&1 &
             echo $! | tee {_HOG_CGROUP}/cgroup.procs
@@ -59,34 +61,44 @@ def busy_sandboxes(bench: Bench, per_cpu: int = 2) -> Iterator[None]:
         yield
 
 
-def _files(pattern: str) -> str:
-    """Those of the image that clones run from."""
-    return f"$(find {_STORE} -path {_STORE}/jails -prune -o -name '{pattern}' -links +1 -print)"
+def _files(bench: Bench, pattern: str) -> str:
+    return f"{_STORE}/images/{bench.client.template('python').key}/{pattern}"
 
 
 @contextmanager
-def evicted_snapshot(bench: Bench) -> Iterator[None]:
-    """Pages that an earlier holder read in are charged to the slice, so it is reclaimed once as a whole."""
-    bench.shell.run(f"echo 4G >{_SLICE}/memory.reclaim || true")
+def evictable_snapshot(bench: Bench) -> Iterator[None]:
+    """Pages can be reclaimed only through the cgroup that read them in, so they are put under a known one."""
+    charged = bench.shell.run(f"cat {_HOLDER}/node*/cache/memory.current").split()
+    if min(map(int, charged)) < 0.9 * bench.client.template("python").recipe.memory:
+        _read_snapshot_in_again(bench)
     try:
-        bench.client.create("python").destroy()  # brings the daemon's own pages back
-        bench.wait_for_pool()
         yield
     finally:
+        _read_snapshot_in_again(bench)
+
+
+def _read_snapshot_in_again(bench: Bench) -> None:
+    files = _files(bench, "memory.node*")
+    with empty_pool(bench):
         bench.shell.run(f"""
-            for file in {_files("memory.node*")}; do
+            while grep -q . {_HOLDER}/node*/slot*/cgroup.procs; do sleep 0.1; done
+            for file in {files}; do
+                dd if=$file iflag=nocache count=0
                 cache={_HOLDER}/${{file##*.}}/cache
-                sh -c "echo 0 >$cache/cgroup.procs; exec dd if=$file of=/dev/null bs=4M"
-            done""")
+                sh -c "echo 0 >$cache/cgroup.procs; exec dd if=$file of=/dev/null bs=4M" &
+            done
+            wait""")
+    bench.wait_for_pool()
 
 
-def evict_snapshot(bench: Bench) -> None:
+def evict_snapshot(bench: Bench, box: Sandbox) -> None:
     """Unlike dropping caches, reclaim takes pages that clones have mapped. It fails once none are left."""
-    bench.shell.run(f"for node in {_HOLDER}/node*; do echo 4G >$node/memory.reclaim || true; done")
+    cache = f"{_HOLDER}/node{box.info.node}/cache"
+    bench.shell.run(f"cat {cache}/memory.current >{cache}/memory.reclaim || true")
 
 
 @contextmanager
-def throttled_disk(bench: Bench, bytes_per_second: int = 1 << 20) -> Iterator[None]:
+def throttled_disk(bench: Bench, bytes_per_second: int) -> Iterator[None]:
     limit = f"echo $(findmnt -nro MAJ:MIN -T {_STORE}) rbps={{}} >{_HOLDER}/io.max"
     bench.shell.run(limit.format(bytes_per_second))
     try:
@@ -95,9 +107,9 @@ def throttled_disk(bench: Bench, bytes_per_second: int = 1 << 20) -> Iterator[No
         bench.shell.run(limit.format("max"))
 
 
-def uncache_root_disk(bench: Bench) -> None:
+def uncache_root_disk(bench: Bench, _: Sandbox) -> None:
     """A limit on the disk binds only reads that reach it."""
-    bench.shell.run(f"for file in {_files('root.ext4')}; do dd if=$file iflag=nocache count=0; done")
+    bench.shell.run(f"dd if={_files(bench, 'root.ext4')} iflag=nocache count=0")
 
 
 @contextmanager
@@ -115,8 +127,9 @@ class Injection:
     cause: str
     culprit: str
     during: Callable[[Bench], AbstractContextManager[object]] = nullcontext
-    before: Callable[[Bench], None] = lambda _: None
+    before: Callable[[Bench, Sandbox], None] = lambda *_: None
     code: str = ""
+    disk_rate: int = _USUAL_DISK_RATE
 
 
 CLEAN = Injection("", "")
@@ -124,10 +137,10 @@ INJECTIONS = {
     "host hog": Injection("run_queue", f"host process {HOG}", host_hog),
     "busy sandboxes": Injection("run_queue", "other sandboxes", busy_sandboxes),
     "tight quota": Injection("throttled", "quota", lambda bench: bench.overriding({"limits.cpu_quota": 0.3})),
-    "evicted snapshot": Injection("page_fault", "snapshot pages", evicted_snapshot, evict_snapshot),
-    "exit storm": Injection("kvm_exit", "exits", code=STORM.format(5000)),
-    "throttled disk": Injection("device_io", "host's disk", throttled_disk, uncache_root_disk),
-    "guest sleeps": Injection("guest_idle", "sleeps", code="time.sleep(0.7)"),
+    "evicted snapshot": Injection("page_fault", "snapshot pages", evictable_snapshot, evict_snapshot),
+    "exit storm": Injection("kvm_exit", "cpuid exits", code=STORM.format(15_000)),
+    "throttled disk": Injection("device_io", "host's disk", before=uncache_root_disk, disk_rate=512 << 10),
+    "guest sleeps": Injection("guest_idle", "sleeps", code="time.sleep(1)"),
     "guest computes": Injection("guest", "computes", code="compute(300_000)"),
     "empty pool": Injection("pool", "empty pool", empty_pool),
 }
@@ -137,7 +150,8 @@ def rollout(bench: Bench, injection: Injection, labels: dict[str, str]) -> None:
     """A create and a command. The refill that a create sets off is waited for: it is a cause too."""
     with injection.during(bench), bench.client.create("python", labels=labels) as box:
         bench.wait_for_pool()
-        injection.before(bench)
-        result = box.exec(["python3", "-"], stdin=WORK + injection.code)
+        injection.before(bench, box)
+        with throttled_disk(bench, injection.disk_rate):
+            result = box.exec(["python3", "-"], stdin=WORK + injection.code)
         assert result.ok, result.stderr.decode(errors="replace")
     bench.wait_for_pool()

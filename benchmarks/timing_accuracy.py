@@ -84,7 +84,7 @@ def slow_disk(bench: Bench) -> Measured:
     read = 'dd if="$(command -v python3)" of=/dev/null bs=1M count=2 iflag=direct'
     with _sandbox(bench) as box:
         box.exec(read)
-        injections.uncache_root_disk(bench)
+        injections.uncache_root_disk(bench, box)
         with injections.throttled_disk(bench, _DISK_RATE):
             before = _bytes_read(bench, box)
             result = box.exec(read)
@@ -95,8 +95,8 @@ def slow_disk(bench: Bench) -> Measured:
 
 def slow_faults(bench: Bench) -> Measured:
     """As for the disk, with the snapshot evicted."""
-    with injections.evicted_snapshot(bench), _sandbox(bench) as box:
-        injections.evict_snapshot(bench)
+    with injections.evictable_snapshot(bench), _sandbox(bench) as box:
+        injections.evict_snapshot(bench, box)
         with injections.throttled_disk(bench, 8 * _DISK_RATE):
             before = _bytes_read(bench, box)
             result = box.exec(["python3", "-c", "pass"])

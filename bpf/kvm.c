@@ -1,4 +1,4 @@
-/* KVM's tracepoints. They all fire in the vCPU's own thread. */
+/* The tracepoints that fire in a vCPU's own thread: KVM's, and one of the page cache. */
 
 #define ISA_VMX 1
 #define VMX_HLT 12
@@ -55,6 +55,16 @@ TRACEPOINT_PROBE(kvm, kvm_entry)
 	return 0;
 }
 
+/* Reading pages in takes CPU time too, and from a fast disk or a hole, little else. */
+TRACEPOINT_PROBE(filemap, mm_filemap_add_to_page_cache)
+{
+	struct vcpu *vcpu = vcpu_at(row_of(bpf_get_current_pid_tgid()));
+
+	if (vcpu && vcpu->phase == IN_FAULT)
+		set_vcpu(vcpu, ON_CPU, IN_MAJOR_FAULT, bpf_ktime_get_ns());
+	return 0;
+}
+
 /* KVM reads an evicted page in the background, and the guest halts meanwhile as if it were idle. */
 TRACEPOINT_PROBE(kvm, kvm_async_pf_not_present)
 {
@@ -73,7 +83,7 @@ TRACEPOINT_PROBE(kvm, kvm_async_pf_ready)
 
 	if (!vcpu || !vcpu->faults)
 		return 0;
-	set_vcpu(vcpu, ON_CPU, IN_FAULT, bpf_ktime_get_ns());
+	set_vcpu(vcpu, ON_CPU, IN_MAJOR_FAULT, bpf_ktime_get_ns());
 	if (!--vcpu->faults)
 		vcpu->faults_until = 0;
 	return 0;

@@ -7,8 +7,8 @@
 enum part { GUEST, QUEUE, EXIT, FAULT_CPU, FAULT_DISK, VMM_CPU, VMM_QUEUE, VMM_DISK, HALTED, PARTS };
 /* What the scheduler does with a thread. The first three are in the order of the VMM_ parts. */
 enum sched { ON_CPU, QUEUED, BLOCKED, ASLEEP };
-/* What KVM does with a vCPU. */
-enum phase { IN_HALT, IN_GUEST, IN_EXIT, IN_FAULT };
+/* What KVM does with a vCPU. A major fault is one whose page was not in the page cache. */
+enum phase { IN_HALT, IN_GUEST, IN_EXIT, IN_FAULT, IN_MAJOR_FAULT };
 /* Who holds a CPU. OWN_VMM exists only from a waiter's side. */
 enum holder { NOBODY, SANDBOX, REFILL, DAEMON, PROCESS, OWN_VMM, HOLDERS };
 

@@ -30,6 +30,7 @@ TRACEPOINTS = (
     "kvm:kvm_entry",
     "kvm:kvm_async_pf_not_present",
     "kvm:kvm_async_pf_ready",
+    "filemap:mm_filemap_add_to_page_cache",
 )
 _HOST_PID_NAMESPACE = 0xEFFFFFFC
 

@@ -26,8 +26,8 @@ INLINE u64 part_of(u32 sched, u32 phase)
 	/* Halt polling is idleness too, though it holds a CPU. */
 	if (sched == ASLEEP || phase == IN_HALT)
 		return HALTED;
-	if (phase == IN_FAULT)
-		return sched == BLOCKED ? FAULT_DISK : FAULT_CPU;
+	if (phase >= IN_FAULT)
+		return sched == BLOCKED || phase == IN_MAJOR_FAULT ? FAULT_DISK : FAULT_CPU;
 	return phase == IN_GUEST ? GUEST : EXIT;
 }
 

@@ -12,7 +12,7 @@ class Operation(Struct, kw_only=True, omit_defaults=True, gc=False):
     """A create or a command, as the history keeps it.
 
     `parts` splits `duration` more finely than `timing` does: a key is a cause, or `cause/detail`.
-    `process` is the host process that held its CPU most, and `exit_reason` its costliest exit.
+    `process` is the host process that held its CPU most, and `exit_reason` the exit that it stormed.
     `outcome` is empty, `timed_out`, `crashed`, or `failed` where the caller got no result.
     """
 

@@ -19,6 +19,8 @@ _LEAST_EXCESS = 0.001
 # Fewer than this say nothing of what is typical.
 _LEAST_PEERS = 3
 _EXAMPLES = 5
+# The most that a switch is taken to cost, as a multiple of the exit's handling.
+_SWITCH_COST = 3
 
 Parts = dict[str, float]
 Unit = Literal["operation", "rollout"]
@@ -72,7 +74,14 @@ def _compare(unit: Unit, items: Sequence[_Item], typical: Mapping[Hashable, _Typ
     count = max(math.ceil(len(items) * _SLOWEST_SHARE), min(3, len(items) // 4))
     slowest = sorted(items, key=lambda item: typical[item.kind].duration - item.duration)[:count]
     peers = [typical[item.kind] for item in slowest]
-    causes = _rank(slowest, _mean(item.parts for item in slowest), _mean(peer.parts for peer in peers))
+    slow, usual = _mean(item.parts for item in slowest), _mean(peer.parts for peer in peers)
+    notes = _notes(selected, peers)
+    if switching := _switching(slowest, slow, usual):
+        slow["guest"] -= switching
+        slow["kvm_exit"] += switching
+        notes.append(
+            f"An estimated {format_duration(switching)} of guest time is counted as exits' switching."
+        )
     durations = sorted(item.duration for item in items)
     diagnosis = Diagnosis(
         verdict="none",
@@ -87,9 +96,9 @@ def _compare(unit: Unit, items: Sequence[_Item], typical: Mapping[Hashable, _Typ
         slow=fmean(item.duration for item in slowest),
         typical=fmean(peer.duration for peer in peers),
         baseline="others" if 2 * sum(peer.from_others for peer in peers) > count else "selection",
-        causes=causes,
+        causes=_rank(slowest, slow, usual),
         slowest=[_example(item, typical[item.kind]) for item in slowest[:_EXAMPLES]],
-        notes=_notes(selected, peers),
+        notes=notes,
     )
     # A create that takes 5 ms instead of 1 is no tail among commands of a second.
     work = [typical[item.kind].duration for item in items if item.operations[-1].kind == "command"]
@@ -160,6 +169,15 @@ def _typical(own: Sequence[_Item], others: Sequence[_Item]) -> _Typical:
     return _Typical(parts, sum(parts.values()), from_others, burdened)
 
 
+def _switching(slowest: Sequence[_Item], slow: Parts, typical: Parts) -> float:
+    """The CPU's switch out of the guest and back lies inside `guest`, and in a storm is most of it."""
+    stormed = sum(
+        op.parts.get("kvm_exit", 0.0) for item in slowest for op in item.operations if op.exit_reason
+    )
+    handling = stormed / len(slowest) - typical.get("kvm_exit", 0.0)
+    return max(0.0, min(slow.get("guest", 0.0) - typical.get("guest", 0.0), _SWITCH_COST * handling))
+
+
 def _rank(slowest: Sequence[_Item], slow: Parts, typical: Parts) -> list[Cause]:
     processes: dict[str, float] = defaultdict(float)
     exits: dict[str, float] = defaultdict(float)
@@ -198,6 +216,8 @@ def _example(item: _Item, typical: _Typical) -> Example:
     first, usual = item.operations[0], by_cause(typical.parts)
     what = first.program or first.kind if len(item.operations) == 1 else f"{len(item.operations)} operations"
     cause = _largest({c: seconds - usual.get(c, 0.0) for c, seconds in by_cause(item.parts).items()})
+    if cause == "guest" and _switching([item], item.parts, typical.parts):
+        cause = "kvm_exit"
     return Example(sandbox=first.sandbox, what=what, start=first.start, duration=item.duration, cause=cause)
 
 
@@ -223,7 +243,7 @@ def _judge(diagnosis: Diagnosis, notable: float) -> None:
 def _notes(selected: Sequence[Operation], peers: Sequence[_Typical]) -> list[str]:
     outcomes = Counter(operation.outcome for operation in selected)
     counted = (
-        (sum(operation.partial for operation in selected), "ran without the probes, so with partial timing"),
+        (sum(operation.partial for operation in selected), "have only partial timing"),
         (sum(operation.overlapped for operation in selected), "overlapped with others in one sandbox"),
         (outcomes["timed_out"], "timed out"),
         (outcomes["failed"], "ended without a result"),

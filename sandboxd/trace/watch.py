@@ -15,6 +15,8 @@ from sandboxd.trace.kernel_stats import CgroupFiles, KernelStats, Stats, read_pr
 
 # A culprit is looked up only for a part that has this share of its command.
 _WORTH_NAMING = 0.02
+# Exits are a storm when their handling takes this share of the time in the guest.
+_STORM = 0.2
 _LONGEST_PROGRAM = 64
 
 
@@ -174,7 +176,7 @@ class Meter:
             self._partial = "throttled" not in parts
             if parts.get("run_queue/process", 0.0) > _WORTH_NAMING * window:
                 self._process = process_name(*tracked.suspect())
-            if parts["kvm_exit"] > 10 * _WORTH_NAMING * window:
+            if parts["kvm_exit"] > max(_WORTH_NAMING * window, _STORM * parts["guest"]):
                 self._exit_reason = tracked.costliest_exit(self._latency)
 
     def finish(self, result: ExecResult, guest_seconds: float) -> None:

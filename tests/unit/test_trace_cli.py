@@ -80,7 +80,7 @@ def test_the_past_is_explained_after_a_restart(start_daemon, tmp_path):
     found = json.loads(sandboxctl(daemon, "why", "--label", "step=\x1b[7", "--json").stdout)
     assert found["count"] == 9
     assert found["p99"] >= result.duration
-    assert "8 of 9 operations ran without the probes" in sandboxctl(daemon, "why", box.id).stdout
+    assert "8 of 9 operations have only partial timing" in sandboxctl(daemon, "why", box.id).stdout
     assert sandboxctl(daemon, "trace", "--out", tmp_path / "t.json").returncode == 0
     names = [event["name"] for event in json.loads((tmp_path / "t.json").read_text())["traceEvents"]]
     assert names.count("sleep") == 8

@@ -46,6 +46,12 @@ def test_a_tail_is_put_down_to_its_cause(part, verdict, culprit, setting):
     assert {example.sandbox for example in found.slowest} == {op.sandbox for op in slow}
 
 
+def test_a_storms_switching_is_not_taken_for_computing():
+    found = diagnose(usual(95) + usual(5, {"guest": 1.1, "kvm_exit": 0.4}, exit_reason="cpuid"))
+    assert (found.causes[0].cause, found.causes[0].excess) == ("kvm_exit", pytest.approx(1.4, rel=0.02))
+    assert diagnose(usual(95) + usual(5, {"guest": 1.1, "kvm_exit": 0.1})).causes[0].cause == "guest"
+
+
 def test_noise_blames_nobody():
     creates = [operation({"pool/hit": seconds}, kind="create") for seconds in [0.001] * 90 + [0.02] * 10]
     assert diagnose(usual(100) + creates).verdict == "none"

@@ -191,6 +191,12 @@ def test_a_halt_is_a_page_fault_while_a_page_is_on_its_way(host):
     assert host.parts() == {"page_fault/disk": 30, "guest_idle": 9}
 
 
+def test_reading_a_page_in_is_the_hosts_work_even_on_a_cpu(host):
+    host.run_guest().exit(48).after(1).fire("mm_filemap_add_to_page_cache").after(4).enter()
+    host.exit(10).fire("mm_filemap_add_to_page_cache").after(2)
+    assert host.parts() == {"page_fault/cpu": 1, "page_fault/disk": 4, "kvm_exit": 2}
+
+
 def test_a_page_that_never_arrives_earns_bounded_time(host):
     host.run_guest().exit(48).fire("kvm_async_pf_not_present").enter().halt().after(60_000)
     assert host.parts() == {"page_fault/disk": 2000, "guest_idle": 58_000}
