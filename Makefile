@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Runs what follows with the environment that points clients at the test host.
 AT_TESTHOST := exports=$$(tools/testhost env) && eval "$$exports" &&
 
-.PHONY: help demo check test test-placements bench deb lock deps agent guest-assets clean
+.PHONY: help demo check test test-placements soak bench deb lock deps agent guest-assets clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s%s\n", $$1, $$2 }' Makefile
@@ -28,6 +28,11 @@ test: check ## Every test; a test host booted for them is taken down again
 test-placements: ## Read every placement back in a test host of eight CPUs, then restore its default shape
 	trap 'tools/testhost up --cpus 2 --threads 1' EXIT; \
 	tools/testhost up --cpus 8 --threads 2 && $(AT_TESTHOST) $(BIN)/pytest -s tests/host/test_placement.py
+
+soak: deps agent guest-assets ## The soak and the fuzzers at full length; SOAK="-k kills" picks a part
+	tools/testhost up
+	$(AT_TESTHOST) SOAK_SCALE=50 $(BIN)/pytest -s --timeout 0 tests/soak tests/unit/test_agent_fuzz.py \
+		tests/unit/test_wire.py $(SOAK)
 
 bench: ## Run the benchmarks in the test host; BENCH="..." passes arguments
 	tools/testhost up

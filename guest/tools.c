@@ -1,4 +1,4 @@
-/* What the host runs as the command /proc/1/exe, so that it needs no program of the image. */
+/* What the host runs as the command /proc/self/exe, so that it needs no program of the image. */
 #include "tools.h"
 
 #include <arpa/inet.h>

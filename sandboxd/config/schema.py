@@ -65,6 +65,9 @@ class Images:
 class Limits:
     cpu_quota: Annotated[float, v.cpu_quota] = 0.0
     pids: Annotated[int, v.whole(64, 4_000_000)] = 1024
+    disk_bandwidth: Annotated[int, v.size(KIB, TIB)] = 512 * MIB
+    disk_iops: Annotated[int, v.whole(10, 100_000_000)] = 20_000
+    network_bandwidth: Annotated[int, v.size(KIB, TIB)] = 128 * MIB
     queue: Annotated[int, v.whole(0, 1_000_000)] = 16_384
     connections: Annotated[int, v.whole(8, 1_000_000)] = 65_536
     commands: Annotated[int, v.whole(1, 4096)] = 256

@@ -71,7 +71,7 @@ class Clones:
         self, image: Image, node: int, hurry: Callable[[], bool], sandbox_id: str | None = None
     ) -> Clone:
         """A clone that has answered. `hurry` tells whether a caller is waiting for it."""
-        self._check_disk()
+        self.check_disk()
         if sandbox_id in self._dying:
             await asyncio.wait([self._dying[sandbox_id]])
         sandbox_id, stages = sandbox_id or new_sandbox_id(), Stages()
@@ -193,7 +193,7 @@ class Clones:
         lines = (await process.console()).strip().splitlines() if process else []
         return f" (its console ends: {lines[-1][-300:]})" if lines else ""
 
-    def _check_disk(self) -> None:
+    def check_disk(self) -> None:
         store = self._site.config.store
         figures = os.statvfs(store)
         if (free := figures.f_bavail * figures.f_frsize) < _LEAST_FREE_DISK:

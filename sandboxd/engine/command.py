@@ -133,6 +133,8 @@ class Command:
             whole = min(time.monotonic() - self.began.at, max(ended.seconds, result.duration))
             result.timing["unattributed"] = result.timing.get("unattributed", 0.0) + whole - result.duration
             result.duration, result.timing_partial = whole, True
+        if not result.ok:  # to a guest, the host's full disk looks like a failure of its own
+            self._lease.clones.check_disk()
         if verdict is Verdict.OVERLOADED:
             self._lease.counters["commands_overloaded"] += 1
             raise HostOverloaded(

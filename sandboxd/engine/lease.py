@@ -37,6 +37,7 @@ class Lease:
         self.clone = clone
         self.grant = grant
         self.site = leases.site
+        self.clones = leases.clones
         self.work = leases.work
         self.counters = leases.counters
         #: Why it ended, once it has.
@@ -139,7 +140,7 @@ class Lease:
             return await call
         except SandboxLost as error:
             if self.fate is None:
-                self.end(await self._leases.clones.explain_silence(self.clone, error))
+                self.end(await self.clones.explain_silence(self.clone, error))
             raise copy.copy(self.fate or error) from None
 
     async def write_file(

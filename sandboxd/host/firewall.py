@@ -32,7 +32,7 @@ CLOSED = tuple(
 )
 # The connection table is shared by the whole host.
 _CONNECTIONS = 1024
-_REFUSE = "reject with icmpx admin-prohibited"
+_REFUSE = "goto refuse"
 
 
 @dataclass(frozen=True)
@@ -170,4 +170,7 @@ def _chain(name: str, rules: Iterable[str]) -> str:
 
 def _table(*chains: str) -> str:
     """One transaction, which replaces the table whether or not it exists."""
+    # A refusal fails at once. A drop would run a command into its time-out.
+    refuse = ["meta l4proto tcp reject with tcp reset", "reject with icmpx admin-prohibited"]
+    chains = (_chain("refuse", refuse), *chains)
     return f"table {TABLE}\ndelete table {TABLE}\ntable {TABLE} {{\n{''.join(chains)}}}\n"

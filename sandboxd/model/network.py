@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-#: The guest agent, as a program. It sets the interface up and forwards ports.
-AGENT = "/proc/1/exe"
+#: The guest agent, since it is what starts a command. As a program, it sets eth0 up and forwards ports.
+AGENT = "/proc/self/exe"
 #: In an allow-list: the host's resolvers.
 DNS = "dns"
 #: "none", "internet" (with DNS), or an allow-list of `ADDRESS[/PREFIX][:PORT[-PORT]]` and "dns".

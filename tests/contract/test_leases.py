@@ -72,7 +72,7 @@ def test_a_refused_create_leaves_nothing(client):
 
 async def test_the_async_client_runs_a_rollout_and_a_cancel_kills_the_command(daemon):
     async with (
-        AsyncClient(daemon.url, getattr(daemon, "token", None)) as client,
+        AsyncClient(daemon.url, daemon.token) as client,
         client.create("python") as box,
     ):
         await box.write("solution.py", b"print(6 * 7)")

@@ -8,7 +8,6 @@ from sandboxd import SandboxNotFound
 from tests.support.testhost import HOLDER, JAILS
 from tests.support.waiting import wait_for
 
-KILL = "kill -KILL $(systemctl show --property MainPID --value sandboxd)"
 # One line for each attempt that was refused, until the restart has ended.
 KNOCK = """
 systemctl restart sandboxd &
@@ -25,10 +24,8 @@ def test_sandboxes_and_their_commands_survive_a_kill_and_a_restart(testhost, cli
         wait = "echo run >>count; echo before; until test -e go; do sleep 1; done; echo after; exit 5"
         call = pool.submit(box.exec, wait)
         wait_for(lambda: box.exec("test -e count").ok)
-        started = client.status().started_at
 
-        testhost.run(KILL)
-        assert client.status().started_at > started
+        testhost.crash()
         knocks = testhost.run(KNOCK).splitlines()
         assert "ok" in knocks and "status 7" not in knocks, "curl's 7 is a refused connection"
 

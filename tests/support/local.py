@@ -37,6 +37,7 @@ class LocalDaemon:
         self.store = store or self.folder / "store"
         self.config = self.folder / "sandboxd.toml"
         self.log = self.folder / "log"
+        self.token = None
         self.url = f"unix://{self.folder}/run/sandboxd.sock"
         port = free_port()
         self.tcp_url = f"http://127.0.0.1:{port}"
@@ -65,6 +66,16 @@ class LocalDaemon:
 
     def client(self, **options):
         return Client(self.url, **options)
+
+    def run(self, script):
+        return subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True).stdout
+
+    def pids(self):
+        """Of the daemon and the holder."""
+        return self.process.pid, self.holder.pid
+
+    def crash(self):
+        self.restart(signal.SIGKILL)
 
     def write_drop_in(self, text):
         (self.folder / "conf.d/50-test.toml").write_text(text)

@@ -21,6 +21,8 @@ echo mounts $(grep -c {JAILS} /proc/1/mountinfo)
 
 
 class Host:
+    store = "/var/lib/sandboxd"
+
     def __init__(self):
         exports = subprocess.run([CHECKOUT / "tools/testhost", "env"], capture_output=True, text=True)
         assert exports.returncode == 0, exports.stderr
@@ -41,6 +43,17 @@ class Host:
     def figures(self, script):
         """From lines of `NAME NUMBER`."""
         return {name: int(value) for name, value in map(str.split, self.run(script).splitlines())}
+
+    def pids(self):
+        """Of the daemon and the holder."""
+        return tuple(map(int, self.run("systemctl show -P MainPID sandboxd sandboxd-holder").split()))
+
+    def crash(self):
+        """Returns once systemd has brought another daemon up."""
+        with self.client() as client:
+            started = client.status().started_at
+            self.run("kill -KILL $(systemctl show -P MainPID sandboxd)")
+            assert client.status().started_at > started
 
     def configure(self, drop_in):
         """An empty text removes the drop-in."""

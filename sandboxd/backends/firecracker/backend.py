@@ -6,6 +6,7 @@ import re
 import shutil
 import socket
 import subprocess
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from sandboxd.backends.base import Build, Capabilities, Image, Machine, Site, Stages
@@ -65,39 +66,56 @@ class FirecrackerBackend:
             [file_identity(path) for path in (self._kernel.vmlinux, *self._kernel.modules)],
             file_digest(config.agent),
             snapshot.BOOT_ARGS,
+            snapshot.rate_limits(config),
             config.firecracker.extra_boot_args,
         ))  # fmt: skip
 
-    async def build(self, build: Build) -> None:
-        config, launcher = self._site.config, self._site.launcher
+    async def build(self, build: Build) -> int:
+        launcher, recipe = self._site.launcher, build.image.recipe
         folder, jail = build.image.path, self._jail(build.sandbox_id)
+        root = folder / ROOT_DISK
         build.progress("making the disks")
-        await disks.make_root_disk(launcher, build.root, folder / ROOT_DISK)
-        await disks.make_scratch_disk(launcher, folder / SCRATCH_DISK, build.image.recipe.disk)
-        (folder / ROOT_DISK).chmod(0o444)
+        await disks.make_root_disk(launcher, build.root, root, recipe.disk if build.set_up else 0)
+        await disks.make_scratch_disk(launcher, folder / SCRATCH_DISK, recipe.disk)
+        if build.set_up:
+            build.progress("booting for the set-up")
+            os.chown(root, build.slot.uid, build.slot.uid)
+            _, process = await self._boot(build, build.set_up, writable_root=True)
+            await process.stop()
+            await self.clean(build.sandbox_id)
+            os.chown(root, 0, 0)
+        root.chmod(0o444)
 
         build.progress("booting")
-        await asyncio.to_thread(
-            jail.furnish, {ROOT_DISK: folder / ROOT_DISK}, folder / SCRATCH_DISK, build.slot.uid
-        )
-        await asyncio.to_thread(snapshot.add_boot_files, jail, self._kernel, config.agent)
-        process = await self._spawn(build.sandbox_id, build.slot)
-        vmm = Vmm(jail, process)
-        await snapshot.boot(vmm, build.image.recipe, config.firecracker.extra_boot_args)
-        link = self._link(jail, config.timeouts.boot)
-        process.ended.add_done_callback(lambda end: link.close(SandboxLost(f"Firecracker {end.result()}")))
-        try:
-            await build.warm_up(link)
-            await link.quiesce()
-        finally:
-            link.close()
-
+        vmm, process = await self._boot(build, build.warm_up, writable_root=False)
         build.progress("taking the snapshot")
         await snapshot.save(vmm)
         await process.stop()
         await asyncio.to_thread(snapshot.collect, jail, folder)
         for name in (MEMORY, SCRATCH_DISK):
             await run_program(launcher, "util-linux", "fallocate", "--dig-holes", folder / name)
+        return 512 * (folder / MEMORY).stat().st_blocks
+
+    async def _boot(
+        self, build: Build, work: Callable[[GuestLink], Awaitable[None]], *, writable_root: bool
+    ) -> tuple[Vmm, Process]:
+        """A guest that has done `work`, and written its files out."""
+        config, folder, jail = self._site.config, build.image.path, self._jail(build.sandbox_id)
+        await asyncio.to_thread(
+            jail.furnish, {ROOT_DISK: folder / ROOT_DISK}, folder / SCRATCH_DISK, build.slot.uid
+        )
+        await asyncio.to_thread(snapshot.add_boot_files, jail, self._kernel, config.agent)
+        process = await self._spawn(build.sandbox_id, build.slot)
+        vmm = Vmm(jail, process)
+        await snapshot.boot(vmm, build.image.recipe, config, writable_root=writable_root)
+        link = self._link(jail, config.timeouts.boot)
+        process.ended.add_done_callback(lambda end: link.close(SandboxLost(f"Firecracker {end.result()}")))
+        try:
+            await work(link)
+            await link.quiesce()
+        finally:
+            link.close()
+        return vmm, process
 
     async def launch(self, image: Image, slot: Slot, sandbox_id: str, stages: Stages) -> Machine:
         jail = self._jail(sandbox_id)

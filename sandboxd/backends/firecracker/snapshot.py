@@ -8,6 +8,7 @@ from pathlib import Path
 from sandboxd.backends.firecracker.api import Vmm
 from sandboxd.backends.firecracker.guest_kernel import GuestKernel
 from sandboxd.backends.firecracker.jail import MEMORY, ROOT_DISK, SCRATCH_DISK, VM_STATE, Jail
+from sandboxd.config import Config
 from sandboxd.errors import TemplateError
 from sandboxd.host.network import TAP_NAME
 from sandboxd.model.template import Recipe
@@ -29,17 +30,31 @@ def add_boot_files(jail: Jail, kernel: GuestKernel, agent: Path) -> None:
         (jail.root / name).chmod(0o444)
 
 
-async def boot(vmm: Vmm, recipe: Recipe, extra_boot_args: str) -> None:
+def rate_limits(config: Config) -> tuple[object, object]:
+    """For a disk, and for one direction of the network."""
+
+    def bucket(each_second: int) -> dict[str, int]:
+        return {"size": each_second, "refill_time": 1000}
+
+    limits = config.limits
+    disk = {"bandwidth": bucket(limits.disk_bandwidth), "ops": bucket(limits.disk_iops)}
+    return disk, {"bandwidth": bucket(limits.network_bandwidth)}
+
+
+async def boot(vmm: Vmm, recipe: Recipe, config: Config, *, writable_root: bool = False) -> None:
+    disk_limit, network_limit = rate_limits(config)
     await vmm.put("/machine-config", {"vcpu_count": recipe.vcpus, "mem_size_mib": recipe.memory // MIB})
-    boot_args = f"{BOOT_ARGS} {extra_boot_args}".strip()
+    boot_args = f"{BOOT_ARGS} {config.firecracker.extra_boot_args}".strip()
     await vmm.put(
         "/boot-source", {"kernel_image_path": "vmlinux", "initrd_path": "initramfs", "boot_args": boot_args}
     )
-    for name, path, read_only in (("root", ROOT_DISK, True), ("scratch", SCRATCH_DISK, False)):
+    for name, path, read_only in (("root", ROOT_DISK, not writable_root), ("scratch", SCRATCH_DISK, False)):
         drive = {"drive_id": name, "path_on_host": path, "is_root_device": False, "is_read_only": read_only}
-        await vmm.put(f"/drives/{name}", drive)
+        await vmm.put(f"/drives/{name}", {**drive, "rate_limiter": disk_limit})
+    interface = {"iface_id": "eth0", "host_dev_name": TAP_NAME, "guest_mac": _GUEST_MAC}
     await vmm.put(
-        "/network-interfaces/eth0", {"iface_id": "eth0", "host_dev_name": TAP_NAME, "guest_mac": _GUEST_MAC}
+        "/network-interfaces/eth0",
+        {**interface, "rx_rate_limiter": network_limit, "tx_rate_limiter": network_limit},
     )
     await vmm.put("/vsock", {"guest_cid": _GUEST_CID, "uds_path": Jail.VSOCK})
     # A balloon cannot be added to a snapshot later.

@@ -1,0 +1,111 @@
+import random
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+from sandboxd import HostOverloaded, SandboxLost
+from tests.support.soak import SCALE, assert_level, census, rollout
+from tests.support.waiting import wait_for
+
+WORKERS = 4
+
+
+def is_firecracker(client):
+    return client.status().backend == "firecracker"
+
+
+def test_cycles_leak_nothing(daemon):
+    lost = []
+
+    def cycle(_):
+        while True:
+            try:
+                with client.create("python") as box:
+                    rollout(box)
+                    return box.id
+            except SandboxLost as error:
+                lost.append(error)
+                if len(lost) > cycles // 100:
+                    raise
+
+    with daemon.client() as client, ThreadPoolExecutor(WORKERS) as pool:
+        cycles = SCALE * (10 if is_firecracker(client) else 400)
+        list(pool.map(cycle, range(cycles // 10)))
+        before = census(daemon)
+        assert len(set(pool.map(cycle, range(cycles)))) == cycles
+    print(f"\n{cycles} cycles, {len(lost)} lost and run again: {lost}")
+    assert_level(before, census(daemon))
+
+
+def test_kills_lose_nothing_acknowledged(daemon):
+    dice, done = random.Random(5), threading.Event()
+    handed_out, victims, losses, working = [], set(), {}, {}
+
+    def work():
+        while not done.is_set():
+            with client.create("python") as box:
+                handed_out.append(box.id)
+                working[box.id] = box.info.pid
+                try:
+                    rollout(box, turns=3)
+                except SandboxLost as error:
+                    losses[box.info.pid] = error
+                del working[box.id]
+
+    # The probes' compiler would take most of each short life of the daemon.
+    daemon.configure("trace.probes = false\npool.size = 1")
+    before = census(daemon)
+    with daemon.client() as client, ThreadPoolExecutor(WORKERS) as pool:
+        pace = 1.5 if is_firecracker(client) else 0.2
+        workers = [pool.submit(work) for _ in range(WORKERS)]
+        try:
+            for _ in range(SCALE):
+                time.sleep(dice.uniform(0, pace))
+                # One that is leased, and the holder's own child at this moment.
+                kill = f"pkill -e -KILL -P {daemon.pids()[1]} -s %d || true"
+                while True:
+                    victims.add(pid := dice.choice(wait_for(lambda: list(working.values()), step=0.01)))
+                    if daemon.run(kill % pid):
+                        break
+                time.sleep(dice.uniform(0, pace))
+                daemon.crash()
+                assert not any(worker.done() and worker.result() for worker in workers)
+        finally:
+            done.set()
+        for worker in workers:
+            worker.result()
+    print(
+        f"\n{SCALE} kills of each kind in {len(handed_out)} rollouts; {len(losses)} saw their sandbox killed"
+    )
+    assert len(set(handed_out)) == len(handed_out)
+    assert not {pid: error for pid, error in losses.items() if pid not in victims}
+    assert_level(before, census(daemon))
+
+
+def test_ten_times_capacity_is_served_or_refused_cleanly(daemon):
+    density, rounds = 3, 1 + SCALE // 25
+    daemon.configure(f"density = {density}\nlimits.queue = {density}")
+    outcomes, gate = Counter(), threading.Event()
+
+    def offer():
+        try:
+            with client.create("python") as box:
+                gate.wait()
+                rollout(box)
+                return "served"
+        except HostOverloaded as error:
+            assert error.retryable and "try again" in error.hint
+            return "refused"
+
+    with daemon.client() as client, ThreadPoolExecutor(10 * density) as pool:
+        for _ in range(rounds):
+            gate.clear()
+            offers = [pool.submit(offer) for _ in range(10 * density)]
+            try:
+                wait_for(lambda offers=offers: sum(offer.done() for offer in offers) == 8 * density)
+                wait_for(lambda: (status := client.status()).leased == status.queued == density)
+            finally:
+                gate.set()
+            outcomes.update(offer.result() for offer in offers)
+    assert outcomes == {"served": 2 * density * rounds, "refused": 8 * density * rounds}

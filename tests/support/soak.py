@@ -1,0 +1,66 @@
+"""What the soak's parts share. `make test` runs them at scale 1, and `make soak` at 50."""
+
+import os
+import secrets
+
+from tests.support.testhost import HOLDER
+from tests.support.waiting import wait_for, wait_for_full_pool
+
+SCALE = int(os.environ.get("SOAK_SCALE", "1"))
+
+
+def rollout(box, turns=1):
+    """Fails on a used sandbox, another's output, and a command that ran twice or not at all."""
+    expected = ""
+    for _ in range(turns):
+        word = secrets.token_hex(8)
+        result = box.exec(f"echo {word} >>turns; while read line; do echo $line; done <turns", timeout=60)
+        expected += f"{word}\n"
+        assert (result.exit_code, result.stdout.decode()) == (0, expected), result
+
+
+def census(daemon):
+    """What the daemon holds once it is at rest with a full pool."""
+    own, holder = daemon.pids()
+    script = f"""
+    echo processes $(pgrep -c -P {holder})
+    echo jails $(find {daemon.store}/jails -mindepth 2 -maxdepth 2 | wc -l)
+    echo descriptors $(ls /proc/{own}/fd /proc/{holder}/fd | wc -l)
+    echo namespaces $(ls -l /proc/{holder}/fd | grep -c net:)
+    echo mounts $(cat /proc/{holder}/mountinfo | wc -l)
+    echo disk_kib $(du -sk --exclude=history --exclude=jails {daemon.store} | cut -f1)
+    cd /proc; echo memory_kib $(cat {own}/status {holder}/status | awk '/RssAnon/ {{n+=$2}} END {{print n}}')
+    grep -q sandboxd-holder /proc/{holder}/cgroup && head -2 {HOLDER}/cgroup.stat || true
+    """
+
+    def at_rest():
+        wait_for_full_pool(client)
+        status = client.status()
+        seen = {name: int(value) for name, value in map(str.split, daemon.run(script).splitlines())}
+        pooled = sum(template.pooled for template in status.templates)
+        seen["slots"] = sum(node.slots for node in status.nodes)
+        return not status.leased and seen["processes"] == seen["jails"] == pooled and seen
+
+    with daemon.client() as client:
+        return wait_for(at_rest, "every process and jail but the pool's to go", step=0.3)
+
+
+def assert_level(before, after):
+    print(f"\nbefore {before}\nafter  {after}")
+    # Slots are kept for reuse, and a higher peak makes more. Each is a cgroup, a namespace and a few files.
+    slots = max(0, after["slots"] - before["slots"])
+    assert slots <= 16
+    slack = {
+        "descriptors": 8 * slots + 8,
+        "namespaces": slots,
+        "nr_descendants": slots,
+        "disk_kib": 1024,
+        "memory_kib": 8192,
+        "slots": slots,
+    }
+    grown = {
+        name: value - before[name]
+        for name, value in after.items()
+        if value > before[name] + slack.get(name, 0)
+    }
+    assert not grown

@@ -1,0 +1,146 @@
+import asyncio
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sandboxd.config import parse_config
+from sandboxd.engine.admission import Admission
+from sandboxd.engine.ledger import Capacity, Ledger, Need, host_capacity
+from sandboxd.errors import HostOverloaded, LimitExceeded
+from sandboxd.model.topology import Node, Topology
+from sandboxd.model.units import GIB, MIB, TIB
+
+SMALL = Need("small", 1, 256 * MIB, GIB)
+LARGE = Need("large", 8, 16 * GIB, 50 * GIB)
+
+
+def capacity(nodes=3, cores=32, memory=128 * GIB, store=4 * TIB, reserves=None, **config):
+    layout = [
+        Node(
+            id=node,
+            cores=tuple((node * cores + core, 1000 + node * cores + core) for core in range(cores)),
+            memory=memory,
+            memory_node=node,
+        )
+        for node in range(nodes)
+    ]
+    made = host_capacity(parse_config(config), Topology(nodes=tuple(layout)), store)
+    return Capacity(made.density, made.disk, made.nodes, reserves or {})
+
+
+@pytest.mark.parametrize(
+    ("host", "need", "expected"),
+    [
+        (capacity(memory=TIB), SMALL, (192 * 16, "density")),
+        (capacity(density=100), SMALL, (100, "density")),
+        (capacity(), SMALL, (3 * 768, "memory")),
+        (capacity(memory=8 * TIB), LARGE, (192 * 2, "vcpus")),
+        (capacity(store=10 * GIB), LARGE, (10, "disk")),
+        (capacity(placement="core"), SMALL, (96, "seats")),
+        (capacity(density=100, reserves={"large": 0.25}), SMALL, (75, "reserve")),
+    ],
+)
+def test_the_ceiling_names_what_binds(host, need, expected):
+    assert Ledger(host).ceiling(need) == expected
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from([SMALL, LARGE]), st.integers(1, 40), st.integers(0, 30)), max_size=25)
+)
+def test_nothing_is_ever_overbooked_and_all_comes_back(steps):
+    host = capacity(placement="two-per-core", memory=32 * GIB, density=150)
+    ledger, held = Ledger(host), []
+    for need, count, returns in steps:
+        room, before = ledger.room(need)[0], ledger.leased()
+        grants = ledger.take(need, count, {}) or []
+        assert len(grants) == (count if count <= room else 0) == ledger.leased() - before
+        held += grants
+        seats = [(grant.node, seat) for grant in held for seat in grant.seats]
+        assert len(set(seats)) == len(seats) == sum(grant.need.vcpus for grant in held)
+        for node, limits in host.nodes.items():
+            assert sum(grant.need.memory for grant in held if grant.node == node) <= limits.memory
+        assert len(held) <= 150
+        for _ in range(min(returns, len(held))):
+            ledger.give_back(held.pop(0))
+    for grant in held:
+        ledger.give_back(grant)
+    assert ledger.room(LARGE) == Ledger(host).room(LARGE) and ledger.leased() == 0
+
+
+def test_warm_nodes_go_first_until_they_are_much_fuller():
+    ledger = Ledger(capacity(nodes=2))
+    nodes = [grant.node for grant in ledger.take(SMALL, 100, {1: 1000})]
+    assert nodes[:32] == [1] * 32 and nodes.count(0) > 30
+
+
+async def queued(admission, need, count=1, timeout=60):
+    task = asyncio.create_task(admission.admit(need, count, timeout, 100))
+    await asyncio.sleep(0)
+    return task
+
+
+async def settle():
+    for _ in range(5):
+        await asyncio.sleep(0)
+
+
+async def test_a_group_keeps_its_place_and_gets_all_at_once():
+    admission = Admission(capacity(density=4), lambda _: {})
+    held = await admission.admit(SMALL, 3, 0, 100)
+    group, single = await queued(admission, SMALL, 3), await queued(admission, SMALL)
+    admission.release(held.pop())
+    await settle()
+    assert not group.done() and not single.done(), "there is room for the single one, but it is behind"
+    assert (admission.queued, admission.ledger.leased()) == (4, 2)
+    admission.release(held.pop())
+    assert len(await group) == 3 and not single.done()
+    admission.release(held.pop())
+    assert len(await single) == 1
+
+
+async def test_a_waiter_that_leaves_unblocks_the_rest():
+    admission = Admission(capacity(density=2), lambda _: {})
+    await admission.admit(SMALL, 1, 0, 100)
+    timed_out, cancelled = await queued(admission, SMALL, 2, 0.01), await queued(admission, SMALL, 2)
+    single = await queued(admission, SMALL)
+    cancelled.cancel()
+    with pytest.raises(HostOverloaded, match="no room within"):
+        await timed_out
+    await single
+    assert (admission.queued, admission.ledger.leased()) == (0, 2)
+
+
+async def test_a_grant_that_nobody_collects_is_given_back():
+    admission = Admission(capacity(density=1), lambda _: {})
+    (grant,) = await admission.admit(SMALL, 1, 0, 100)
+    waiter = await queued(admission, SMALL)
+    admission.release(grant)
+    waiter.cancel()
+    await settle()
+    assert admission.ledger.leased() == 0
+
+
+async def test_a_full_queue_and_an_impossible_group_are_refused_at_once():
+    admission = Admission(capacity(density=2), lambda _: {})
+    await admission.admit(SMALL, 2, 0, 100)
+    with pytest.raises(HostOverloaded, match=r"limits\.queue"):
+        await admission.admit(SMALL, 2, 3600, 1)
+    with pytest.raises(LimitExceeded, match="at most 2"):
+        await admission.admit(SMALL, 3, 3600, 100)
+    waiter = await queued(admission, SMALL, 2)
+    admission.resize(capacity(density=1))
+    with pytest.raises(LimitExceeded):
+        await waiter
+
+
+async def test_a_reserve_is_there_for_its_template_past_the_queue():
+    admission = Admission(capacity(density=8, reserves={"large": 0.25}), lambda _: {})
+    await admission.admit(SMALL, 6, 0, 100)
+    blocked = await queued(admission, SMALL)
+    grants = await admission.admit(LARGE, 2, 0, 100)
+    third = await queued(admission, LARGE)
+    admission.release(grants[0])
+    await third
+    assert not blocked.done()
+    blocked.cancel()

@@ -1,0 +1,50 @@
+from ipaddress import IPv4Address, IPv4Network
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sandboxd.errors import InvalidRequest
+from sandboxd.host.firewall import Surroundings, read_policy, slot_rules
+from sandboxd.model.network import Destination, parse_destination
+
+AROUND = Surroundings(
+    IPv4Network("198.18.0.0/15"), [parse_destination("10.1.0.0/16:80-90")], [], [IPv4Address("192.0.2.1")]
+)
+ports = st.integers(1, 65535)
+
+
+@given(st.ip_addresses(v=4), st.integers(0, 32), ports, ports)
+def test_destinations_read_back(address, prefix, one, other):
+    first, last = sorted((one, other))
+    addresses = IPv4Network((address, prefix), strict=False)
+    assert parse_destination(f" {address}/{prefix}:{first}-{last} ") == Destination(addresses, (first, last))
+    assert parse_destination(f"{address}:{one}") == Destination(IPv4Network(address), (one, one))
+
+
+@given(st.text("0123456789./:-; }\naccept", max_size=24))
+def test_no_text_of_a_callers_reaches_the_rules(entry):
+    try:
+        rules = slot_rules(read_policy(["203.0.113.1" + entry], AROUND), AROUND)
+    except InvalidRequest:
+        return
+    assert rules.count("\n") == slot_rules(read_policy(["203.0.113.1"], AROUND), AROUND).count("\n")
+
+
+@pytest.mark.parametrize("entry", ["pypi.org", "::1", "1.2.3.4:0", "1.2.3.4:9-8", "1.2.3.4/33", "1.2.3", ""])
+def test_a_bad_entry_is_named(entry):
+    with pytest.raises(InvalidRequest, match="is not an IPv4 destination"):
+        read_policy([entry], AROUND)
+
+
+@pytest.mark.parametrize(
+    "entry", ["169.254.169.254", "10.2.0.1", "10.1.0.1:443", "192.0.2.1", "198.18.0.3", "127.0.0.1"]
+)
+def test_an_entry_that_is_closed_to_all_is_refused(entry):
+    with pytest.raises(InvalidRequest, match=r"network\.open"):
+        read_policy([entry], AROUND)
+
+
+def test_what_the_operator_has_opened_can_be_allowed():
+    assert read_policy(["10.1.0.1:80", "dns"], AROUND).dns
+    assert not read_policy([], AROUND) and not read_policy("none", AROUND)
