@@ -127,6 +127,11 @@ class RunCode:
 
 
 @dataclass(frozen=True)
+class E2b:
+    internet: Annotated[bool, v.flag] = True
+
+
+@dataclass(frozen=True)
 class Config:
     backend: Annotated[str, v.one_of("firecracker", "bubblewrap")] = "firecracker"
     density: Annotated[int | None, v.whole(1, 100_000)] = None
@@ -148,6 +153,7 @@ class Config:
     firecracker: Firecracker = Firecracker()
     trace: Trace = Trace()
     run_code: RunCode = field(default_factory=RunCode)
+    e2b: E2b = E2b()
     templates: dict[str, Recipe] = field(default_factory=dict)
     #: The merged TOML that this was read from, for overrides to be laid over.
     source: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
