@@ -11,28 +11,26 @@ demo: ## Boot the test host, grade HumanEval in microVMs and print the density t
 	@echo "This installs QEMU and build tools with apt (each is named first; it needs root or sudo) and Python"
 	@echo "packages into .venv, and keeps about 2 GB of images in $${XDG_CACHE_HOME:-~/.cache}/sandboxd."
 	@echo "The test host is left running: 'tools/testhost down' ends it."
-	@tools/testhost up
-	@$(AT_TESTHOST) tools/demo
+	@tools/testhost watch -- tools/demo
 
 check: deps agent guest-assets ## Lint, types and the tests that need no test host
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict sandboxd tools/devtools
 	$(BIN)/lint-imports
-	$(BIN)/pytest -m "not host"
+	$(BIN)/pytest -m "not host and not long"
 
 test: check ## Every test; a test host booted for them is taken down again
 	tools/testhost status >/dev/null 2>&1 || { trap 'tools/testhost down' EXIT; trap 'exit 130' INT TERM; }; \
-	tools/testhost up && $(AT_TESTHOST) $(BIN)/pytest -m host
+	tools/testhost watch -- $(BIN)/pytest -x -m "host and not long"
 
 test-placements: ## Read every placement back in a test host of eight CPUs, then restore its default shape
 	trap 'tools/testhost up --cpus 2 --threads 1' EXIT; \
 	tools/testhost up --cpus 8 --threads 2 && $(AT_TESTHOST) $(BIN)/pytest -s tests/host/test_placement.py
 
 soak: deps agent guest-assets ## The soak and the fuzzers at full length; SOAK="-k kills" picks a part
-	tools/testhost up
-	$(AT_TESTHOST) SOAK_SCALE=50 $(BIN)/pytest -s --timeout 0 tests/soak tests/unit/test_agent_fuzz.py \
-		tests/unit/test_wire.py $(SOAK)
+	SOAK_SCALE=50 tools/testhost watch -- $(BIN)/pytest -x -s --timeout 0 tests/soak \
+		tests/unit/test_agent_fuzz.py tests/unit/test_wire.py $(SOAK)
 
 bench: ## Run the benchmarks in the test host; BENCH="..." passes arguments
 	tools/testhost up

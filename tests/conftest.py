@@ -1,3 +1,4 @@
+import os
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,6 +10,10 @@ from sandboxd.host.files import remove_tree
 from tests.support.local import LocalDaemon
 from tests.support.testhost import Host
 
+# Set by `tools/testhost watch`: what has passed is not run again after a lock-up of the emulator.
+PROGRESS = os.environ.get("TESTHOST_PROGRESS")
+_passed = {}
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
@@ -16,13 +21,24 @@ settings.load_profile("seeded")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if PROGRESS:
+        passed = set(Path(PROGRESS).read_text().splitlines())
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in passed])
+        items[:] = [item for item in items if item.nodeid not in passed]
     for item in items:
         if item.path.parent.name == "host":
             item.add_marker(pytest.mark.host)
         if item.get_closest_marker("host"):
             # The emulator loses about one guest in a thousand. The summary counts these reruns.
             item.add_marker(pytest.mark.flaky(reruns=1, only_rerun=["SandboxLost"]))
+
+
+def pytest_runtest_logreport(report):
+    _passed[report.nodeid] = report.passed and (report.when == "setup" or _passed[report.nodeid])
+    if PROGRESS and report.when == "teardown" and _passed[report.nodeid]:
+        with open(PROGRESS, "a") as file:
+            file.write(f"{report.nodeid}\n")
 
 
 @pytest.fixture(scope="session")

@@ -58,6 +58,17 @@ class Machine:
     def run_code_token(self) -> str:
         return hashlib.sha256(self.token.encode()).hexdigest()[:48]
 
+    def variables(self) -> dict[str, str]:
+        """What points each kind of client at it."""
+        return {
+            "SANDBOXD_URL": self.url,
+            "SANDBOXD_TOKEN": self.token,
+            "SANDBOX_FUSION_URL": f"{self.url}/run_code?token={self.run_code_token}",
+            "E2B_API_URL": self.url,
+            "E2B_SANDBOX_URL": self.url,
+            "E2B_API_KEY": f"e2b_{self.token}",
+        }
+
     def __str__(self) -> str:
         return f"{self.shape}, {'hardware-accelerated' if self.accelerated else 'emulated'}"
 

@@ -38,6 +38,12 @@ def _parser() -> argparse.ArgumentParser:
     up.add_argument("--memory", help=f"memory in all, such as 8G (at first {Shape.memory_mib}M)")
     run = commands.add_parser("run", help="run a command there as root", usage="%(prog)s -- CMD...")
     run.add_argument("argv", nargs=argparse.REMAINDER, metavar="CMD")
+    watch = commands.add_parser(
+        "watch",
+        help="do `up`, then run a command here with its variables; again after a lock-up",
+        usage="%(prog)s -- CMD...",
+    )
+    watch.add_argument("argv", nargs="+", metavar="CMD")
     commands.add_parser("env", help="print the export lines that point clients at it")
     commands.add_parser("status", help="describe it; fails unless it runs and answers")
     commands.add_parser("down", help="end it and delete its disks")
@@ -61,16 +67,7 @@ def _run(argv: list[str]) -> int:
 
 
 def _env() -> None:
-    host = _running()
-    variables = {
-        "SANDBOXD_URL": host.url,
-        "SANDBOXD_TOKEN": host.token,
-        "SANDBOX_FUSION_URL": f"{host.url}/run_code?token={host.run_code_token}",
-        "E2B_API_URL": host.url,
-        "E2B_SANDBOX_URL": host.url,
-        "E2B_API_KEY": f"e2b_{host.token}",
-    }
-    for name, value in variables.items():
+    for name, value in _running().variables().items():
         print(f"export {name}={shlex.quote(value)}")
 
 
@@ -93,6 +90,10 @@ def main() -> int:
     match arguments.command:
         case "run":
             return _run(arguments.argv)
+        case "watch":
+            from .watch import watch
+
+            return watch(arguments.argv)
         case "env":
             _env()
         case "status":
