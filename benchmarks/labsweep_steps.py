@@ -13,8 +13,9 @@ from typing import Any
 from benchmarks.frame import Bench, Report, Row, Table, Target
 
 _BELOW, _ABOVE = 2, 8
-_DENSITIES = (1, _BELOW, 4, _ABOVE)
-_SAMPLES = 24
+_DENSITIES = (_BELOW, 4, _ABOVE)
+# Without a pool each rollout pays for its own restore, so a short cell is in its steady state at once.
+_OPTIONS = ("--samples=24", "--repeats=1", "--pool=0", "--iterations=20000")
 
 
 def _labsweep(*arguments: object) -> Any:
@@ -28,18 +29,7 @@ def _take(mode: str) -> Row:
     densities = _DENSITIES if mode == "closed" else (_BELOW, _ABOVE)
     with tempfile.TemporaryDirectory() as folder:
         listed = ",".join(map(str, densities))
-        sweep = _labsweep(
-            "run",
-            "--mode",
-            mode,
-            "--densities",
-            listed,
-            "--samples",
-            _SAMPLES,
-            "--repeats=1",
-            "--out",
-            folder,
-        )
+        sweep = _labsweep("run", "--mode", mode, "--densities", listed, *_OPTIONS, "--out", folder)
         steps: dict[str, dict[str, float]] = defaultdict(dict)
         for row in csv.DictReader(Path(folder, "samples.csv").read_text().splitlines()):
             if row["round"] != "0":

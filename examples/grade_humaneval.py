@@ -1,11 +1,13 @@
 """Grade HumanEval's reference solutions and some bad ones, each in a sandbox of its own.
 
-    python examples/grade_humaneval.py HumanEval.jsonl.gz
+    python examples/grade_humaneval.py HumanEval.jsonl.gz verdicts.jsonl
 
+Each verdict is added to the second file, and a task that has one there is not graded again.
 It exits with 1 unless every verdict is the right one.
 """
 
 import asyncio
+import json
 import sys
 import time
 from collections import Counter
@@ -51,23 +53,27 @@ async def grade(client: AsyncClient, task: Task, tally: Counter[str]) -> Verdict
             tally["retried"] += 1
 
 
-async def main(path: Path) -> bool:
+async def main(path: Path, log: Path) -> bool:
     references = load_tasks(path)
     bad = [bad_task(name, body, timeout) for name, (body, timeout, _) in BAD.items()]
-    waiting = iter([*bad, *references])
-    verdicts: dict[str, Verdict] = {}
+    log.touch()
+    verdicts = {row["task_id"]: row["verdict"] for row in map(json.loads, log.read_text().splitlines())}
+    tasks = [task for task in (*bad, *references) if task.id not in verdicts]
+    waiting = iter(tasks)
     tally: Counter[str] = Counter()
     began = time.monotonic()
 
     async def worker() -> None:
         for task in waiting:
             verdicts[task.id] = await grade(client, task, tally)
+            with log.open("a") as file:
+                print(json.dumps({"task_id": task.id, "verdict": verdicts[task.id]}), file=file)
             progress.tick()
 
     async with AsyncClient() as client:
         status = await client.status()
         with ProgressBar() as progress:
-            progress.begin(f"grading on {status.backend}", len(bad) + len(references))
+            progress.begin(f"grading on {status.backend}", len(tasks))
             await asyncio.gather(*(worker() for _ in range(status.host.cpus)))
 
     passed = sum(verdicts[task.id] == "pass" for task in references)
@@ -75,7 +81,7 @@ async def main(path: Path) -> bool:
     for name in BAD:
         print(f"The verdict on {name} is {verdicts[name]}.")
     print(
-        f"{len(verdicts)} sandboxes in {time.monotonic() - began:.0f} s ({status.host.virtualisation} host): "
+        f"{len(tasks)} sandboxes in {time.monotonic() - began:.0f} s ({status.host.virtualisation} host): "
         f"{tally['warm']} were ready in the pool, and {tally['retried']} were lost and run again."
     )
     expected = {task.id: "pass" for task in references} | {name: right for name, (*_, right) in BAD.items()}
@@ -86,11 +92,11 @@ async def main(path: Path) -> bool:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) != 3:
         sys.exit(__doc__)
     try:
-        sys.exit(0 if asyncio.run(main(Path(sys.argv[1]))) else 1)
-    except SandboxdError as error:
+        sys.exit(0 if asyncio.run(main(*map(Path, sys.argv[1:]))) else 1)
+    except (SandboxdError, OSError) as error:
         sys.exit(f"grade_humaneval: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
