@@ -70,14 +70,16 @@ def predict_step(rounds: Floats, density: int, training: Training, pace: Pace | 
 def _draw_hosts(rounds: Floats, rollouts: int, turns: int, draws: int, random: np.random.Generator) -> Floats:
     """`[host, rollout, turn]`. A host takes one round where that is wide and long enough, else several."""
     count, width, measured_turns = rounds.shape
-    # Wide rounds cost their whole width to shuffle, however few rollouts are taken from each.
-    hosts = max(100, draws // (max(rollouts, width // 8) * turns))
+    hosts = max(16, draws // (rollouts * turns))
     if hosts > count:
         hosts -= hosts % count  # every round equally often
 
     def block(taken: int, length: int) -> Floats:
         rows = random.permutation(hosts) % count if hosts >= count else random.choice(count, hosts, False)
-        columns = random.permuted(np.tile(np.arange(width, dtype=np.int32), (hosts, 1)), axis=1)
+        if taken * 16 < width:  # shuffling so wide a round costs much, and a repeat is rare
+            columns = random.integers(width, size=(hosts, taken), dtype=np.int32)
+        else:
+            columns = random.permuted(np.tile(np.arange(width, dtype=np.int32), (hosts, 1)), axis=1)
         drawn: Floats = rounds[rows[:, None], columns[:, :taken], :length]
         return drawn
 
