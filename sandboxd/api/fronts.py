@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from aiohttp import web
 
+from sandboxd.api.e2b import E2bFront
 from sandboxd.api.run_code import RunCodeFront
 from sandboxd.engine import Engine
 
@@ -15,9 +16,11 @@ _DRAIN_STEP = 0.02
 class Fronts:
     def __init__(self, engine: Engine) -> None:
         self._run_code = RunCodeFront(engine)
+        self._e2b = E2bFront(engine)
 
     def add_routes(self, app: web.Application, *, trusted: bool) -> None:
         self._run_code.add_routes(app, trusted=trusted)
+        self._e2b.add_routes(app, trusted=trusted)
 
     async def drain(self, requests_to_come: Callable[[], bool]) -> None:
         """Answer whoever has connected. To a caller of /run_code, a dropped connection is a failed test."""

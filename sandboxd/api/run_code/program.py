@@ -13,7 +13,14 @@ from sandboxd.config.languages import Language, all_languages
 from sandboxd.engine import Engine
 from sandboxd.engine.command import crashed_result
 from sandboxd.engine.lease import Lease
-from sandboxd.errors import ConfigError, FileError, InvalidRequest, LimitExceeded, SandboxCrashed
+from sandboxd.errors import (
+    ConfigError,
+    FileError,
+    InvalidRequest,
+    LimitExceeded,
+    SandboxCrashed,
+    TemplateNotFound,
+)
 from sandboxd.model.command import ExecRequest, ExecResult
 from sandboxd.model.sandbox import CreateRequest
 from sandboxd.model.text import Argument, suggest
@@ -80,18 +87,20 @@ def choose(engine: Engine, program: Program) -> tuple[Language, str]:
             f"the language {program.language!r} is unsupported",
             f"{suggest(program.language, languages)}, or add it under [run_code.languages]",
         )
-    if language.template not in engine.catalog.templates:
+    try:
+        recipe = engine.catalog.find(language.template).recipe
+    except TemplateNotFound:
         raise ConfigError(
             f"{program.language} runs in the template {language.template!r}, which does not exist",
             f"build it, or set run_code.languages.{program.language}.template",
-        )
+        ) from None
     limit = program.memory_limit or 0
     if limit > settings.max_memory:
         raise LimitExceeded(
             f"memory_limit_MB is {program.memory_limit_MB}, over {format_size(settings.max_memory)}",
             "ask for less, or raise run_code.max_memory",
         )
-    if not limit or memory_for(limit) <= engine.catalog.find(language.template).recipe.memory:
+    if not limit or memory_for(limit) <= recipe.memory:
         return language, language.template
     # Powers of two, so that callers cannot make more than a few templates.
     memory = memory_for(max(1 << (limit - 1).bit_length(), 16 * MIB))
@@ -102,8 +111,11 @@ def _with_memory(engine: Engine, name: str, memory: int) -> str:
     """The template that is `name` but for its memory. It is made if need be, and follows `name`'s changes."""
     recipe = replace(engine.catalog.find(name).recipe, memory=memory, reserve=0.0)
     larger = f"{name}.{memory // MIB}MiB"
-    if (known := engine.catalog.templates.get(larger)) is None or known.recipe != recipe:
-        engine.catalog.put(larger, recipe)
+    with suppress(TemplateNotFound):
+        known = engine.catalog.find(larger).recipe
+        if known == replace(recipe, digest=recipe.digest or known.digest):
+            return larger
+    engine.catalog.put(larger, recipe)
     return larger
 
 

@@ -1,0 +1,59 @@
+"""What is known of the builds that came through this front. The catalog does the building."""
+
+import asyncio
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from sandboxd.api.e2b.calls import timestamp
+from sandboxd.engine.template import Template
+
+V = TypeVar("V")
+
+_REMEMBERED = 4096
+_LOG_LINES = 1000
+_LOOK_EVERY = 0.2
+
+
+class Recent(OrderedDict[str, V]):
+    def __setitem__(self, key: str, value: V) -> None:
+        super().__setitem__(key, value)
+        self.move_to_end(key)
+        if len(self) > _REMEMBERED:
+            del self[next(iter(self))]
+
+
+@dataclass(frozen=True)
+class Order:
+    name: str
+    vcpus: int | None
+    memory: int | None
+    disk: int | None
+
+
+@dataclass
+class Build:
+    status: str = "building"
+    error: str | None = None
+    log: list[dict[str, str]] = field(default_factory=list)
+
+    async def follow(self, template: Template) -> None:
+        """Apart from the template, whose failure a create forgets if an older recipe still holds."""
+        while (task := template.build) and not task.done():
+            line = template.detail or ""
+            if len(self.log) < _LOG_LINES and (not self.log or self.log[-1]["message"] != line):
+                self.log.append({"timestamp": timestamp(time.time()), "level": "info", "message": line})
+            await asyncio.wait([task], timeout=_LOOK_EVERY)
+        self.error = "the template was removed" if template.build else template.error
+        self.status = "error" if self.error else "ready"
+
+
+class Builds:
+    def __init__(self) -> None:
+        #: Both by build id.
+        self.ordered: Recent[Order] = Recent()
+        self.started: Recent[Build] = Recent()
+        #: An upload's URL holds a ticket, good once, for a hash of files. Its archive has a digest.
+        self.tickets: Recent[str] = Recent()
+        self.uploads: Recent[str] = Recent()

@@ -1,0 +1,88 @@
+"""`envd`'s plain HTTP routes: file contents, and health."""
+
+import posixpath
+import re
+import zlib
+from collections.abc import AsyncIterable, AsyncIterator
+from typing import TYPE_CHECKING
+
+from aiohttp import BodyPartReader, web
+
+from sandboxd.api.e2b.calls import route
+from sandboxd.api.e2b.guest import resolve, user_of
+from sandboxd.api.routes import json_response
+from sandboxd.api.sandboxes import read_file
+from sandboxd.engine.lease import Lease
+from sandboxd.errors import InvalidRequest
+from sandboxd.model.units import KIB
+
+if TYPE_CHECKING:
+    from sandboxd.api.e2b.front import E2bFront
+
+_PIECE = 256 * KIB
+_GZIP = zlib.MAX_WBITS | 16
+
+
+@route("GET", "/health", scope="envd")
+async def health(front: "E2bFront", request: web.Request) -> web.StreamResponse:
+    front.lease(request)
+    return web.Response(status=204)
+
+
+@route("GET", "/files", scope="envd")
+async def download(front: "E2bFront", request: web.Request) -> web.StreamResponse:
+    lease = front.lease(request)
+    path = await resolve(lease, user_of(request, lease), request.query.get("path"))
+    return await read_file(front.engine, request, lease.id, path)
+
+
+@route("POST", "/files", scope="envd")
+async def upload(front: "E2bFront", request: web.Request) -> web.StreamResponse:
+    lease, path = front.lease(request), request.query.get("path")
+    user = user_of(request, lease)
+    if request.content_type != "multipart/form-data":
+        body: AsyncIterable[bytes] = request.content.iter_any()
+        if request.headers.get("Content-Encoding") == "gzip":
+            body = _inflate(body)
+        return json_response([await _write(lease, user, path, body)])
+    written = []
+    try:
+        async for part in await request.multipart():
+            if isinstance(part, BodyPartReader):
+                written.append(await _write(lease, user, path or _filename(part), _pieces(part)))
+    except (ValueError, AssertionError) as error:
+        raise InvalidRequest(f"the upload is broken: {error}") from None
+    return json_response(written)
+
+
+async def _write(lease: Lease, user: str, path: str | None, data: AsyncIterable[bytes]) -> dict[str, str]:
+    if not path:
+        raise InvalidRequest("the path is empty", "name a file")
+    path = await resolve(lease, user, path)
+    await lease.write_file(path, data, None, user)
+    return {"name": posixpath.basename(path), "type": "file", "path": path}
+
+
+def _filename(part: BodyPartReader) -> str:
+    """aiohttp's own reading would drop a leading slash."""
+    match = re.search(r'filename="([^"]*)"', part.headers.get("Content-Disposition", ""))
+    escapes = r"\\\\|%(22|[01][0-9A-F])"  # those of HTML forms
+    return re.sub(escapes, lambda m: chr(int(m[1], 16)) if m[1] else "\\", match[1]) if match else ""
+
+
+async def _pieces(part: BodyPartReader) -> AsyncIterator[bytes]:
+    while not part.at_eof():
+        yield await part.read_chunk(_PIECE)
+
+
+async def _inflate(compressed: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    inflater = zlib.decompressobj(_GZIP)
+    try:
+        async for data in compressed:
+            while piece := inflater.decompress(data, _PIECE):
+                yield piece
+                data = inflater.unconsumed_tail
+    except zlib.error as error:
+        raise InvalidRequest(f"the upload is not gzip: {error}") from None
+    if not inflater.eof or inflater.unused_data:
+        raise InvalidRequest("the upload is not one whole gzip stream")

@@ -1,0 +1,72 @@
+"""Users and paths, as `envd` sees them."""
+
+import base64
+import posixpath
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from sandboxd.engine.lease import Lease
+from sandboxd.errors import FileError, InvalidRequest
+from sandboxd.model.units import MIB
+
+#: E2B's default template. Unless the host has one of that name, it is STAND_IN with these defaults.
+BASE, STAND_IN = "base", "python"
+USER, HOME = "user", "/home/user"
+#: The template that the caller named. A variable, since forks and checkpoints inherit those.
+TEMPLATE_VARIABLE = "E2B_TEMPLATE_ID"
+
+
+@dataclass(frozen=True)
+class Account:
+    owner: str
+    home: str
+
+
+def _stands_in(lease: Lease) -> bool:
+    return lease.env.get(TEMPLATE_VARIABLE) == BASE != lease.info.template
+
+
+def default_workdir(lease: Lease) -> str:
+    return HOME if _stands_in(lease) else lease.clone.image.recipe.workdir
+
+
+def user_of(request: web.Request, lease: Lease) -> str:
+    scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
+    user = request.query.get("username", "")
+    if scheme.lower() == "basic":
+        try:
+            user = base64.b64decode(credentials).decode().rpartition(":")[0]
+        except ValueError:
+            raise InvalidRequest("the user's name is not Basic authentication") from None
+    return user or (USER if _stands_in(lease) else lease.clone.image.recipe.user or "root")
+
+
+async def account_of(lease: Lease, user: str) -> Account:
+    name, passwd = user.partition(":")[0], b""
+    with suppress(FileError):
+        async with aclosing(lease.read_file("/etc/passwd")) as pieces:
+            async for piece in pieces:
+                if len(passwd := passwd + piece) > MIB:
+                    break
+    for line in passwd.decode(errors="replace").splitlines():
+        if len(fields := line.split(":")) > 5 and name in (fields[0], fields[2]):
+            return Account(f"{fields[2]}:{fields[3]}", fields[5] or "/")
+    if name == "root":
+        return Account("0:0", "/root")
+    if name.isdigit():
+        return Account(name, "/")
+    raise InvalidRequest(f"the sandbox has no user {name!r}", "name one from its /etc/passwd")
+
+
+async def resolve(lease: Lease, user: str, path: str | None) -> str:
+    """A relative path starts at the user's home, and none at all is the workdir."""
+    if not path:
+        return default_workdir(lease)
+    if "\0" in path:
+        raise InvalidRequest("the path contains a NUL byte")
+    if not path.startswith("/"):
+        rest = "" if path == "~" else path.removeprefix("~/")
+        path = f"{(await account_of(lease, user)).home}/{rest}"
+    return posixpath.normpath("/" + path.lstrip("/"))

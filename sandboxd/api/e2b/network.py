@@ -1,0 +1,48 @@
+"""E2B's network options, as our policy."""
+
+from ipaddress import IPv4Network, ip_network
+from typing import Any
+
+from msgspec import Struct, field
+
+from sandboxd.api.e2b.calls import unsupported
+from sandboxd.model.network import Network
+
+_EVERYTHING = IPv4Network("0.0.0.0/0")
+
+
+class NetworkOptions(Struct, rename="camel"):
+    allow_out: list[str] | None = None
+    deny_out: list[str] | None = None
+    allow_internet_access: bool | None = field(default=None, name="allow_internet_access")
+    dns_servers: Any = None
+    egress_proxy: Any = None
+    rules: Any = None
+
+
+def policy_of(options: NetworkOptions) -> Network | None:
+    """None if they say nothing. As at E2B, what is allowed wins over what is denied."""
+    for name in ("dns_servers", "egress_proxy", "rules"):
+        if getattr(options, name):
+            raise unsupported(f"the network option {name}")
+    allowed, denied = _ranges(options.allow_out), _ranges(options.deny_out)
+    if _EVERYTHING in allowed:
+        return "internet"
+    if _EVERYTHING in denied or options.allow_internet_access is False:
+        return [str(addresses) for addresses in allowed] or "none"
+    if denied:
+        raise unsupported("denying some addresses", "deny 0.0.0.0/0 and allow the others")
+    return "internet" if options.allow_internet_access or allowed else None
+
+
+def _ranges(entries: list[str] | None) -> list[IPv4Network]:
+    """Sandboxes have no IPv6, so there is none to deny, and none can be allowed."""
+    ranges = []
+    for entry in entries or ():
+        try:
+            addresses = ip_network(entry, strict=False)
+        except ValueError:
+            raise unsupported(f"the host name {entry!r} in a network rule", "give its addresses") from None
+        if isinstance(addresses, IPv4Network):
+            ranges.append(addresses)
+    return ranges

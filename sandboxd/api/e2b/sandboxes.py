@@ -1,0 +1,227 @@
+"""Control calls for sandboxes."""
+
+import hashlib
+import time
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import parse_qsl, unquote
+
+from aiohttp import web
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+
+from sandboxd.api.e2b.calls import (
+    ENVD_VERSION,
+    Refusal,
+    access_token,
+    gone,
+    page,
+    read_body,
+    route,
+    timestamp,
+    unsupported,
+)
+from sandboxd.api.e2b.guest import BASE, TEMPLATE_VARIABLE
+from sandboxd.api.e2b.names import build_id, find_template, our_name, their_name
+from sandboxd.api.e2b.network import NetworkOptions, policy_of
+from sandboxd.api.routes import json_response
+from sandboxd.engine import Engine
+from sandboxd.errors import CheckpointNotFound, HostOverloaded, InvalidRequest, SandboxCrashed, SandboxLost
+from sandboxd.model.checkpoint import ResumeRequest
+from sandboxd.model.network import Network
+from sandboxd.model.sandbox import CreateRequest, Labels, SandboxInfo
+from sandboxd.model.template import is_template_name
+from sandboxd.model.text import Argument, VariableName
+from sandboxd.model.units import MIB
+
+if TYPE_CHECKING:
+    from sandboxd.api.e2b.front import E2bFront
+
+Lifetime = Annotated[float, Meta(ge=0, le=366 * 86400)]
+DEFAULT_LIFETIME = 300.0
+#: For room on the host. The SDK hangs up after 60 s.
+WAIT = 50.0
+_AT_ONCE = 0.001
+# No name under it resolves, so an SDK without E2B_SANDBOX_URL sends nothing to E2B's cloud.
+_DOMAIN = "sandboxd.invalid"
+
+
+class Terms(Struct, rename="camel"):
+    timeout: Lifetime | None = None
+    cpu_count: int | None = None
+    memory_mb: int | None = field(default=None, name="memoryMB")
+    #: False asks for the files alone to be saved, or restored.
+    memory: bool | None = None
+
+    def check(self, vcpus: int, memory: int) -> None:
+        if self.cpu_count not in (None, vcpus) or self.memory_mb not in (None, memory // MIB):
+            raise unsupported("a size other than the template's", "build a template of that size")
+        if self.memory is False:
+            raise unsupported("saving or restoring a sandbox without its memory")
+
+
+class NewSandbox(Terms, rename="camel"):
+    template: str = field(default=BASE, name="templateID")
+    metadata: Labels = {}
+    env_vars: dict[VariableName, Argument] = {}
+    allow_internet_access: bool | None = field(default=None, name="allow_internet_access")
+    network: NetworkOptions = field(default_factory=NetworkOptions)
+    auto_pause: Any = None
+    paused_retention_seconds: Any = None
+    mcp: Any = None
+    iam: Any = None
+    volume_mounts: Any = None
+
+
+@route("POST", "/v2/sandboxes", "/sandboxes")
+async def create(front: "E2bFront", request: web.Request) -> web.StreamResponse:
+    engine, body = front.engine, await read_body(request, NewSandbox)
+    for name in ("auto_pause", "paused_retention_seconds", "mcp", "iam", "volume_mounts"):
+        if getattr(body, name):
+            raise unsupported(f"the option {name}")
+    key = request.headers.get("Idempotency-Key")
+    wanted = CreateRequest(
+        ttl=body.timeout or DEFAULT_LIFETIME,
+        labels=body.metadata,
+        env=body.env_vars,
+        timeout=WAIT,
+        network=_network(engine, replace(body.network, allow_internet_access=body.allow_internet_access)),
+        idempotency_key=hashlib.sha256(key.encode(errors="replace")).hexdigest() if key else None,
+    )
+    try:
+        (lease,) = await engine.branching.create(_with_origin(engine, body, wanted), 1)
+    except CheckpointNotFound:
+        raise Refusal(404, f"the template {body.template!r} does not exist") from None
+    except HostOverloaded as error:
+        # On these words Harbor waits for as long as it takes.
+        busy = "the host is busy, or at its maximum number of concurrent sandboxes"
+        raise Refusal(429, f"{busy}: {error}") from None
+    try:
+        body.check(lease.info.vcpus, lease.info.memory)
+    except Refusal:
+        engine.leases.destroy(lease.id)
+        raise
+    return json_response(describe(engine, lease.info), 201)
+
+
+@route("POST", "/v2/sandboxes/{id}/connect", "/sandboxes/{id}/connect", "/sandboxes/{id}/resume")
+async def connect(front: "E2bFront", request: web.Request) -> web.StreamResponse:
+    engine, body = front.engine, await read_body(request, Terms)
+    info, lifetime = find(engine, request), body.timeout or DEFAULT_LIFETIME
+    if info.state == "paused":
+        body.check(info.vcpus, info.memory)
+        info = await engine.branching.resume(info.id, ResumeRequest(ttl=lifetime, timeout=WAIT))
+        return json_response(describe(engine, info), 201)
+    if time.time() + lifetime > info.expires_at:
+        engine.leases.find(info.id).renew(lifetime)
+    return json_response(describe(engine, info))
+
+
+@route("GET", "/v2/sandboxes", "/sandboxes")
+async def list_sandboxes(front: "E2bFront", request: web.Request) -> web.StreamResponse:
+    engine, query = front.engine, request.query
+    # The SDK quotes each key and value twice.
+    pairs = parse_qsl(query.get("metadata", ""), keep_blank_values=True)
+    infos = engine.leases.describe_all({unquote(key): unquote(value) for key, value in pairs})
+    if states := query.get("state"):
+        infos = [info for info in infos if info.state in states.split(",")]
+    if reference := query.get("template"):
+        template = find_template(engine, reference)
+        infos = [
+            info for info in infos if info.template == (template.name if template else our_name(reference))
+        ]
+    if after := query.get("startedAfter"):
+        try:
+            moment = datetime.fromisoformat(after).timestamp()
+        except (ValueError, OverflowError):
+            raise InvalidRequest(f"startedAfter is not a time: {after!r}") from None
+        infos = [info for info in infos if info.created_at >= moment]
+    entries = [(info.created_at, info.id, _summary(engine, info)) for info in infos]
+    return page(request, entries, newest_first=query.get("order") != "asc")
+
+
+@route("GET", "/sandboxes/{id}")
+async def get_info(front: "E2bFront", request: web.Request) -> web.StreamResponse:
+    return json_response(describe(front.engine, find(front.engine, request)))
+
+
+@route("DELETE", "/sandboxes/{id}")
+async def kill(front: "E2bFront", request: web.Request) -> web.StreamResponse:
+    front.engine.leases.destroy(find(front.engine, request).id)
+    return web.Response(status=204)
+
+
+@route("POST", "/sandboxes/{id}/timeout")
+async def set_timeout(front: "E2bFront", request: web.Request) -> web.StreamResponse:
+    body = await read_body(request, Terms)
+    lifetime = DEFAULT_LIFETIME if body.timeout is None else body.timeout
+    front.engine.leases.find(find(front.engine, request).id).renew(max(lifetime, _AT_ONCE))
+    return web.Response(status=204)
+
+
+@route("PUT", "/sandboxes/{id}/network")
+async def update_network(front: "E2bFront", request: web.Request) -> web.StreamResponse:
+    engine, body = front.engine, await read_body(request, NetworkOptions)
+    await engine.leases.find(find(engine, request).id).set_network(_network(engine, body))
+    return web.Response(status=204)
+
+
+def find(engine: Engine, request: web.Request) -> SandboxInfo:
+    try:
+        return engine.leases.describe(request.match_info["id"])
+    except (SandboxCrashed, SandboxLost) as error:
+        raise Refusal(404, gone(error)) from None
+
+
+def describe(engine: Engine, info: SandboxInfo) -> dict[str, object]:
+    network = {"allowOut": info.network, "denyOut": ["0.0.0.0/0"]} if isinstance(info.network, list) else {}
+    return _summary(engine, info) | {
+        "envdAccessToken": access_token(engine.config.api.tokens, info.id),
+        "domain": _DOMAIN,
+        "allowInternetAccess": info.network == "internet",
+        "network": network,
+    }
+
+
+def _summary(engine: Engine, info: SandboxInfo) -> dict[str, object]:
+    lease = engine.leases.live.get(info.id)
+    name = (lease and lease.env.get(TEMPLATE_VARIABLE)) or their_name(info.template)
+    return {
+        "sandboxID": info.id,
+        "templateID": name,
+        "alias": name,
+        "clientID": "sandboxd",
+        "envdVersion": ENVD_VERSION,
+        "startedAt": timestamp(info.created_at),
+        "endAt": timestamp(info.expires_at),
+        "state": info.state,
+        "metadata": info.labels,
+        "cpuCount": info.vcpus,
+        "memoryMB": info.memory // MIB,
+        "diskSizeMB": lease.clone.image.recipe.disk // MIB if lease else 0,
+        "pausedRetentionSeconds": None,
+        "expiresAt": None,
+    }
+
+
+def _network(engine: Engine, options: NetworkOptions) -> Network:
+    can = engine.backend.capabilities.taps and engine.config.network.enabled
+    return policy_of(options) or ("internet" if can and engine.config.e2b.internet else "none")
+
+
+def _with_origin(engine: Engine, body: NewSandbox, request: CreateRequest) -> CreateRequest:
+    """Add the template, image or checkpoint that the caller means."""
+    reference = body.template
+    # slime names no template, and puts its image under a key that its user chooses.
+    images = [value for key, value in body.metadata.items() if key.rpartition("/")[2] == "image"]
+    if reference == BASE and images:
+        reference = images[0]
+        if not (is_template_name(our_name(reference)) and find_template(engine, reference)):
+            return replace(request, image=reference)
+    template = find_template(engine, reference)
+    if template is None:
+        return replace(request, checkpoint=our_name(reference))
+    if reference.endswith(build_id(template.name)) and template.state != "cold" and not template.image:
+        raise Refusal(404, f"a finished build {reference!r} does not exist")
+    named = BASE if our_name(reference) == BASE else their_name(template.name)
+    return replace(request, template=template.name, env=request.env | {TEMPLATE_VARIABLE: named})
