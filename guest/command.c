@@ -244,8 +244,12 @@ static void start(struct command *c, struct launch *l)
 	budget_watch();
 	/* The sandbox's own code used up its processes or its memory, so this is a result. */
 	if (c->pid < 0) {
+		int error = errno;
+
+		/* A terminal that was sent ^S would block the agent. */
+		fcntl(s->stdio[2], F_SETFL, O_NONBLOCK);
 		dprintf(s->stdio[2], "sandboxd: %.1024s: cannot start: %s; end some of the sandbox's processes\n",
-			s->argv[0], strerror(errno));
+			s->argv[0], strerror(error));
 		if (c->cgroup)
 			c->cgroup->spoiled = true;
 		finish(c, EXIT_CANNOT_RUN << 8, &(struct rusage){0});

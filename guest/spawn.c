@@ -1,6 +1,7 @@
 #include "spawn.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <sched.h>
 #include <signal.h>
@@ -69,7 +70,8 @@ static _Noreturn void give_up(const char *program, int error, bool exists)
 	} else if (error == E2BIG) {
 		fix = "; pass large data in a file or on stdin";
 	}
-	/* Short enough for the empty pipe: the agent reads nothing until this process ends. */
+	/* The agent is frozen until this process ends, and a terminal that was sent ^S takes nothing. */
+	fcntl(STDERR_FILENO, F_SETFL, O_NONBLOCK);
 	dprintf(STDERR_FILENO, "sandboxd: %.1024s: %s%s\n", program, why, fix);
 	_exit(error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN);
 }

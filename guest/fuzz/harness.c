@@ -38,6 +38,7 @@ pid_t spawn(struct spawn *s)
 		return -1;
 	}
 	/* Touch all that the real one does. */
+	fcntl(s->stdio[2], F_SETFL, O_NONBLOCK);
 	write_all(s->stdio[2], s->cwd, strnlen(s->cwd, 4096));
 	for (char **word = s->argv; *word; word++)
 		last += strlen(*word) & 1;

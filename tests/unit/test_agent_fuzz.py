@@ -150,7 +150,7 @@ def confined_harness():
 @pytest.mark.parametrize("seed", range(max(round(SCALE), 1)))
 def test_no_request_upsets_the_agent(confined_harness, seed):
     corpus = b"".join(records(random.Random(seed)))
-    done = subprocess.run(confined_harness, input=corpus, capture_output=True, timeout=300)
+    done = subprocess.run(confined_harness, input=corpus, capture_output=True, timeout=120)
     assert (done.returncode, done.stderr.decode(errors="replace")) == (0, "")
 
     replies = [reply for _, reply in wire.ReplyDecoder().feed(done.stdout)]
