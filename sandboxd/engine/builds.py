@@ -89,7 +89,8 @@ class Builds:
         except TemplateError:
             return None
         # A lock means that it has yet to pass its trial.
-        return self._image(name, recipe, key) if key in self.cache.notes and key not in self._locks else None
+        sound = key in self.cache.notes and key not in self._locks and self._store.image(key).exists()
+        return self._image(name, recipe, key) if sound else None
 
     async def image(self, order: Order) -> Image:
         """The image of a pinned recipe, built unless the cache has it."""

@@ -42,6 +42,7 @@ class Cache:
         self._touched = ("", 0.0)
         self._changed = asyncio.Event()
         self._deleting = Background()
+        self._next_tidy: asyncio.TimerHandle | None = None
         self._closed = False
         clones.on_image_unused = self.tidy
 
@@ -118,7 +119,11 @@ class Cache:
         if self._unwanted:
             for key in self._unwanted - self._busy():
                 self.delete(key)
-        self._make_room(0)
+        # A pool that is still filling gives way only once it is full, and nothing tells of that.
+        if not self._make_room(0) and self.notes.keys() - self.needed():
+            if self._next_tidy:
+                self._next_tidy.cancel()
+            self._next_tidy = asyncio.get_running_loop().call_later(_LOOK_AGAIN, self.tidy)
 
     def delete(self, key: str) -> None:
         self._unwanted.discard(key)

@@ -94,6 +94,7 @@ class Catalog:
         """What the template serves, waiting for its build if need be."""
         deadline = time.monotonic() + timeout
         with self.holding(name):
+            await self.settled(name, 0)
             template = self._want(name, soon=True)
             while template.image is None:
                 template = await self.settled(name, deadline - time.monotonic())
@@ -135,6 +136,7 @@ class Catalog:
         """The recipe is stored once it has built, so a bad one never displaces a good one for good."""
         self._check(name, recipe)
         self._set(Template(name, "api", recipe), recheck=True)
+        self._work.start(self._register.sweep_uploads(self.templates))
         return self.templates[name]
 
     async def register(self, recipes: Mapping[str, Recipe]) -> Imported:
@@ -222,12 +224,12 @@ class Catalog:
             took = format_duration(time.monotonic() - began)
             journal.log("info", "template_ready", f"template {name} is ready after {took}", template=name)
         except Exception as error:
-            spoilt = isinstance(error, BadImage) and bool(template.recipe.image_upload)
-            if spoilt:
-                await self._register.sweep_uploads(self.templates, template)
+            gone = isinstance(error, BadImage) and await self._register.discard_image(
+                self.templates, template
+            )
             if template.build is not asyncio.current_task():
                 return
-            template.fail(as_error(error), for_good=spoilt)
+            template.fail(as_error(error), for_good=gone)
             journal.log("error", "build_failed", f"template {name} failed: {template.error}", template=name)
             if template.source == "image":  # anybody can name any number of these
                 asyncio.get_running_loop().call_later(2 * LONGEST_BACK_OFF, self._forget_failed, template)

@@ -18,6 +18,8 @@ from sandboxd.model.text import suggest
 from sandboxd.templates.store import Store
 
 _UPLOAD_GRACE = 3600.0
+# A sweep reads every recipe.
+_SWEEP_REST = 60.0
 _NAMES_TO_SUGGEST_FROM = 200
 
 
@@ -28,6 +30,7 @@ class Register:
         self._site = site
         self._store = store
         self._recipes = store.recipes
+        self._next_sweep = 0.0
 
     def load(self, name: str) -> Template:
         """The config file's templates win over the API's. An image's full name is a template's too."""
@@ -98,19 +101,31 @@ class Register:
                 await asyncio.to_thread(self._recipes.save_many, news, work)
         return [name for name in news if name not in before], [name for name in news if name in before]
 
-    async def sweep_uploads(self, loaded: Mapping[str, Template], spoilt: Template | None = None) -> None:
+    async def sweep_uploads(self, loaded: Mapping[str, Template]) -> None:
         """Delete those that no recipe names: old ones, since a fresh one's recipe is still to come."""
-        fresh_after = time.time() - _UPLOAD_GRACE
-        bad = spoilt.recipe.image_upload if spoilt else None
-        if not bad and not self._store.roots(fresh_after):
-            return
-        async with self.writing:
-            stored = await self.stored()
-            if not any(template.error for template in stored):
-                others = (t for t in (*stored, *loaded.values()) if t is not spoilt)
-                named = set().union(*(template.recipe.uploads for template in others))
-                for upload in (self._store.roots(fresh_after) | ({bad} if bad else set())) - named:
+        if time.monotonic() >= self._next_sweep and self._store.roots(time.time() - _UPLOAD_GRACE):
+            self._next_sweep = time.monotonic() + _SWEEP_REST
+            async with self.writing:
+                if (named := await self._named_uploads(loaded, None)) is not None:
+                    for upload in self._store.roots(time.time() - _UPLOAD_GRACE) - named:
+                        self._store.root(upload).unlink(missing_ok=True)
+
+    async def discard_image(self, loaded: Mapping[str, Template], template: Template) -> bool:
+        """Delete the upload that holds a template's image, unless another recipe or a stored one names it."""
+        if upload := template.recipe.image_upload:
+            async with self.writing:
+                named = await self._named_uploads(loaded, template)
+                if named is not None and upload not in named:
                     self._store.root(upload).unlink(missing_ok=True)
+                    return True
+        return False
+
+    async def _named_uploads(self, loaded: Mapping[str, Template], but: Template | None) -> set[str] | None:
+        """None where a recipe cannot be read."""
+        stored = await self.stored()
+        if any(template.error for template in stored):
+            return None
+        return set().union(*(t.recipe.uploads for t in (*stored, *loaded.values()) if t is not but))
 
     def _for_image(self, name: str) -> Recipe:
         reference, images = parse_reference(name), self._site.config.images

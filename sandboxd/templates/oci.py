@@ -64,7 +64,7 @@ async def unpack_image(
         progress("reading the archive")
         wanted = recipe.image.partition("#")[2]
         source = await asyncio.to_thread(open_archive, upload, wanted, root.with_name("archive"))
-        options = ["--dest-oci-accept-uncompressed-layers"] if source.startswith("docker") else []
+        options: list[str] = []
     else:
         reference = parse_reference(recipe.image)
         name, source = str(reference), f"docker://{reference.at(recipe.digest)}"
@@ -74,7 +74,8 @@ async def unpack_image(
         # Older umoci reads no zstd.
         await _skopeo(
             site, name, "--tmpdir", root.parent, "copy", "--quiet", "--remove-signatures",
-            "--dest-compress-format", "gzip", *options, source, f"oci:{layout}:image", local=bool(upload),
+            "--dest-compress-format", "gzip", "--dest-compress-level", "1",
+            *options, source, f"oci:{layout}:image", local=bool(upload),
         )  # fmt: skip
     finally:
         reporter.cancel()
