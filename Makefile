@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Runs what follows with the environment that points clients at the test host.
 AT_TESTHOST := exports=$$(tools/testhost env) && eval "$$exports" &&
 
-.PHONY: help demo check test test-placements soak bench deb lock deps agent guest-assets clean
+.PHONY: help demo check test test-placements test-trainers soak bench deb lock deps agent guest-assets clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s%s\n", $$1, $$2 }' Makefile
@@ -27,6 +27,22 @@ test: check ## Every test; a test host booted for them is taken down again
 test-placements: ## Read every placement back in a test host of eight CPUs, then restore its default shape
 	trap 'tools/testhost up --cpus 2 --threads 1' EXIT; \
 	tools/testhost up --cpus 8 --threads 2 && $(AT_TESTHOST) $(BIN)/pytest -s tests/host/test_placement.py
+
+# Their dependencies are large and clash, so each has an environment of its own. Harbor needs Python 3.12.
+TRAINERS_PYTHON ?= python3
+TRAINER_harbor := 'harbor[e2b]==0.26.0'
+TRAINER_verifiers := 'verifiers[e2b]==0.4.0'
+TRAINER_inspect := --editable '.[inspect]' mypy
+
+build/trainers/%/installed:
+	$(TRAINERS_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12) and "set TRAINERS_PYTHON to Python 3.12 or later")'
+	$(TRAINERS_PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile $(TRAINER_$*)
+	touch $@
+
+test-trainers: deps agent guest-assets $(foreach name,harbor verifiers inspect,build/trainers/$(name)/installed) ## Harbor, verifiers, Inspect and verl at full size
+	build/trainers/inspect/bin/mypy --strict --config-file= --follow-imports=silent sandboxd/inspect_provider.py
+	tools/testhost watch -- $(BIN)/pytest tests/trainers
 
 soak: deps agent guest-assets ## The soak and the fuzzers at full length; SOAK="-k kills" picks a part
 	SOAK_SCALE=50 tools/testhost watch -- $(BIN)/pytest -x -s --timeout 0 tests/soak \
