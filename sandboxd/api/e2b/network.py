@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from sandboxd.api.e2b.calls import unsupported
+from sandboxd.engine import Engine
 from sandboxd.model.network import Network
 
 _EVERYTHING = IPv4Network("0.0.0.0/0")
@@ -18,6 +19,11 @@ class NetworkOptions(Struct, rename="camel"):
     dns_servers: Any = None
     egress_proxy: Any = None
     rules: Any = None
+
+
+def default_policy(engine: Engine) -> Network:
+    can = engine.backend.capabilities.taps and engine.config.network.enabled
+    return "internet" if can and engine.config.e2b.internet else "none"
 
 
 def policy_of(options: NetworkOptions) -> Network | None:

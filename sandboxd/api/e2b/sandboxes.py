@@ -23,12 +23,11 @@ from sandboxd.api.e2b.calls import (
 )
 from sandboxd.api.e2b.guest import BASE, TEMPLATE_VARIABLE
 from sandboxd.api.e2b.names import build_id, find_template, our_name, their_name
-from sandboxd.api.e2b.network import NetworkOptions, policy_of
+from sandboxd.api.e2b.network import NetworkOptions, default_policy, policy_of
 from sandboxd.api.routes import json_response
 from sandboxd.engine import Engine
 from sandboxd.errors import CheckpointNotFound, HostOverloaded, InvalidRequest, SandboxCrashed, SandboxLost
 from sandboxd.model.checkpoint import ResumeRequest
-from sandboxd.model.network import Network
 from sandboxd.model.sandbox import CreateRequest, Labels, SandboxInfo
 from sandboxd.model.template import is_template_name
 from sandboxd.model.text import Argument, VariableName
@@ -79,13 +78,14 @@ async def create(front: "E2bFront", request: web.Request) -> web.StreamResponse:
     for name in ("auto_pause", "paused_retention_seconds", "mcp", "iam", "volume_mounts"):
         if getattr(body, name):
             raise unsupported(f"the option {name}")
+    options = replace(body.network, allow_internet_access=body.allow_internet_access)
     key = request.headers.get("Idempotency-Key")
     wanted = CreateRequest(
         ttl=body.timeout or DEFAULT_LIFETIME,
         labels=body.metadata,
         env=body.env_vars,
         timeout=WAIT,
-        network=_network(engine, replace(body.network, allow_internet_access=body.allow_internet_access)),
+        network=policy_of(options) or default_policy(engine),
         idempotency_key=hashlib.sha256(key.encode(errors="replace")).hexdigest() if key else None,
     )
     try:
@@ -162,7 +162,7 @@ async def set_timeout(front: "E2bFront", request: web.Request) -> web.StreamResp
 @route("PUT", "/sandboxes/{id}/network")
 async def update_network(front: "E2bFront", request: web.Request) -> web.StreamResponse:
     engine, body = front.engine, await read_body(request, NetworkOptions)
-    await engine.leases.find(find(engine, request).id).set_network(_network(engine, body))
+    await engine.leases.find(find(engine, request).id).set_network(policy_of(body) or default_policy(engine))
     return web.Response(status=204)
 
 
@@ -202,11 +202,6 @@ def _summary(engine: Engine, info: SandboxInfo) -> dict[str, object]:
         "pausedRetentionSeconds": None,
         "expiresAt": None,
     }
-
-
-def _network(engine: Engine, options: NetworkOptions) -> Network:
-    can = engine.backend.capabilities.taps and engine.config.network.enabled
-    return policy_of(options) or ("internet" if can and engine.config.e2b.internet else "none")
 
 
 def _with_origin(engine: Engine, body: NewSandbox, request: CreateRequest) -> CreateRequest:

@@ -13,6 +13,7 @@ from sandboxd.api.e2b.builds import Build, Order
 from sandboxd.api.e2b.calls import Refusal, read_body, route, timestamp, unsupported
 from sandboxd.api.e2b.guest import BASE
 from sandboxd.api.e2b.names import DEFAULT_TAG, build_id, find_template, our_name, tags_of
+from sandboxd.api.e2b.network import default_policy
 from sandboxd.api.e2b.recipes import DEFAULTS, Definition, recipe_of
 from sandboxd.api.routes import json_response
 from sandboxd.engine import Engine
@@ -119,6 +120,8 @@ async def start(front: "E2bFront", request: web.Request) -> web.StreamResponse:
     if definition.start_cmd and not engine.backend.capabilities.snapshots:
         raise unsupported(f"a start command on the {engine.backend.name} backend", "use firecracker")
     recipe = recipe_of(definition, _sized(_starting_point(engine, definition), wanted), front.builds.uploads)
+    if any(instruction.type == "RUN" for instruction in definition.steps):
+        recipe = replace(recipe, setup_network=default_policy(engine))
     template = engine.catalog.put(wanted.name, recipe)
     front.builds.started[build_id(wanted.name)] = build = Build()
     engine.leases.work.start(build.follow(template))

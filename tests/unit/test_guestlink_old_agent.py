@@ -1,0 +1,24 @@
+import errno
+import struct
+from dataclasses import replace
+
+import pytest
+
+from sandboxd.errors import InvalidRequest
+from sandboxd.guestlink import wire
+from sandboxd.guestlink.wire import Kind, Reason
+from tests.unit.test_guestlink_hostile import LAUNCH, fake_agent, progress
+
+
+def first_agent(kind, serial):
+    if kind > Kind.FILE_CLOSE:
+        return wire.frame(Kind.REFUSED, serial, struct.pack("<II", Reason.MALFORMED, errno.ENOSYS))
+    return progress(serial, stdout=b"ran") if kind == Kind.START else b""
+
+
+@pytest.mark.parametrize("newer", [{"memory_limit": 1 << 20}, {"terminal": (24, 80)}])
+async def test_what_an_old_agent_lacks_is_refused_and_the_sandbox_stays_usable(newer):
+    async with fake_agent(first_agent) as link:
+        with pytest.raises(InvalidRequest, match="older sandboxd"):
+            await link.run("a", replace(LAUNCH, **newer))
+        assert (await link.run("b", LAUNCH)).stdout == b"ran"
