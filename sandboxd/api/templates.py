@@ -1,6 +1,7 @@
 """Routes for templates."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from typing import Annotated
 
 from aiohttp import web
@@ -66,7 +67,13 @@ async def remove_template(engine: Engine, name: str) -> None:
 @route("POST", "/v1/roots", "admin", takes=BYTES)
 async def upload_root(engine: Engine, request: web.Request) -> RootUploaded:
     """Store a tar archive for a recipe's `rootfs`, `image` or `copy`. Unused, it is kept for an hour."""
-    return RootUploaded(await engine.store.add_root(request.content.iter_any()))
+
+    async def chunks() -> AsyncIterator[bytes]:
+        async for chunk in request.content.iter_any():
+            await engine.catalog.cache.keep_disk_free()
+            yield chunk
+
+    return RootUploaded(await engine.store.add_root(chunks()))
 
 
 async def _describe_all(engine: Engine, templates: list[Template]) -> TemplateList:

@@ -1,6 +1,7 @@
 """The file that `sandboxctl template import` reads: JSON, JSON Lines, CSV, or an image on each line."""
 
 import csv
+import difflib
 import io
 import json
 import re
@@ -15,23 +16,23 @@ from sandboxd.client.images import is_local
 from sandboxd.errors import InvalidRequest
 from sandboxd.model.reference import parse_reference
 from sandboxd.model.template import Recipe, RecipeRequest, check_template
-from sandboxd.model.text import suggest
 from sandboxd.model.units import parse_size
 from sandboxd.sweep.textfile import open_text
 
-_KEYS = ("name", *Recipe.__struct_fields__)
+_KEYS = {"name", *Recipe.__struct_fields__}
 _IMAGE_HEADING = re.compile(r'(?:^|[,;\t])[ "]*image[ "]*(?:$|[,;\t])', re.IGNORECASE)
 
 
-def read_template_list(path: Path, defaults: Mapping[str, Any]) -> dict[str, Recipe]:
-    """Every entry is checked. An image on this machine stays a path, for the caller to upload."""
+def read_template_list(path: Path, defaults: Mapping[str, Any]) -> tuple[dict[str, Recipe], list[str]]:
+    """The recipes, all checked, and the keys that were ignored. An image on this machine stays a path."""
     with open_text(path) as file:
         text = file.read()
     recipes: dict[str, Recipe] = {}
+    ignored: set[str] = set()
     try:
         for where, fields in _entries(text):
             try:
-                name, recipe = _entry(fields, defaults)
+                name, recipe = _entry(_known(fields, ignored), defaults)
                 if recipes.setdefault(name, recipe) != recipe:
                     raise InvalidRequest(f"{name!r} is the name of an earlier entry", "give each its own")
             except (InvalidRequest, ValueError, msgspec.ValidationError) as error:
@@ -40,7 +41,7 @@ def read_template_list(path: Path, defaults: Mapping[str, Any]) -> dict[str, Rec
         raise InvalidRequest(f"{path}: {error}") from None
     if not recipes:
         raise InvalidRequest(f"{path} names no image", "write one on each line")
-    return recipes
+    return recipes, sorted(ignored)
 
 
 def _entries(text: str) -> Iterator[tuple[str, object]]:
@@ -79,12 +80,18 @@ def _rows(text: str, headings: str) -> Iterator[tuple[str, object]]:
             yield where, {key: cell for key, cell in zip(keys, cells, strict=False) if cell}
 
 
-def _entry(given: object, defaults: Mapping[str, Any]) -> tuple[str, Recipe]:
+def _known(given: object, ignored: set[str]) -> dict[str, Any]:
+    """A data set's own columns are left out. A key that looks like a slip is not."""
     if not isinstance(given, dict):
         raise ValueError('it is not an object; write it like {"name": "app", "image": "REF"}')
-    for key in given:
-        if key not in _KEYS:
-            raise InvalidRequest(f"unknown key {key!r}", suggest(key, _KEYS))
+    for key in sorted(given.keys() - _KEYS - ignored):
+        if close := difflib.get_close_matches(key.lower(), _KEYS - given.keys(), n=1, cutoff=0.66):
+            raise ValueError(f"unknown key {key!r}; did you mean {close[0]!r}?")
+        ignored.add(key)
+    return {key: value for key, value in given.items() if key in _KEYS}
+
+
+def _entry(given: dict[str, Any], defaults: Mapping[str, Any]) -> tuple[str, Recipe]:
     fields = {**defaults, **{key: value for key, value in given.items() if value is not None}}
     name = str(fields.pop("name", ""))
     fields |= {key: parse_size(fields[key]) for key in ("memory", "disk") if key in fields}

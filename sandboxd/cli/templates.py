@@ -144,7 +144,9 @@ def import_(file: Path, as_json: bool, **settings: Any) -> None:
     The options are defaults for every entry. After an interruption, run it again.
     """
     source = Path("/dev/stdin") if str(file) == "-" else file
-    recipes = read_template_list(source, {"pool": 0, **_given(settings)})
+    recipes, ignored = read_template_list(source, {"pool": 0, **_given(settings)})
+    if ignored:
+        output.note(f"ignoring what is no key of a recipe: {', '.join(ignored)}")
     client, uploaded = connect(), {}
     for name, recipe in recipes.items():
         if is_local(recipe.image):

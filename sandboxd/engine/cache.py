@@ -102,7 +102,7 @@ class Cache:
             await self._deleting.finish()
             if not evicted and shutil.disk_usage(self._store.path).free < least:
                 raise HostOverloaded(
-                    f"the disk of {self._store.path} is too full to build on: {format_size(free)} is free,"
+                    f"the disk of {self._store.path} is too full for templates: {format_size(free)} is free,"
                     f" and images.keep_free is {format_size(least)}",
                     "free some space, and try again",
                 )

@@ -63,6 +63,7 @@ class Catalog:
                 self._set(self._register.load(name), recheck)
             except SandboxdError as error:
                 journal.log("error", "bad_recipe", str(error), template=name)
+                self.shelving.drop(name)
         self._to_resume = []
         self.cache.tidy()
 

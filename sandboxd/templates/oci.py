@@ -129,6 +129,7 @@ def _cause(console: str) -> str:
     line = console.strip().rpartition("\n")[2].strip().removeprefix("\u2a2f ")
     if match := re.search(r'msg="(.*)"', line):
         line = match[1].replace('\\"', '"').replace("\\n", " ")
+    line = re.sub(r'^Error parsing image name "[^"]*": ', "", line)
     line = re.sub(r"/[^\s:\"]*/(work/[0-9a-f]{16}|roots)/", "", line)
     return re.sub(r"([0-9a-f]{12})[0-9a-f]{52}", r"\1", line)[-500:]
 

@@ -202,8 +202,10 @@ def test_a_full_disk_fails_the_build_and_nothing_else(daemon, client, registry):
     register(client, registry, "running", "new")
     with client.create("running") as box:
         daemon.configure('images.keep_free = "1000T"')
-        with pytest.raises(HostOverloaded, match="too full to build on"):
+        with pytest.raises(HostOverloaded, match="too full for templates"):
             client.create("new")
+        with pytest.raises(HostOverloaded, match="too full for templates"):
+            client.upload_root([b"files"])
         assert box.exec("cat /mark").stdout == b"running"
         assert mark_of(client, "running") == "running"
     assert not list(daemon.store.glob("work/*"))

@@ -75,7 +75,8 @@ def test_an_image_needs_no_shell_and_may_be_zstd_or_for_several_platforms(client
 def test_what_set_up_does_to_files_is_in_every_sandbox(client, registry):
     files = client.upload_root([gzip.compress(tar(entry("src/a.txt", b"copied"), symlink("b", "src/a.txt")))])
     setup = [
-        "id -u >/who; rm /data/kept; mv /opaque /moved; (sleep 1; echo late >/who) &",
+        "id -u >/who; rm /data/kept; mv /opaque /moved; sleep 6000 & echo $! >/pid",
+        "while kill -0 $(cat /pid); do sleep 0.01; done",
         Step(env={"PATH": "/opt/bin:$PATH", "PRICE": "$$5"}, workdir="sub"),
         Step(copy=files, user="app"),
         Step(run='echo "$ONCE $PATH" >seen', user="app", env={"ONCE": "once"}),

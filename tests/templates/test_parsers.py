@@ -121,7 +121,7 @@ ENTRIES = [{"name": "a", "image": "r.example/a:1", "memory": "1G"}, {"image": "r
 FORMS = [
     "".join(json.dumps(it) + "\n" for it in ENTRIES),
     json.dumps(ENTRIES, indent=2),
-    "name,image,memory,vcpus\na,r.example/a:1,1G,\n,r.example/x/b:2,,2\n",
+    "name,image,memory,vcpus,repo\na,r.example/a:1,1G,,ignored\n,r.example/x/b:2,,2\n",
     'sep=;\n"Name"; Image ;memory;vcpus;\na; r.example/a:1 ;1 GiB;;\n\n;r.example/x/b:2;;2;\n;;;;\n',
 ]
 
@@ -130,7 +130,7 @@ FORMS = [
 def read(tmp_path):
     def read(content, **defaults):
         (tmp_path / "list").write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_template_list(tmp_path / "list", defaults)
+        return read_template_list(tmp_path / "list", defaults)[0]
 
     return read
 
@@ -178,6 +178,6 @@ def test_any_import_file_is_read_or_refused(tmp_path_factory, pieces):
     path = tmp_path_factory.getbasetemp() / "any-list"
     path.write_text("".join(pieces))
     try:
-        assert all(recipe.image for recipe in read_template_list(path, {}).values())
+        assert all(recipe.image for recipe in read_template_list(path, {})[0].values())
     except InvalidRequest as error:
         assert str(path) in error.message
