@@ -9,7 +9,10 @@ BENCHMARKS = {
     "blind-trial": "blind_trial",
     "fair-timeouts": "fair_timeouts",
     "probe-cost": "probe_cost",
+    "fork": "fork",
     "labsweep-cliffs": "labsweep_cliffs",
     "labsweep-scale": "labsweep_scale",
     "labsweep-steps": "labsweep_steps",
+    "cold-images": "cold_images",
+    "cold-images-bubblewrap": "cold_images_bubblewrap",
 }

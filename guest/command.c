@@ -338,7 +338,8 @@ void handle_describe(struct request *r)
 
 	if (!c)
 		return;
-	uint64_t facts[] = {c->first_pid, c->out[0].terminal, c->out[0].acknowledged, c->out[1].acknowledged};
+	uint64_t facts[] = {c->first_pid, c->out[0].terminal, c->out[0].acknowledged, c->out[1].acknowledged,
+			    c->pid ? MAX(now_ns() - c->started_ns, 1) : 0};
 
 	reply_begin(r->serial);
 	buffer_append(&replies, facts, sizeof facts);

@@ -20,6 +20,7 @@
 #define ADDRESS "169.254.0.2"
 #define GATEWAY "169.254.0.1"
 #define NETMASK "255.255.255.252"
+#define HALF_OPEN_SECONDS 60
 
 static void put_address(struct sockaddr *target, const char *text)
 {
@@ -82,6 +83,9 @@ static void bridge(uint16_t port)
 	if (!sender) {
 		copy(STDIN_FILENO, server);
 		shutdown(server, SHUT_WR);
+		/* The client may be gone for good, and a server that ignores that would hold this for ever. */
+		sleep(HALF_OPEN_SECONDS);
+		shutdown(server, SHUT_RD);
 		_exit(0);
 	}
 	copy(server, STDOUT_FILENO);

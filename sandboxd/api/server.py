@@ -21,6 +21,7 @@ from sandboxd.model.status import ErrorBody
 # What takes longer is cut off, and its client sends it again to the next daemon.
 _FINISH_SECONDS = 3.0
 _IDLE_SECONDS = 600.0
+_FIRST_REQUEST_SECONDS = 30.0
 _REFUSED_LINGER = 1.0
 # From Python 3.13, closing a server would unlink the socket that systemd still holds.
 _KEEP_FILE: dict[str, Any] = {"cleanup_socket": False} if sys.version_info >= (3, 13) else {}
@@ -75,11 +76,18 @@ async def serving(engine: Engine) -> AsyncIterator[None]:
 
 def _awaits_a_first_request(runner: web.AppRunner) -> bool:
     assert runner.server
+    return any(map(_is_unused, runner.server.connections))
+
+
+def _is_unused(connection: web.RequestHandler) -> bool:
     # aiohttp has no public count of a connection's requests.
-    return any(
-        connection.transport and not getattr(connection, "_request_count", 1)
-        for connection in runner.server.connections
-    )
+    return bool(connection.transport) and not getattr(connection, "_request_count", 1)
+
+
+def _close_if_unused(connection: web.RequestHandler) -> None:
+    """It has shown no token, and would hold one of the connections for good."""
+    if _is_unused(connection):
+        connection.force_close()
 
 
 async def _accept(engine: Engine, runner: web.AppRunner, sock: socket.socket) -> asyncio.AbstractServer:
@@ -89,7 +97,11 @@ async def _accept(engine: Engine, runner: web.AppRunner, sock: socket.socket) ->
     def protocol() -> asyncio.BaseProtocol:
         # Each listener has its own count, so that a flood on TCP leaves the operator's socket open.
         limit = engine.config.limits.connections
-        return server() if len(server.connections) < limit else _Refusal(limit)
+        if len(server.connections) >= limit:
+            return _Refusal(limit)
+        connection = server()
+        loop.call_later(_FIRST_REQUEST_SECONDS, _close_if_unused, connection)
+        return connection
 
     if sock.family == socket.AF_UNIX:
         return await loop.create_unix_server(protocol, sock=sock, backlog=BACKLOG, **_KEEP_FILE)

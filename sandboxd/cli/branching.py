@@ -6,7 +6,7 @@ import click
 
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl import connect
-from sandboxd.cli.sandboxes import Pairs, label_option, ttl_option, wait_option
+from sandboxd.cli.sandboxes import Pairs, label_option, network_option, ttl_option, wait_option
 from sandboxd.model.units import format_size
 
 _id = click.argument("sandbox_id", metavar="ID")
@@ -46,10 +46,11 @@ def pause(sandbox_id: str) -> None:
 @click.command(cls=output.Command, examples="sandboxctl resume $id --ttl 1h")
 @_id
 @ttl_option
+@network_option
 @wait_option
-def resume(sandbox_id: str, ttl: float | None, wait: float | None) -> None:
+def resume(sandbox_id: str, ttl: float | None, network: str | list[str] | None, wait: float | None) -> None:
     """Bring a paused sandbox back."""
-    connect().get(sandbox_id).resume(ttl=ttl, timeout=wait)
+    connect().get(sandbox_id).resume(ttl=ttl, timeout=wait, network=network)
 
 
 @click.group(

@@ -44,10 +44,20 @@ def daemon(path: Path, check: bool) -> None:
         if not check:
             _run(path.absolute(), config)
     except ConfigError as error:
-        raise _BadConfig(str(error)) from None
+        if check or not (earlier := _config_of_live_leases()):
+            raise _BadConfig(str(error)) from None
+        _run(path.absolute(), earlier, f"{error} (the old config stays in force)")
 
 
-def _run(path: Path, config: Config) -> None:
+def _config_of_live_leases() -> Config | None:
+    if runtime_dir := os.environ.get("RUNTIME_DIRECTORY"):
+        from sandboxd.engine.settings import last_good_config
+
+        return last_good_config(Path(runtime_dir))
+    return None
+
+
+def _run(path: Path, config: Config, trouble: str | None = None) -> None:
     journal.set_level(config.log_level)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -56,10 +66,10 @@ def _run(path: Path, config: Config) -> None:
         import uvloop
     except ImportError:
         raise HostError("the daemon's dependencies are missing", "pip install 'sandboxd[daemon]'") from None
-    uvloop.run(_serve(path, config))
+    uvloop.run(_serve(path, config, trouble))
 
 
-async def _serve(path: Path, config: Config) -> None:
+async def _serve(path: Path, config: Config, trouble: str | None) -> None:
     from sandboxd.api.server import serving
     from sandboxd.engine import open_engine
 
@@ -75,6 +85,11 @@ async def _serve(path: Path, config: Config) -> None:
                 with suppress(ConfigError):  # it is logged, and shown in `status`
                     engine.reload()
 
+        engine.leases.open_for_renewal()
+        engine.settings.remember()
+        if trouble:
+            engine.settings.error = trouble
+            journal.log("error", "bad_config", trouble)
         # What start-up has made lives for good, and need not be walked by every collection.
         gc.freeze()
         journal.log("info", "started", f"sandboxd {__version__} serves {config.backend} on {config.socket}")

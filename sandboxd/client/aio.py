@@ -27,7 +27,14 @@ from sandboxd.client.endpoint import find_endpoint
 from sandboxd.client.forward import Forward
 from sandboxd.client.handles import CHUNK, Leased, renewal_delay
 from sandboxd.client.sync import Client, Sandbox
-from sandboxd.errors import DaemonUnavailable, SandboxdError, SandboxNotFound, TemplateError
+from sandboxd.errors import (
+    DaemonUnavailable,
+    HostError,
+    HostOverloaded,
+    SandboxdError,
+    SandboxNotFound,
+    TemplateError,
+)
 from sandboxd.model.checkpoint import CheckpointInfo
 from sandboxd.model.command import ExecResult, Output
 from sandboxd.model.diagnosis import Activity, Diagnosis, Latency, Operations
@@ -228,7 +235,7 @@ class AsyncSandbox(Leased):
         with suppress(SandboxdError):  # it has ended, and the owner's next call will say how
             while True:
                 await asyncio.sleep(renewal_delay(self.info))
-                with suppress(DaemonUnavailable):
+                with suppress(DaemonUnavailable, HostError, HostOverloaded):
                     self.info = await self._client._send(calls.renew(self.id, None))
 
     async def exec(self, command: CommandLine, **options: Unpack[ExecOptions]) -> ExecResult:
@@ -273,8 +280,10 @@ class AsyncSandbox(Leased):
     async def pause(self) -> None:
         self.info = await self._client._send(branching.pause(self.id))
 
-    async def resume(self, *, ttl: float | None = None, timeout: float | None = None) -> None:
-        self.info = await self._client._send(branching.resume(self.id, ttl, timeout))
+    async def resume(
+        self, *, ttl: float | None = None, timeout: float | None = None, network: Policy | None = None
+    ) -> None:
+        self.info = await self._client._send(branching.resume(self.id, ttl, timeout, network))
         if self._renewing:
             self._start_renewing()
 

@@ -27,8 +27,10 @@ def pause(sandbox_id: str) -> Call[SandboxInfo]:
     return Call("POST", f"{_sandbox(sandbox_id)}/pause", SandboxInfo, b"")
 
 
-def resume(sandbox_id: str, ttl: float | None, timeout: float | None) -> Call[SandboxInfo]:
-    body = _fields({"ttl": ttl, "timeout": timeout}, ForkOptions)
+def resume(
+    sandbox_id: str, ttl: float | None, timeout: float | None, network: Policy | None
+) -> Call[SandboxInfo]:
+    body = _fields({"ttl": ttl, "timeout": timeout, "network": network}, ForkOptions)
     return Call("POST", f"{_sandbox(sandbox_id)}/resume", SandboxInfo, encode(body))
 
 

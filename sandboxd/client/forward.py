@@ -25,7 +25,7 @@ class Forward:
         self._sandbox = sandbox
         self._guest_port = port
         self._listener = socket.create_server((host, local_port))
-        self._connections: set[socket.socket] = set()
+        self._connections: dict[socket.socket, Command | None] = {}
         self.host, self.port = self._listener.getsockname()
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -40,12 +40,14 @@ class Forward:
             with suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
         self._listener.close()
+        for command in list(self._connections.values()):
+            _kill(command)
 
     def _accept(self) -> None:
         with suppress(OSError):
             while True:
                 connection, _ = self._listener.accept()
-                self._connections.add(connection)
+                self._connections[connection] = None
                 threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
@@ -55,6 +57,7 @@ class Forward:
             command = self._sandbox.start(
                 argv, user="root", cwd="/", keep_stdin=True, lossless=True, max_output=CHUNK
             )
+            self._connections[connection] = command
             threading.Thread(target=self._send, args=(connection, command), daemon=True).start()
             for piece in command.output():
                 connection.sendall(piece.stdout)
@@ -63,20 +66,25 @@ class Forward:
         except SandboxdError as error:
             self.error = str(error)
         except OSError:
-            with suppress(SandboxdError):
-                if command:
-                    command.kill()
+            _kill(command)
         finally:
-            self._connections.discard(connection)
+            del self._connections[connection]
             with connection, suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
 
     def _send(self, connection: socket.socket, command: "Command") -> None:
-        with suppress(SandboxdError):
-            with suppress(OSError):
-                while data := connection.recv(CHUNK):
-                    command.write_stdin(data)
-            if self._listener.fileno() < 0:
-                command.kill()
-            else:
+        try:
+            while data := connection.recv(CHUNK):
+                command.write_stdin(data)
+            if self._listener.fileno() >= 0:
                 command.write_stdin(close=True)
+                return
+        except (OSError, SandboxdError):
+            pass
+        _kill(command)  # which also ends `_serve`
+
+
+def _kill(command: "Command | None") -> None:
+    with suppress(SandboxdError):
+        if command:
+            command.kill()

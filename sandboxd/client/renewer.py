@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from sandboxd.client.handles import renewal_delay
-from sandboxd.errors import DaemonUnavailable, SandboxdError
+from sandboxd.errors import DaemonUnavailable, HostError, HostOverloaded, SandboxdError
 from sandboxd.model.sandbox import SandboxInfo
 
 
@@ -51,7 +51,7 @@ class Renewer:
         while sandbox_id := self._next():
             try:
                 self.update(self._renew(sandbox_id))
-            except DaemonUnavailable:
+            except (DaemonUnavailable, HostError, HostOverloaded):
                 time.sleep(1)
             except SandboxdError:  # it has ended, and the owner's next call will say how
                 self.remove(sandbox_id)

@@ -251,8 +251,10 @@ class Sandbox(Leased):
         """Put it on disk and free its CPU and memory, until it is resumed or destroyed."""
         self.info = self._client._send(branching.pause(self.id))
 
-    def resume(self, *, ttl: float | None = None, timeout: float | None = None) -> None:
-        self.info = self._client._send(branching.resume(self.id, ttl, timeout))
+    def resume(
+        self, *, ttl: float | None = None, timeout: float | None = None, network: Policy | None = None
+    ) -> None:
+        self.info = self._client._send(branching.resume(self.id, ttl, timeout, network))
         self._client._renewer.update(self.info)
 
     def set_network(self, network: Policy) -> None:

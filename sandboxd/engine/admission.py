@@ -24,6 +24,7 @@ class Admission:
         self.queued = 0
         self._warm = warm
         self._waiters: OrderedDict[_Waiter, None] = OrderedDict()
+        self._by_template: dict[str, OrderedDict[_Waiter, None]] = {}
 
     async def admit(self, need: Need, count: int, timeout: float, queue_limit: int) -> list[Grant]:
         first_in_line = not self._waiters or self.ledger.within_reserve(need, count)
@@ -38,7 +39,7 @@ class Admission:
             )
         loop = asyncio.get_running_loop()
         waiter = _Waiter(need, count, loop.create_future())
-        self._waiters[waiter] = None
+        self._waiters[waiter] = self._by_template.setdefault(need.template, OrderedDict())[waiter] = None
         self.queued += count
         timer = loop.call_later(timeout, self._time_out, waiter, timeout)
         try:
@@ -77,10 +78,11 @@ class Admission:
         while self._waiters and self._try(next(iter(self._waiters))):
             pass
         # What is kept for a template is of no use to those ahead of it in line.
-        if self.ledger.capacity.reserves:
-            for waiter in [w for w in self._waiters if w.need.template in self.ledger.capacity.reserves]:
-                if self.ledger.within_reserve(waiter.need, waiter.count):
-                    self._try(waiter)
+        for template in self.ledger.capacity.reserves:
+            while line := self._by_template.get(template):
+                waiter = next(iter(line))
+                if not (self.ledger.within_reserve(waiter.need, waiter.count) and self._try(waiter)):
+                    break
 
     def _try(self, waiter: _Waiter) -> bool:
         grants = self.ledger.take(waiter.need, waiter.count, self._warm(waiter.need.template))
@@ -89,7 +91,10 @@ class Admission:
         return bool(grants)
 
     def _answer(self, waiter: _Waiter, answer: list[Grant] | SandboxdError) -> None:
-        del self._waiters[waiter]
+        line = self._by_template[waiter.need.template]
+        del self._waiters[waiter], line[waiter]
+        if not line:
+            del self._by_template[waiter.need.template]
         self.queued -= waiter.count
         waiter.answer.set_result(answer)
 

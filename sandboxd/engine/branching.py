@@ -14,17 +14,22 @@ from msgspec import structs
 from sandboxd.backends.base import Backend, Image
 from sandboxd.engine import saved
 from sandboxd.engine.creates import Creates, Origin, need_of
+from sandboxd.engine.fates import DESTROYED
 from sandboxd.engine.lease import Lease
 from sandboxd.engine.leases import Leases
 from sandboxd.engine.saved import Saved, Shelved
-from sandboxd.errors import CheckpointNotFound, Conflict, InvalidRequest, SandboxLost
+from sandboxd.errors import CheckpointNotFound, Conflict, InvalidRequest, NotFound, SandboxLost
 from sandboxd.host import journal
 from sandboxd.host.files import remove_tree
 from sandboxd.model.checkpoint import CheckpointInfo, CheckpointRequest, ForkRequest, ResumeRequest
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
 from sandboxd.model.text import suggest
-from sandboxd.model.units import format_duration
+from sandboxd.model.units import MIB, format_duration
 from sandboxd.templates.store import Store
+
+# More would only share the disk, and each would stand still for longer.
+_CAPTURES_AT_ONCE = 8
+_SLOWEST_DISK = 5 * MIB
 
 
 class Branching:
@@ -36,6 +41,7 @@ class Branching:
         self._checkpoints = Shelved(store.path / "checkpoints")
         self._paused = Shelved(store.path / "paused")
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._captures = asyncio.Semaphore(_CAPTURES_AT_ONCE)
         leases.paused = {name: _as_paused(entry.info) for name, entry in self._paused.entries.items()}
         leases.drop_paused = self._drop_paused
 
@@ -93,10 +99,7 @@ class Branching:
             return await self._creates.create(request, count)
         entry = self._find_checkpoint(request.checkpoint)
         merged = structs.replace(request, template=entry.info.template, env=entry.env | request.env)
-        with self._checkpoints.reading(request.checkpoint):
-            return await self._creates.create(
-                merged, count, self._origin(self._checkpoints, request.checkpoint)
-            )
+        return await self._creates.create(merged, count, self._origin(self._checkpoints, request.checkpoint))
 
     async def pause(self, sandbox_id: str) -> SandboxInfo:
         # Shielded: a caller who hangs up midway must not leave it half saved.
@@ -112,22 +115,28 @@ class Branching:
                 ttl=request.ttl or entry.info.ttl,
                 labels=entry.info.labels,
                 env=entry.env,
-                network=entry.info.network,
+                network=entry.info.network if request.network is None else request.network,
                 timeout=request.timeout,
             )
             origin = replace(
                 self._origin(self._paused, sandbox_id), resumes=entry.info, parent=entry.info.parent
             )
-            with self._paused.reading(sandbox_id):
+            try:
                 (lease,) = await self._creates.create(again, 1, origin)
-            self._drop_paused(sandbox_id)
-            return lease.info
+            finally:
+                if destroyed := sandbox_id not in self._leases.paused:
+                    self._discard_paused(sandbox_id)
+            if destroyed:
+                lease.end(DESTROYED, "destroyed")
+            else:
+                self._drop_paused(sandbox_id)
+            return self._leases.describe(sandbox_id)
 
     async def _pause(self, sandbox_id: str) -> SandboxInfo:
         async with self._turn(sandbox_id):
             if sandbox_id not in self._leases.paused:
                 lease = self._capturable(sandbox_id)
-                async with self._workspace() as folder, lease.frozen(self._backend):
+                async with self._workspace() as folder, self._still(lease):
                     entry = await self._save(lease, folder)
                     await self._paused.publish(sandbox_id, entry, folder)
                     if lease.fate:
@@ -153,9 +162,21 @@ class Branching:
             )
         return lease
 
+    @asynccontextmanager
+    async def _still(self, lease: Lease) -> AsyncIterator[None]:
+        async with self._captures:
+            await lease.thawed()
+            self._capturable(lease.id)
+            with lease.clones.disk.room_for(lease.info.memory):
+                async with lease.frozen(self._backend, self._patience(lease)):
+                    yield
+
+    def _patience(self, lease: Lease) -> float:
+        return self._leases.site.config.timeouts.boot + lease.info.memory / _SLOWEST_DISK
+
     async def _capture(self, lease: Lease, folder: Path) -> Saved:
         async def capture() -> Saved:
-            async with lease.frozen(self._backend):
+            async with self._still(lease):
                 return await self._save(lease, folder)
 
         task = self._leases.work.start(capture())
@@ -168,7 +189,7 @@ class Branching:
     async def _save(self, lease: Lease, folder: Path) -> Saved:
         began, clone = time.monotonic(), lease.clone
         commands = lease.commands.heirloom()
-        patience = self._leases.site.config.timeouts.boot
+        patience = self._patience(lease)
         try:
             async with asyncio.timeout(patience):
                 await lease.ask(self._backend.capture(clone.machine, clone.image, clone.slot, folder))
@@ -185,6 +206,7 @@ class Branching:
             recipe=clone.image.recipe,
             commands=commands,
             saved_at=time.time(),
+            seconds=spent,
             needs=self._backend.traits(),
         )
 
@@ -195,7 +217,10 @@ class Branching:
 
         @asynccontextmanager
         async def start() -> AsyncIterator[tuple[Image, Saved]]:
-            yield entry.image(shelf.path(name)), entry
+            if shelf.entries.get(name) is not entry:
+                raise NotFound(f"{name!r} was removed while this call waited for room")
+            with shelf.reading(name):
+                yield entry.image(shelf.path(name)), entry
 
         return Origin(need_of(entry.info.template, entry.recipe), start)
 
@@ -221,8 +246,13 @@ class Branching:
         self._delete(scrap)
 
     def _drop_paused(self, sandbox_id: str) -> None:
-        self._remove(self._paused, sandbox_id)
         del self._leases.paused[sandbox_id]
+        self._discard_paused(sandbox_id)
+
+    def _discard_paused(self, sandbox_id: str) -> None:
+        # A resume that is reading it comes here again afterwards.
+        if sandbox_id in self._paused.entries and not self._paused.in_use(sandbox_id):
+            self._remove(self._paused, sandbox_id)
 
     def _find_checkpoint(self, name: str) -> Saved:
         entries = self._checkpoints.entries

@@ -1,7 +1,6 @@
 """A sandbox's life below the lease: started in a slot, used once, and thrown away."""
 
 import asyncio
-import os
 import secrets
 import time
 from collections import Counter
@@ -10,22 +9,21 @@ from dataclasses import dataclass, field
 
 from sandboxd.backends.base import Backend, Image, Machine, Site, Stages
 from sandboxd.engine.background import Background
+from sandboxd.engine.disk import Disk
 from sandboxd.engine.launches import run_step
-from sandboxd.errors import HostOverloaded, SandboxCrashed, SandboxdError, SandboxLost
+from sandboxd.errors import SandboxCrashed, SandboxdError, SandboxLost
 from sandboxd.host import journal
 from sandboxd.host.cgroups import Limits
-from sandboxd.host.launcher.client import Process
+from sandboxd.host.launcher.client import Ending, Process
 from sandboxd.host.placement import NodePlan
 from sandboxd.host.slots import Slot
 from sandboxd.model.template import Recipe
-from sandboxd.model.units import MIB, format_duration, format_size
+from sandboxd.model.units import MIB, format_duration
 from sandboxd.trace.observer import Observer, Watch
 
 # The VMM's own memory, and the page tables behind the guest's.
 _VMM_MEMORY = 64 * MIB
 _PAGE_TABLE_SHARE = 32
-# With less, a new sandbox would fail at its first write, and could not tell its own fault from ours.
-_LEAST_FREE_DISK = 64 * MIB
 
 
 def new_sandbox_id() -> str:
@@ -52,6 +50,7 @@ class Clones:
         self, site: Site, backend: Backend, observer: Observer, plans: Mapping[int, NodePlan]
     ) -> None:
         self.plans = plans
+        self.disk = Disk(site.config.store)
         #: How many sandboxes stand on each image.
         self.image_users: Counter[str] = Counter()
         self.on_image_unused: Callable[[], None] = lambda: None
@@ -71,7 +70,7 @@ class Clones:
         self, image: Image, node: int, hurry: Callable[[], bool], sandbox_id: str | None = None
     ) -> Clone:
         """A clone that has answered. `hurry` tells whether a caller is waiting for it."""
-        self.check_disk()
+        self.disk.check()
         if sandbox_id in self._dying:
             await asyncio.wait([self._dying[sandbox_id]])
         sandbox_id, stages = sandbox_id or new_sandbox_id(), Stages()
@@ -80,7 +79,9 @@ class Clones:
         self.image_users[image.key] += 1
         watch = self._observer.watch(sandbox_id, image.template, slot)
         timeouts, clone = self._site.config.timeouts, None
-        patience = timeouts.restore if self._backend.capabilities.snapshots else timeouts.boot
+        # A saved sandbox's disk may be large, and have to be copied.
+        quick = self._backend.capabilities.snapshots and not image.captured
+        setting, patience = ("restore", timeouts.restore) if quick else ("boot", timeouts.boot)
         try:
             try:
                 async with asyncio.timeout(patience):
@@ -91,7 +92,7 @@ class Clones:
                 raise SandboxLost(
                     f"a new sandbox did not answer within {format_duration(patience)}"
                     + await self._last_words(sandbox_id),
-                    "on a slow host, raise timeouts.restore",
+                    f"on a slow host, raise timeouts.{setting}",
                 ) from None
         except BaseException:
             if clone:
@@ -116,7 +117,8 @@ class Clones:
 
     async def refresh(self, clone: Clone) -> None:
         """Set its clock, name and entropy, which also proves that it lives."""
-        await clone.machine.link.prepare(clone.id, clone.image.recipe.workdir)
+        # A saved sandbox's files are its own business.
+        await clone.machine.link.prepare(clone.id, "" if clone.image.captured else clone.image.recipe.workdir)
         clone.checked_at = time.monotonic()
 
     def adopt(self, process: Process, image: Image, index: int, node: int, stages: dict[str, float]) -> Clone:
@@ -134,6 +136,11 @@ class Clones:
             clone.machine.process.kill()
             clone.watch.close()
             self._bury(clone.id, clone.slot, clone.image.key)
+
+    def fate_of(self, ending: Ending) -> SandboxdError:
+        if self._backend.crashed_itself(ending.console):
+            return _crashed()
+        return SandboxLost(f"the sandbox {ending}", "run the rollout again in a new one")
 
     async def explain_silence(self, clone: Clone, error: SandboxLost) -> SandboxdError:
         """A guest that has halted itself leaves its VMM running."""
@@ -166,10 +173,7 @@ class Clones:
     def _died(self, clone: Clone) -> None:
         if clone.discarded:
             return
-        ending = clone.machine.process.ended.result()
-        error: SandboxdError = SandboxLost(f"the sandbox {ending}", "run the rollout again in a new one")
-        if self._backend.crashed_itself(ending.console):
-            error = _crashed()
+        error = self.fate_of(clone.machine.process.ended.result())
         if clone.on_death:
             clone.on_death(clone, error)
         self.discard(clone, error)
@@ -192,14 +196,6 @@ class Clones:
         process = self._site.launcher.children.get(sandbox_id)
         lines = (await process.console()).strip().splitlines() if process else []
         return f" (its console ends: {lines[-1][-300:]})" if lines else ""
-
-    def check_disk(self) -> None:
-        store = self._site.config.store
-        figures = os.statvfs(store)
-        if (free := figures.f_bavail * figures.f_frsize) < _LEAST_FREE_DISK:
-            raise HostOverloaded(
-                f"the disk of {store} is full ({format_size(free)} free)", "free some space, and try again"
-            )
 
 
 def _crashed() -> SandboxCrashed:

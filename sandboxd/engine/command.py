@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from sandboxd.engine.deadline import Deadline, Verdict
-from sandboxd.engine.records import Began, Stopped
+from sandboxd.engine.records import Began, Fed, Stopped
 from sandboxd.errors import HostOverloaded, SandboxCrashed, SandboxdError, SandboxLost
-from sandboxd.guestlink import Exit, Outcome
+from sandboxd.guestlink import Exit, Launch, Outcome
 from sandboxd.host import journal
 from sandboxd.model.command import ExecResult, Output
 from sandboxd.model.units import KIB, format_duration
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 # Larger output is fetched from the agent again if it is asked for again.
 _OUTPUT_KEPT_HERE = 16 * KIB
 _KILLED = 128 + 9
+# How long a client has to resend the stdin that an earlier daemon did not finish sending.
+_RESEND_SECONDS = 30.0
 
 
 def crashed_result() -> ExecResult:
@@ -54,6 +56,11 @@ class Command:
         self._result: ExecResult | None = None
         self._has_output = True
         self._callers = 0
+        #: Its stdin has not all arrived.
+        self.hungry = began.long_stdin
+        self._starved = began.long_stdin and taken_earlier is not None
+        self._resent = False
+        self._late: float | None = None
         self.task = lease.work.start(self._run(outcome))
 
     @property
@@ -88,12 +95,30 @@ class Command:
         piece.result = replace(await self._ended(), stdout=b"", stderr=b"")
         return piece
 
+    def feed_again(self, launch: Launch) -> None:
+        if self._starved and not self._resent:
+            self._resent = True
+            self._link.feed(self.id, launch)
+            self._lease.work.start(self._note_fed())
+
+    async def _note_fed(self) -> None:
+        await self._link.fed(self.id)
+        self.hungry = False
+        with suppress(OSError):
+            self._lease.note(Fed(self.id))
+
+    async def _await_resend(self) -> None:
+        if not (await asyncio.wait([self.task], timeout=_RESEND_SECONDS))[0] and not self._resent:
+            await self._stop(Verdict.OVERLOADED)
+
     async def _ended(self) -> ExecResult:
         await asyncio.shield(self.task)
         assert self._result
         return self._result
 
     async def _run(self, outcome: Callable[[], Awaitable[Outcome]]) -> None:
+        if self.hungry:  # either runs only once the start below has been sent
+            self._lease.work.start(self._await_resend() if self._starved else self._note_fed())
         if self._deadline:
             # Only after the start has been sent, so that a kill cannot overtake it.
             self._timer = asyncio.get_running_loop().call_later(self._first_check(), self._check)
@@ -118,6 +143,8 @@ class Command:
 
     def _conclude(self, outcome: Outcome) -> ExecResult:
         ended, verdict = outcome.exit, self._final_verdict(outcome.exit)
+        if verdict and self._starved:  # it may have spent the restart waiting for its input
+            verdict = Verdict.OVERLOADED
         result = ExecResult(
             exit_code=ended.exit_code if verdict is None else _KILLED,
             stdout=outcome.stdout,
@@ -133,8 +160,8 @@ class Command:
             whole = min(time.monotonic() - self.began.at, max(ended.seconds, result.duration))
             result.timing["unattributed"] = result.timing.get("unattributed", 0.0) + whole - result.duration
             result.duration, result.timing_partial = whole, True
-        if not result.ok:  # to a guest, the host's full disk looks like a failure of its own
-            self._lease.clones.check_disk()
+        if not result.ok:
+            self._lease.check_disk()
         if verdict is Verdict.OVERLOADED:
             self._lease.counters["commands_overloaded"] += 1
             raise HostOverloaded(
@@ -158,7 +185,9 @@ class Command:
         return None
 
     def _taken(self) -> float:
-        return 0.0 if self.began.wall_clock else self._meter.host_seconds() + (self._taken_earlier or 0.0)
+        if self.began.wall_clock:
+            return 0.0
+        return self._meter.host_seconds() + (self._taken_earlier or 0.0) + (self._late or 0.0)
 
     def _first_check(self) -> float:
         assert self._deadline
@@ -168,24 +197,39 @@ class Command:
         assert self._deadline
         if self._lease.fate:
             return
-        loop = asyncio.get_running_loop()
         verdict = self.verdict or self._deadline.judge(time.monotonic() - self.began.at, self._taken())
         if not isinstance(verdict, Verdict):
-            self._timer = loop.call_later(verdict, self._check)
+            self._timer = asyncio.get_running_loop().call_later(verdict, self._check)
+        elif self._late is None and (self._taken_earlier is not None or not self.began.wall_clock):
+            self._lease.work.start(self._confirm())
+        else:
+            self._lease.work.start(self._stop(verdict))
+
+    async def _confirm(self) -> None:
+        """It may have reached the agent late, or have ended and left children that must live."""
+        with suppress(SandboxdError):  # then the wait for the command fails as well
+            running_for = (await self._lease.ask(self._link.describe(self.id))).running_for
+            if not running_for:
+                await self._await_end()
+            elif not self.task.done():
+                # A guest that lies here gains no more than the cap on the host's time.
+                self._late = max(0.0, time.monotonic() - self.began.at - running_for)
+                self._check()
+
+    async def _stop(self, verdict: Verdict) -> None:
+        if self.task.done():
             return
         self.verdict = verdict
         with suppress(OSError):
             self._lease.note(Stopped(self.id, verdict is Verdict.OVERLOADED))
-        self._lease.work.start(self._kill())
-
-    async def _kill(self) -> None:
-        with suppress(SandboxdError):  # then the wait for the command fails as well
+        with suppress(SandboxdError):
             await self._lease.ask(self._link.kill(self.id))
-            patience = self._link.patience
-            if not (await asyncio.wait([self.task], timeout=patience))[0]:
-                self._lease.end(
-                    SandboxLost(f"a command still ran {format_duration(patience)} after its kill")
-                )
+            await self._await_end()
+
+    async def _await_end(self) -> None:
+        patience = self._link.patience
+        if not (await asyncio.wait([self.task], timeout=patience))[0]:
+            self._lease.end(SandboxLost(f"a command still ran {format_duration(patience)} after its end"))
 
     def _shed_output(self) -> None:
         if self._result and not self._callers and self.output_size > _OUTPUT_KEPT_HERE:

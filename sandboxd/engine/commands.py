@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from sandboxd.engine.command import Command
 from sandboxd.engine.deadline import Deadline, Verdict
 from sandboxd.engine.launches import argv_of, environment, guest_path, guest_user
-from sandboxd.engine.records import Began, Change, Delivered, Released, Stopped
+from sandboxd.engine.records import Began, Change, Delivered, Fed, Released, Stopped
 from sandboxd.errors import CommandNotFound, Conflict, InvalidRequest, LimitExceeded, SandboxCrashed
 from sandboxd.guestlink import Description, Launch, Outcome
 from sandboxd.host.threads import seconds_waited
@@ -49,7 +49,7 @@ class Commands:
     async def run(self, request: ExecRequest) -> ExecResult:
         timeout = request.timeout or self._lease.site.config.commands.timeout
         await self._lease.thawed()
-        command = await self._join(request.id) if request.id else None
+        command = await self._join(request.id, request) if request.id else None
         if command is None:
             began, deadline, launch = self._plan(request, timeout)
             command = self._begin(began, deadline, partial(self._link.run, began.id, launch))
@@ -63,7 +63,7 @@ class Commands:
 
     async def start(self, request: StartRequest) -> str:
         await self._lease.thawed()
-        if request.id and (command := await self._join(request.id)):
+        if request.id and (command := await self._join(request.id, request)):
             return command.id
         began, deadline, launch = self._plan(request, request.timeout)
         started = asyncio.get_running_loop().create_future()
@@ -116,7 +116,7 @@ class Commands:
         yield from map(Released, self._spent)
         for began, verdict in (
             *self._dormant.values(),
-            *((c.began, c.verdict) for c in self._known.values()),
+            *((replace(c.began, long_stdin=c.hungry), c.verdict) for c in self._known.values()),
         ):
             yield began
             if verdict:
@@ -129,9 +129,9 @@ class Commands:
         return [replace(c, timeout=None) if isinstance(c, Began) else c for c in self.changes()]
 
     def timed(self) -> bool:
-        """Whether a command with a time-out is running."""
+        """Whether a command is running that has a time-out, or whose stdin is still being sent."""
         return bool(self._running) and any(
-            c.began.timeout and not c.task.done() for c in self._known.values()
+            (c.began.timeout or c.hungry) and not c.task.done() for c in self._known.values()
         )
 
     def recover(self, changes: Iterable[Change]) -> None:
@@ -141,15 +141,22 @@ class Commands:
             if isinstance(change, Began):
                 # A copy may have been saved before this boot.
                 begun[change.id] = replace(change, at=min(change.at, time.monotonic()))
+            elif isinstance(change, Fed) and change.id in begun:
+                begun[change.id].long_stdin = False
             elif isinstance(change, Delivered) and change.id in begun:
-                self._dormant[change.id] = begun.pop(change.id), verdicts.get(change.id)
+                self._dormant[change.id] = (
+                    replace(begun.pop(change.id), long_stdin=False),
+                    verdicts.get(change.id),
+                )
             elif isinstance(change, Stopped):
                 verdicts[change.id] = Verdict.OVERLOADED if change.overloaded else Verdict.TIMED_OUT
             elif isinstance(change, Released):
                 begun.pop(change.id, None)
                 self._dormant.pop(change.id, None)
                 self._remember(change.id)
-        waited = seconds_waited(self._lease.info.pid) if begun else 0.0
+        waited = (
+            seconds_waited(self._lease.info.pid) if any(began.timeout for began in begun.values()) else 0.0
+        )
         for began in begun.values():
             self._doubtful.add(began.id)
             self._track(
@@ -167,7 +174,7 @@ class Commands:
         return Deadline.of(timeout, self._lease.site.config.commands.max_host_delay) if timeout else None
 
     def _plan(self, request: ExecRequest, timeout: float | None) -> tuple[Began, Deadline | None, Launch]:
-        config, recipe = self._lease.site.config, self._lease.clone.image.recipe
+        config = self._lease.site.config
         if request.id in self._spent:
             raise Conflict(f"command {request.id!r} has run or was cancelled, and its result is not kept")
         if self._running >= config.limits.commands:
@@ -175,10 +182,20 @@ class Commands:
                 f"{self._running} commands are running in the sandbox already (limits.commands)",
                 "wait for some, or kill them",
             )
-        argv, deadline = argv_of(request.command), self._deadline(timeout)
+        deadline = self._deadline(timeout)
+        launch = self._launch(request, deadline)
+        program = launch.argv[0].rpartition("/")[2][:_PROGRAM_NAME]
+        command_id = request.id or secrets.token_hex(12)
+        if self._lease.take:
+            self._lease.take.began(command_id, request)
+        began = Began(command_id, program, time.monotonic(), timeout, request.wall_clock, launch.long_stdin)
+        return began, deadline, launch
+
+    def _launch(self, request: ExecRequest, deadline: Deadline | None) -> Launch:
+        config, recipe = self._lease.site.config, self._lease.clone.image.recipe
         terminal = request.terminal if isinstance(request, StartRequest) else None
-        launch = Launch(
-            argv,
+        return Launch(
+            argv_of(request.command),
             environment(recipe, self._lease.env, request.env),
             guest_path(recipe, request.cwd),
             guest_user(recipe, request.user),
@@ -190,11 +207,6 @@ class Commands:
             memory_limit=request.memory_limit or 0,
             terminal=(terminal.rows, terminal.columns) if terminal else None,
         )
-        program = argv[0].rpartition("/")[2][:_PROGRAM_NAME]
-        command_id = request.id or secrets.token_hex(12)
-        if self._lease.take:
-            self._lease.take.began(command_id, request)
-        return Began(command_id, program, time.monotonic(), timeout, request.wall_clock), deadline, launch
 
     def _begin(
         self, began: Began, deadline: Deadline | None, outcome: Callable[[], Awaitable[Outcome]]
@@ -222,12 +234,13 @@ class Commands:
         elif len(self._known) - self._running > _RESULTS_KEPT + self._lease.site.config.limits.commands:
             self._release(next(other.id for other in self._known.values() if other.task.done()))
 
-    async def _join(self, command_id: str) -> Command | None:
+    async def _join(self, command_id: str, request: ExecRequest) -> Command | None:
         """The command that a resent request began. None if it turns out never to have started."""
         if command_id in self._doubtful:
             command = self._known[command_id]
             try:
-                await self._lease.ask(self._link.signal(command_id, 0))
+                await self._lease.ask(self._link.describe(command_id))
+                command.feed_again(self._launch(request, None))
             except CommandNotFound:
                 await asyncio.wait([command.task])
             except SandboxCrashed:

@@ -1,11 +1,14 @@
 """The path of a create: template, admission, pool, lease."""
 
 import asyncio
+import hashlib
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from functools import partial
 
+import msgspec
 from msgspec.structs import replace
 
 from sandboxd.backends.base import Image, Site
@@ -18,11 +21,14 @@ from sandboxd.engine.leases import Leases
 from sandboxd.engine.ledger import Grant, Need
 from sandboxd.engine.pool import Pool
 from sandboxd.engine.saved import Saved
-from sandboxd.errors import Conflict, InvalidRequest, SandboxNotFound
+from sandboxd.errors import Conflict, InvalidRequest, LimitExceeded, SandboxNotFound
 from sandboxd.model.reference import parse_reference
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
 from sandboxd.model.template import Recipe, template_name
+from sandboxd.model.units import MIB, format_size
 from sandboxd.trace.observer import Observer
+
+_MAX_ENV = MIB
 
 
 def need_of(template: str, recipe: Recipe) -> Need:
@@ -50,6 +56,13 @@ def _with_template_of_image(request: CreateRequest) -> CreateRequest:
     return request if name == request.template else replace(request, template=name)
 
 
+def _digest(request: CreateRequest, count: int, origin: Origin | None) -> str:
+    if request.idempotency_key is None:
+        return ""
+    asked = (request.template, request.checkpoint, request.labels, request.env, request.network, count)
+    return hashlib.sha256(msgspec.json.encode((asked, origin and origin.parent), order="sorted")).hexdigest()
+
+
 class Creates:
     def __init__(
         self,
@@ -71,19 +84,21 @@ class Creates:
     async def create(self, request: CreateRequest, count: int, origin: Origin | None = None) -> list[Lease]:
         """All or none. A request with the key of an earlier one gets the earlier one's sandboxes."""
         request = _with_template_of_image(request)
+        if sum(map(len, (*request.env, *request.env.values()))) > _MAX_ENV:
+            raise LimitExceeded(
+                f"the environment is over {format_size(_MAX_ENV)}", "write large data to a file"
+            )
         if (key := request.idempotency_key) is None:
             return await self._create(request, count, origin)
         while key in self._under_way:
             await self._under_way[key].wait()
         earlier = self._leases.made_with(key)
-        if len(earlier) > count or any(
-            (lease.info.template, lease.info.labels, lease.env)
-            != (request.template, request.labels, request.env)
-            for lease in earlier
-        ):
+        if earlier and earlier[0].terms.request_digest != _digest(request, count, origin):
             raise Conflict(f"idempotency key {key!r} belongs to a different request", "use a new key")
         if len(earlier) == count:
             return earlier
+        if not all(lease.terms.partial for lease in earlier):
+            raise Conflict(f"some sandboxes of idempotency key {key!r} have ended", "use a new key")
         for lease in earlier:  # what is left of a group that the caller never got
             self._leases.destroy(lease.id)
         self._under_way[key] = asyncio.Event()
@@ -167,13 +182,21 @@ class Creates:
                 except ExceptionGroup as errors:
                     raise errors.exceptions[0] from None
             waits = {"admission": queued, "pool": time.monotonic() - admitted}
+            if saved and origin and origin.parent and not resumes:
+                waits["capture"] = saved.seconds
+            open_lease = partial(
+                self._leases.open,
+                parent=origin.parent if origin else None,
+                created_at=resumes.created_at if resumes else None,
+                digest=_digest(request, len(grants), origin),
+                partial=len(grants) > 1,
+            )
             for index, grant in enumerate(grants):
-                clone, hit = claims[index]
-                parent, born = origin.parent if origin else None, resumes.created_at if resumes else None
-                leases.append(self._leases.open(request, clone, grant, hit, waits, parent, born))
-                if saved:
-                    leases[-1].commands.recover(saved.commands)
-                    leases[-1].save()
+                leases.append(open_lease(request, claims[index][0], grant, claims[index][1], waits))
+            for lease in leases if saved or len(leases) > 1 else ():
+                lease.terms.partial = False
+                lease.commands.recover(saved.commands if saved else ())
+                lease.save()
         except BaseException:
             for grant in grants[len(leases) :]:
                 self._admission.release(grant)

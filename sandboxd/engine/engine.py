@@ -42,15 +42,8 @@ from sandboxd.version import __version__
 
 # Listed, so that `status` shows them before they first count.
 _COUNTERS = (
-    *(
-        "creates",
-        "create_failures",
-        "pool_hits",
-        "pool_misses",
-        "pool_discards",
-        "restores",
-        "restore_failures",
-    ),
+    *("creates", "create_failures", "pool_hits", "pool_misses", "pool_discards"),
+    *("restores", "restore_failures"),
     *("commands", "commands_timed_out", "commands_oom_killed", "commands_crashed", "commands_overloaded"),
     *("destroyed", "expired", "crashed", "lost", "paused", "recovered"),
 )
@@ -212,6 +205,7 @@ async def open_engine(path: Path, config: Config) -> AsyncIterator[Engine]:
         stack.push_async_callback(engine.catalog.close)
         await recover(engine.leases, engine.admission, engine.backend, engine.store)
         engine.branching.settle()
+        engine.leases.work.start(engine.clones.disk.watch())
         engine.leases.work.start(Reclaim(engine.leases, engine.backend).run())
         engine.leases.work.start(engine.store.clear_abandoned_work())
         engine.catalog.follow_config()

@@ -34,6 +34,7 @@ class Lease:
         self.info = terms.info
         self.env = terms.env
         self.idempotency_key = terms.idempotency_key
+        self.terms = terms
         self.clone = clone
         self.grant = grant
         self.site = leases.site
@@ -45,9 +46,9 @@ class Lease:
         self.commands = Commands(self)
         self.take = leases.recorder.take(terms.info, terms.env)
         self._leases = leases
-        self._terms = terms
         self._record = record
         self.ballooning = asyncio.Lock()
+        self._since = time.monotonic()
         self._rewiring = asyncio.Lock()
         self._thaw: asyncio.Event | None = None
         self._expiry: asyncio.TimerHandle | None = None
@@ -62,7 +63,7 @@ class Lease:
 
     def expire_at(self, ttl: float, expires: float) -> None:
         left = expires - time.monotonic()
-        self.info.ttl, self.info.expires_at, self._terms.expires = ttl, time.time() + left, expires
+        self.info.ttl, self.info.expires_at, self.terms.expires = ttl, time.time() + left, expires
         if self._expiry:
             self._expiry.cancel()
         self._expiry = asyncio.get_running_loop().call_later(left, self._expire)
@@ -70,7 +71,7 @@ class Lease:
     def grace(self) -> None:
         """Nobody could renew while the daemon was down, so leave the holder a moment to do it now."""
         soonest = time.monotonic() + min(self.info.ttl, _GRACE)
-        self.expire_at(self.info.ttl, max(self._terms.expires, soonest))
+        self.expire_at(self.info.ttl, max(self.terms.expires, soonest))
 
     def note(self, change: Change) -> None:
         if self.fate:
@@ -82,7 +83,7 @@ class Lease:
     def save(self) -> None:
         if self.fate is None:
             held = Held(self.is_frozen or self.ballooning.locked())
-            self._record.write(self._terms, (*self.commands.changes(), held))
+            self._record.write(self.terms, (*self.commands.changes(), held))
 
     @property
     def is_frozen(self) -> bool:
@@ -95,11 +96,11 @@ class Lease:
             raise copy.copy(self.fate)
 
     @asynccontextmanager
-    async def frozen(self, backend: Backend) -> AsyncIterator[None]:
+    async def frozen(self, backend: Backend, seconds: float) -> AsyncIterator[None]:
         """The guest may be stopped in here. New commands wait, and its silence is not held against it."""
         await self.thawed()
         self._thaw, link = asyncio.Event(), self.clone.machine.link
-        patience, link.patience = link.patience, link.patience + 2 * self.site.config.timeouts.boot
+        patience, link.patience = link.patience, link.patience + 2 * seconds
         try:
             async with self.ballooning:
                 self.note(Held(True))
@@ -117,11 +118,17 @@ class Lease:
             thaw.set()
 
     async def set_network(self, network: Network) -> None:
-        async with self._rewiring:
-            await self.thawed()
-            await self.ask(self._leases.networks.apply(self.clone, network))
+        def in_force() -> None:
             self.info.network = network
             self.save()
+
+        async with self._rewiring:
+            await self.thawed()
+            await self.ask(self._leases.networks.apply(self.clone, network, in_force))
+
+    def check_disk(self) -> None:
+        if self.info.backend == "firecracker":  # bubblewrap's files are in memory
+            self.clones.disk.check(self._since)
 
     def end(self, fate: SandboxdError, event: str | None = None) -> None:
         """Returns at once. Calls under way, and later ones, raise `fate`."""
@@ -169,7 +176,7 @@ class Lease:
         return guest_path(self.clone.image.recipe, path)
 
     def _expire(self) -> None:
-        if self.is_frozen:  # it may be about to be paused
+        if self.is_frozen or not self._leases.renewable:  # if frozen, it may be about to be paused
             self.expire_at(self.info.ttl, time.monotonic() + 1)
             return
         fate = SandboxNotFound(

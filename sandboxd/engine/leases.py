@@ -1,7 +1,7 @@
 """All leased sandboxes, and what became of those that ended lately."""
 
 import time
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from sandboxd.engine import records
 from sandboxd.engine.admission import Admission
 from sandboxd.engine.background import Background
 from sandboxd.engine.clones import Clone, Clones
+from sandboxd.engine.fates import DESTROYED, Fates
 from sandboxd.engine.lease import Lease
 from sandboxd.engine.ledger import Grant
 from sandboxd.engine.networks import Networks
@@ -21,9 +22,6 @@ from sandboxd.host import journal
 from sandboxd.host.threads import pin
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
 from sandboxd.model.units import format_duration
-
-_FATES_REMEMBERED = 4096
-_DESTROYED = SandboxNotFound("the sandbox was destroyed", "create a new one")
 
 
 def records_folder(runtime_dir: Path) -> Path:
@@ -51,16 +49,21 @@ class Leases:
         self.folder.mkdir(mode=0o700, exist_ok=True)
         self._admission = admission
         self._by_key: dict[str, list[Lease]] = {}
-        # Apart, so that a stream of destroys does not push out the fates that nobody has heard of yet.
-        self._destroyed: OrderedDict[str, SandboxdError] = OrderedDict()
-        self._fallen: OrderedDict[str, SandboxdError] = OrderedDict()
+        self._fates = Fates(self.folder / ".fates")
+        #: Until the API listens, nothing expires.
+        self.renewable = False
+
+    def open_for_renewal(self) -> None:
+        self.renewable = True
+        for lease in self.live.values():
+            lease.grace()
 
     def find(self, sandbox_id: str) -> Lease:
         if lease := self.live.get(sandbox_id):
             return lease
         if sandbox_id in self.paused:
             raise _paused(sandbox_id)
-        if fate := self._fallen.get(sandbox_id) or self._destroyed.get(sandbox_id):
+        if fate := self._fates.get(sandbox_id):
             raise type(fate)(f"{sandbox_id}: {fate.message}", fate.hint)
         raise SandboxNotFound(
             f"sandbox {sandbox_id!r} is gone, or never existed", "`sandboxctl ls` lists the live ones"
@@ -87,9 +90,9 @@ class Leases:
     def destroy(self, sandbox_id: str) -> None:
         if sandbox_id in self.paused:
             self.drop_paused(sandbox_id)
-            self.mourn(sandbox_id, _DESTROYED, "destroyed")
-        elif sandbox_id not in self._fallen and sandbox_id not in self._destroyed:
-            self.find(sandbox_id).end(_DESTROYED, "destroyed")
+            self.mourn(sandbox_id, DESTROYED, "destroyed")
+        elif not self._fates.get(sandbox_id):
+            self.find(sandbox_id).end(DESTROYED, "destroyed")
 
     def open(
         self,
@@ -98,8 +101,11 @@ class Leases:
         grant: Grant,
         hit: bool,
         waits: dict[str, float],
-        parent: str | None = None,
-        created_at: float | None = None,
+        *,
+        parent: str | None,
+        created_at: float | None,
+        digest: str,
+        partial: bool,
     ) -> Lease:
         """Once this returns, the lease owns the clone and the grant."""
         config, recipe, slot = self.site.config, clone.image.recipe, clone.slot
@@ -138,6 +144,8 @@ class Leases:
             image_key=clone.image.key,
             seats=grant.seats,
             idempotency_key=request.idempotency_key,
+            request_digest=digest,
+            partial=partial,
         )
         record = records.Record(self.folder / clone.id)
         record.write(terms)
@@ -172,11 +180,8 @@ class Leases:
         self.mourn(lease.id, fate, event)
 
     def mourn(self, sandbox_id: str, fate: SandboxdError, event: str) -> None:
-        fates = self._destroyed if fate is _DESTROYED else self._fallen
         if not isinstance(fate, SandboxPaused):
-            fates[sandbox_id] = fate
-        if len(fates) > _FATES_REMEMBERED:
-            fates.popitem(last=False)
+            self._fates.add(sandbox_id, fate)
         self.counters[event] += 1
         level = "warning" if isinstance(fate, SandboxLost) else "info"
         journal.log(level, event, fate.message, sandbox_id=sandbox_id)

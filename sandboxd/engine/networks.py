@@ -2,20 +2,23 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
 from sandboxd.backends.base import Backend, Site
+from sandboxd.config.schema import Networking
 from sandboxd.engine.background import Background
 from sandboxd.engine.clones import Clone
 from sandboxd.errors import Conflict, FileError, InvalidRequest
 from sandboxd.guestlink import GuestLink, Launch
-from sandboxd.host.firewall import read_policy
+from sandboxd.host.firewall import Surroundings, read_policy
 from sandboxd.host.slots import Slot
 from sandboxd.host.uplink import Uplinks, surroundings
 from sandboxd.model.network import AGENT, Network
 
 _TOOL_SECONDS = 600
+_SURROUNDINGS_SECONDS = 5.0
 
 
 class Networks:
@@ -24,6 +27,8 @@ class Networks:
         self._backend = backend
         self._work = Background()
         self._uplinks = Uplinks(site.launcher)
+        self._known: tuple[Networking, Surroundings] | None = None
+        self._looked_at = 0.0
 
     def check(self, network: Network | None) -> None:
         if network and network != "none":
@@ -31,17 +36,24 @@ class Networks:
                 raise InvalidRequest(f"the {self._backend.name} backend has no network", "use firecracker")
             if not self._site.config.network.enabled:
                 raise InvalidRequest("this host gives sandboxes no network", "see network.enabled")
-            read_policy(network, surroundings(self._site.config.network))
+            read_policy(network, self._surroundings())
 
-    async def apply(self, clone: Clone, network: Network) -> None:
-        await self.connect(clone.slot, clone.machine.link, network, lambda: clone.discarded)
+    async def apply(self, clone: Clone, network: Network, in_force: Callable[[], None] | None = None) -> None:
+        await self.connect(clone.slot, clone.machine.link, network, lambda: clone.discarded, in_force)
 
-    async def connect(self, slot: Slot, link: GuestLink, network: Network, ended: Callable[[], bool]) -> None:
-        """`ended` tells whether the guest has given up its slot."""
+    async def connect(
+        self,
+        slot: Slot,
+        link: GuestLink,
+        network: Network,
+        ended: Callable[[], bool],
+        in_force: Callable[[], None] | None = None,
+    ) -> None:
+        """`ended` tells whether the guest has given up its slot. `in_force` is called once the rules are."""
         self.check(network)
         if not self._backend.capabilities.taps:
             return
-        around = surroundings(self._site.config.network)
+        around = self._surroundings()
         policy = read_policy(network, around)
 
         async def wire() -> None:
@@ -49,6 +61,8 @@ class Networks:
             async with slot.wiring:
                 if not ended() and (policy or not slot.fresh_tap):
                     await self._uplinks.apply(slot, policy, around)
+                if in_force:
+                    in_force()
 
         await asyncio.shield(self._work.start(wire()))
         command_id = f"network-{secrets.token_hex(8)}"
@@ -63,6 +77,19 @@ class Networks:
             with suppress(FileError):  # the sandbox's own code has made it so
                 text = "".join(f"nameserver {address}\n" for address in around.resolvers)
                 await link.write_file("/etc/resolv.conf", _once(text.encode()), mode=0o644)
+
+    def _surroundings(self) -> Surroundings:
+        """Listing the addresses of thousands of links is slow, so that is mostly done on the side."""
+        config = self._site.config.network
+        if self._known is None or self._known[0] != config:
+            self._known, self._looked_at = (config, surroundings(config)), time.monotonic()
+        elif time.monotonic() - self._looked_at > _SURROUNDINGS_SECONDS:
+            self._looked_at = time.monotonic()
+            self._work.start(self._look_again(config))
+        return self._known[1]
+
+    async def _look_again(self, config: Networking) -> None:
+        self._known = config, await asyncio.to_thread(surroundings, config)
 
 
 async def _once(data: bytes) -> AsyncIterator[bytes]:

@@ -1,6 +1,7 @@
 """Take back the memory that idle guests have freed, by inflating their balloons for a moment."""
 
 import asyncio
+import os
 import re
 import time
 from contextlib import aclosing, suppress
@@ -18,6 +19,8 @@ from sandboxd.model.units import KIB, MIB, format_size
 # Less is not worth waking a guest for. It also stays free, so that the guest never has to reclaim.
 _MARGIN = 32 * MIB
 _STEP = 0.25
+_CPUS_PER_SQUEEZE = 8
+_LONGEST_SQUEEZE = 60.0
 _STEPS_WITHOUT_PROGRESS = 8
 
 
@@ -25,10 +28,10 @@ class Reclaim:
     def __init__(self, leases: Leases, backend: Backend) -> None:
         self._leases = leases
         self._backend = backend
+        self._turns = asyncio.Semaphore(max(1, (os.cpu_count() or 1) // _CPUS_PER_SQUEEZE))
         self._looked_at: WeakKeyDictionary[Lease, float] = WeakKeyDictionary()
 
     async def run(self) -> None:
-        """One guest at a time, which bounds what it costs the others."""
         while self._backend.capabilities.snapshots:
             await asyncio.sleep(min(self._leases.site.config.leases.reclaim_after / 2, 5))
             for lease in list(self._leases.live.values()):
@@ -36,8 +39,15 @@ class Reclaim:
                 rested = time.monotonic() - quiet_since > self._leases.site.config.leases.reclaim_after
                 if rested and self._looked_at.get(lease) != quiet_since and self._undisturbed(lease):
                     self._looked_at[lease] = quiet_since
-                    with suppress(SandboxdError, OSError, TimeoutError):
-                        await self._squeeze(lease)
+                    await self._turns.acquire()
+                    self._leases.work.start(self._try(lease))
+
+    async def _try(self, lease: Lease) -> None:
+        try:
+            with suppress(SandboxdError, OSError, TimeoutError):
+                await self._squeeze(lease)
+        finally:
+            self._turns.release()
 
     def _undisturbed(self, lease: Lease) -> bool:
         return not (lease.fate or lease.is_frozen or lease.commands.timed())
@@ -54,8 +64,8 @@ class Reclaim:
             lease.note(Held(True))
             try:
                 await self._backend.balloon(process, free - _MARGIN // 2)
-                stalled = 0
-                while free > _MARGIN and stalled < _STEPS_WITHOUT_PROGRESS:
+                stalled, deadline = 0, time.monotonic() + _LONGEST_SQUEEZE
+                while free > _MARGIN and stalled < _STEPS_WITHOUT_PROGRESS and time.monotonic() < deadline:
                     await asyncio.sleep(_STEP)
                     if lease.commands.quiet_since != quiet_since or not self._undisturbed(lease):
                         break

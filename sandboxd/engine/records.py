@@ -27,6 +27,10 @@ class Leased(Struct, tag=True, kw_only=True):
     image_key: str
     seats: tuple[int, ...]
     idempotency_key: str | None
+    #: Of the whole request, to tell a resend from another use of its key.
+    request_digest: str = ""
+    #: The rest of its group has no records yet.
+    partial: bool = False
 
 
 class Renewed(Struct, tag=True):
@@ -40,6 +44,12 @@ class Began(Struct, tag=True):
     at: float
     timeout: float | None
     wall_clock: bool
+    #: Its stdin follows in pieces, which only this daemon has. `Fed` says that they have all arrived.
+    long_stdin: bool = False
+
+
+class Fed(Struct, tag=True):
+    id: str
 
 
 class Stopped(Struct, tag=True):
@@ -63,7 +73,7 @@ class Released(Struct, tag=True):
     id: str
 
 
-Change = Renewed | Began | Stopped | Delivered | Held | Released
+Change = Renewed | Began | Fed | Stopped | Delivered | Held | Released
 
 _encoder = msgspec.json.Encoder()
 _first_line = msgspec.json.Decoder(Leased)

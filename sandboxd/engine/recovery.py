@@ -18,7 +18,7 @@ from sandboxd.templates.store import Store
 async def recover(leases: Leases, admission: Admission, backend: Backend, store: Store) -> None:
     children = leases.site.launcher.children
     found: dict[str, tuple[Record, Leased, list[Change]]] = {}
-    for path in sorted(leases.folder.iterdir()):
+    for path in sorted(leases.folder.glob("[!.]*")):
         record = Record(path)
         try:
             if not path.suffix:
@@ -43,7 +43,13 @@ async def recover(leases: Leases, admission: Admission, backend: Backend, store:
             record.remove()
             await leases.clones.remove(name)
             if name not in leases.paused:
-                leases.mourn(name, SandboxLost("the sandbox died while the daemon was down"), "lost")
+                ending = await leases.site.launcher.ending(name)
+                fate = (
+                    leases.clones.fate_of(ending)
+                    if ending
+                    else SandboxLost("the sandbox died between daemons")
+                )
+                leases.mourn(name, fate, fate.code.removeprefix("sandbox_"))
             continue
         info = terms.info
         image = Image(info.template, terms.image_key, store.image(terms.image_key), terms.recipe)
@@ -55,7 +61,6 @@ async def recover(leases: Leases, admission: Admission, backend: Backend, store:
         with suppress(IndexError):
             renewed = [change for change in changes if isinstance(change, Renewed)][-1]
             lease.expire_at(renewed.ttl, renewed.expires)
-        lease.grace()
         lease.commands.recover(changes)
         if next((change.on for change in reversed(changes) if isinstance(change, Held)), False):
             leases.work.start(_let_go(lease, backend))
@@ -65,5 +70,5 @@ async def recover(leases: Leases, admission: Admission, backend: Backend, store:
 
 
 async def _let_go(lease: Lease, backend: Backend) -> None:
-    async with lease.frozen(backend):
+    async with lease.frozen(backend, lease.site.config.timeouts.boot):
         pass

@@ -16,7 +16,7 @@ from sandboxd.backends.base import Image
 from sandboxd.engine.records import Change
 from sandboxd.errors import Conflict
 from sandboxd.host import journal
-from sandboxd.host.files import sync_tree
+from sandboxd.host.files import sync_files
 from sandboxd.model.sandbox import SandboxInfo
 from sandboxd.model.template import Recipe
 
@@ -31,6 +31,8 @@ class Saved(msgspec.Struct, kw_only=True):
     recipe: Recipe
     commands: list[Change]
     saved_at: float
+    #: How long the sandbox stood still.
+    seconds: float
     #: What a host must share with the one that saved it.
     needs: dict[str, str]
     idempotency_key: str | None = None
@@ -40,10 +42,13 @@ class Saved(msgspec.Struct, kw_only=True):
         return Image(self.info.template, f"saved-{self.info.id}", folder, recipe, captured=True)
 
     def problem(self, offered: Mapping[str, str]) -> str | None:
-        unmet = [key for key, value in self.needs.items() if offered.get(key) != value]
-        if not unmet:
-            return None
-        return f"it needs the {unmet[0]} {self.needs[unmet[0]]}, and this host has {offered.get(unmet[0])}"
+        for key, needed in self.needs.items():
+            if key.endswith("features"):
+                if missing := set(needed.split()) - set(offered.get(key, "").split()):
+                    return f"it needs the {key} {' '.join(sorted(missing))}, which this host lacks"
+            elif offered.get(key) != needed:
+                return f"it needs the {key} {needed}, and this host has {offered.get(key)}"
+        return None
 
 
 class Shelved:
@@ -66,12 +71,12 @@ class Shelved:
 
     async def publish(self, name: str, saved: Saved, image: Path) -> None:
         (image / _MANIFEST).write_bytes(msgspec.json.encode(saved))
-        await asyncio.to_thread(sync_tree, image)
+        await asyncio.to_thread(sync_files, image)
         if self.path(name).exists():
             raise Conflict(f"{name!r} exists already", "remove it, or choose another name")
         image.rename(self.path(name))
         self.entries[name] = saved
-        await asyncio.to_thread(sync_tree, self._folder)
+        await asyncio.to_thread(sync_files, self._folder)
 
     @contextmanager
     def reading(self, name: str) -> Iterator[None]:
@@ -81,8 +86,11 @@ class Shelved:
         finally:
             self._readers -= Counter([name])
 
+    def in_use(self, name: str) -> bool:
+        return bool(self._readers[name])
+
     def withdraw(self, name: str, to: Path) -> None:
-        if self._readers[name]:
+        if self.in_use(name):
             raise Conflict(f"sandboxes are being started from {name!r}", "try again in a moment")
         self.path(name).rename(to)
         del self.entries[name]

@@ -2,7 +2,9 @@
 
 import asyncio
 import copy
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -10,9 +12,22 @@ from typing import Any
 from sandboxd.config import Config, load_config, parse_config
 from sandboxd.config.overrides import with_overrides
 from sandboxd.config.schema import NEEDS_RESTART
+from sandboxd.engine.leases import records_folder
 from sandboxd.errors import ConfigError, Conflict
 from sandboxd.host import journal
+from sandboxd.host.files import write_atomically
 from sandboxd.model.status import OverrideRequest
+
+_LAST_GOOD = ".config"
+
+
+def last_good_config(runtime_dir: Path) -> Config | None:
+    """While leases live, that of the daemon that held them. One that gave up would take them with it."""
+    folder = records_folder(runtime_dir)
+    with suppress(OSError, ValueError, ConfigError):
+        if any(folder.glob("[!.]*")):
+            return parse_config(json.loads((folder / _LAST_GOOD).read_bytes()))
+    return None
 
 
 class Settings:
@@ -28,6 +43,11 @@ class Settings:
         self._leased = leased
         self._expiry: asyncio.TimerHandle | None = None
 
+    def remember(self) -> None:
+        path = records_folder(self._from_files.runtime_dir) / _LAST_GOOD
+        with suppress(OSError):
+            write_atomically(path, json.dumps(self._from_files.source).encode(), durable=False)
+
     def reload(self) -> None:
         try:
             config, deferred = _keep_fixed_keys(load_config(self._path), self._from_files)
@@ -37,6 +57,7 @@ class Settings:
             journal.log("error", "reload_failed", self.error)
             raise
         self._from_files = config
+        self.remember()
         self.error = f"{', '.join(deferred)} will change at the next restart" if deferred else None
         journal.log("warning" if deferred else "info", "reloaded", self.error or f"reloaded {self._path}")
 

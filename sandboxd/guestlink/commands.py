@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+#: The most of one file or stream that one frame carries.
+PIECE = 128 << 10
+
 
 @dataclass(frozen=True, slots=True)
 class Launch:
@@ -25,6 +28,10 @@ class Launch:
     #: Rows and columns. All its output is then stdout, and its stdin stays open.
     terminal: tuple[int, int] | None = None
 
+    @property
+    def long_stdin(self) -> bool:
+        return len(self.stdin) > PIECE
+
 
 @dataclass(frozen=True, slots=True)
 class Description:
@@ -34,6 +41,8 @@ class Description:
     #: Where the last read of a lossless command began.
     stdout_offset: int
     stderr_offset: int
+    #: Seconds, by the guest's clock. Zero once it has ended.
+    running_for: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

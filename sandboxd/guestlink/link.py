@@ -79,11 +79,19 @@ class GuestLink:
         """Wait for output past these offsets, or for the exit."""
         return await self._read(command_id, stdout_offset, stderr_offset, prompt=False)
 
+    def feed(self, command_id: str, launch: Launch) -> None:
+        """Send what of its stdin did not fit in the start. The agent skips what it has had."""
+        if launch.long_stdin and command_id not in self._feeders:
+            self._feeders[command_id] = asyncio.create_task(self._feed(command_id, launch))
+
+    async def fed(self, command_id: str) -> None:
+        if (feeder := self._feeders.get(command_id)) is not None:
+            await asyncio.wait([feeder])
+
     async def write_stdin(self, command_id: str, data: bytes, *, close: bool = False) -> None:
         """Return once the data is in the command's pipe, or the command has closed it."""
         async with self._stdin_locks.setdefault(command_id, asyncio.Lock()):
-            if (feeder := self._feeders.get(command_id)) is not None:
-                await asyncio.wait([feeder])
+            await self.fed(command_id)
             await self._send_stdin(command_id, data, 0, append=True, close=close)
 
     async def signal(self, command_id: str, number: int) -> None:
@@ -139,8 +147,7 @@ class GuestLink:
         body = wire.encode_start(command_id, launch, then_wait=then_wait)
         request = self._channel.submit(wire.start_kind(launch), body, prompt=not then_wait)
         self._output_limits.setdefault(command_id, launch.max_output)
-        if len(launch.stdin) > wire.PIECE and command_id not in self._feeders:
-            self._feeders[command_id] = asyncio.create_task(self._feed(command_id, launch))
+        self.feed(command_id, launch)
         if isinstance(reply := await self._channel.result(request), Refusal):
             if reply.reason is not wire.Reason.NO_COMMAND:
                 self.release(command_id)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from sandboxd.errors import InvalidRequest, LimitExceeded
+from sandboxd.guestlink import commands
 from sandboxd.guestlink.commands import Chunk, Description, Exit, Launch
 
 MAGIC = b"SBXD"
 VERSION = 1
-#: The most of one file or stream that one frame carries.
-PIECE = 128 << 10
+PIECE = commands.PIECE
 MAX_REQUEST = 4 << 20
 MAX_REPLY = 2 * PIECE + 1024
 MAX_COMMAND_ID = 64
@@ -28,7 +28,7 @@ _REFUSAL = struct.Struct("<II")
 _START = struct.Struct("<IIQII")
 _START_WITH = struct.Struct("<QII")
 _SIZE = struct.Struct("<II")
-_DESCRIPTION = struct.Struct("<QQQQ")
+_DESCRIPTION = struct.Struct("<QQQQQ")
 _PROGRESS = struct.Struct("<IIIQQQQII")
 _STDIN = struct.Struct("<QI")
 _FILE_WRITE = struct.Struct("<QII")
@@ -228,10 +228,10 @@ def encode_resize(command_id: str, rows: int, columns: int) -> bytes:
 def decode_description(body: bytes) -> Description:
     if len(body) < _DESCRIPTION.size:
         raise Garbage("a short answer about a command")
-    pid, terminal, *offsets = _DESCRIPTION.unpack_from(body)
-    if pid >= 1 << 31 or max(offsets) > _MAX_OFFSET:
+    pid, terminal, out_at, err_at, running_ns = _DESCRIPTION.unpack_from(body)
+    if pid >= 1 << 31 or max(out_at, err_at) > _MAX_OFFSET:
         raise Garbage("an impossible description of a command")
-    return Description(pid, bool(terminal), *offsets)
+    return Description(pid, bool(terminal), out_at, err_at, running_ns / 1e9)
 
 
 def encode_read(command_id: str, stdout_offset: int, stderr_offset: int) -> bytes:

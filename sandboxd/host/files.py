@@ -1,11 +1,13 @@
 """File operations that the store and the jails need. They block, so call them on a worker thread."""
 
+import asyncio
 import ctypes
 import errno
 import fcntl
 import hashlib
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -89,3 +91,24 @@ def remove_tree(folder: Path) -> None:
                 if not os.path.islink(path):
                     os.chmod(path, 0o700)
         shutil.rmtree(folder)
+
+
+def sync_files(folder: Path) -> None:
+    """Flush a folder's own few files, without waiting for the rest of a busy file system."""
+    for path in (*folder.iterdir(), folder):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+async def to_its_end(work: Callable[..., object], *arguments: object) -> None:
+    """Run it on a worker thread. A cancelled caller waits too, or its clean-up would race the thread."""
+    future = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
+    try:
+        await asyncio.shield(future)
+    except asyncio.CancelledError:
+        await asyncio.wait([future])
+        future.exception()
+        raise

@@ -11,10 +11,15 @@ from sandboxd.model.sandbox import MemoryUse
 
 
 def _tree(pid: int) -> list[psutil.Process]:
-    with suppress(psutil.NoSuchProcess):
-        process = psutil.Process(pid)
-        return [process, *process.children(recursive=True)]
-    return []
+    """psutil's own `children` reads every process of the host."""
+    tree, pending = [], [pid]
+    while pending:
+        with suppress(psutil.NoSuchProcess, OSError):
+            tree.append(process := psutil.Process(pending.pop()))
+            for thread in os.listdir(f"/proc/{process.pid}/task"):
+                with open(f"/proc/{process.pid}/task/{thread}/children") as children:
+                    pending += map(int, children.read().split())
+    return tree
 
 
 def pin(pid: int, vcpu_threads: Sequence[int], seats: Sequence[Seat]) -> None:

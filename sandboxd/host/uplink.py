@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import tempfile
+import time
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
@@ -27,6 +28,7 @@ from sandboxd.host.network import TAP_NAME, UPLINK, inside
 from sandboxd.host.programs import find_program
 from sandboxd.host.slots import Slot
 
+_TRUSTED_FOR = 5.0
 _FORWARDING = Path("/proc/sys/net/ipv4/ip_forward")
 # The second names the real resolvers where the first has only systemd's stub.
 _RESOLVER_FILES = (Path("/etc/resolv.conf"), Path("/run/systemd/resolve/resolv.conf"))
@@ -56,6 +58,7 @@ class Uplinks:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._host_rules = ""
+        self._loaded_at = 0.0
         self._loading = asyncio.Lock()
 
     async def apply(self, slot: Slot, policy: Policy, around: Surroundings) -> None:
@@ -69,9 +72,11 @@ class Uplinks:
 
     async def _prepare_host(self, around: Surroundings) -> None:
         async with self._loading:
-            if (rules := host_rules(around)) != self._host_rules:
+            # Now and then even if they are the same: another firewall's reload flushes every table.
+            rules = host_rules(around)
+            if rules != self._host_rules or time.monotonic() - self._loaded_at > _TRUSTED_FOR:
                 await self._load(rules, None)
-                self._host_rules = rules
+                self._host_rules, self._loaded_at = rules, time.monotonic()
             if _FORWARDING.read_text().strip() == "0":
                 _FORWARDING.write_text("1")
                 journal.log("warning", "forwarding", "turned on net.ipv4.ip_forward for a sandbox's network")

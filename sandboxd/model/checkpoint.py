@@ -24,9 +24,10 @@ class ForkRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_field
 
 
 class ResumeRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """`timeout` bounds the wait for room on a full host."""
+    """`timeout` bounds the wait for room on a full host. `network` replaces the policy that it had."""
 
     ttl: Seconds | None = None
+    network: Network | None = None
     timeout: Wait | None = None
 
 

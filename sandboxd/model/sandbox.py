@@ -48,7 +48,7 @@ class SandboxInfo(Struct, kw_only=True):
 
     `stages` holds the seconds of the create: `admission` and `pool` (the wait for a clone), then what
     making the clone took: `slot`, `spawn`, `load`, `handshake` and `warm`. After a pool hit those were
-    spent ahead of the request. After a miss they overlap `pool`.
+    spent ahead of the request. After a miss they overlap `pool`. A fork's `capture` is its parent's pause.
     """
 
     id: str

@@ -81,6 +81,13 @@ def test_an_idempotency_key_gives_the_same_sandbox(local_daemon):
     first, second = (ask(local_daemon, "POST", "/v1/sandboxes", body)[1]["id"] for _ in range(2))
     assert first == second
     assert ask(local_daemon, "POST", "/v1/sandboxes", {"idempotency_key": "k1"})[0] == 409
+    assert ask(local_daemon, "POST", "/v1/groups", {**body, "count": 2})[0] == 409
+    group = {"idempotency_key": "k2", "count": 2}
+    one, other = (box["id"] for box in ask(local_daemon, "POST", "/v1/groups", group)[1]["sandboxes"])
+    ask(local_daemon, "DELETE", f"/v1/sandboxes/{one}")
+    assert ask(local_daemon, "POST", "/v1/groups", group)[0] == 409
+    assert ask(local_daemon, "GET", f"/v1/sandboxes/{other}")[0] == 200
+    ask(local_daemon, "DELETE", f"/v1/sandboxes/{other}")
     assert ask(local_daemon, "DELETE", "/v1/sandboxes?label=test=key")[1] == {"ids": [first]}
 
 

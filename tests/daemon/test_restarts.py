@@ -27,7 +27,9 @@ def test_leases_commands_and_deadlines_carry_over(start_daemon, number):
         for _ in range(40):
             box.exec(["true"])
         client._send(answered)
-        in_flight = pool.submit(box.exec, "echo x >>once; until test -e go; do sleep 0.1; done; echo $E")
+        script = "echo x >>once; until test -e go; do sleep 0.1; done; echo $E; wc -c"
+        in_flight = pool.submit(box.exec, script, stdin=bytes(1 << 20))
+        box.start("sleep 7006 &", timeout=1)
         wait_for(lambda: box.read("once") == b"x\n" * 3)
         overdue = box.start("sleep 1.5; echo late", timeout=1, wall_clock=True)
         endless = box.start(["sleep", "600"], timeout=4)
@@ -42,14 +44,15 @@ def test_leases_commands_and_deadlines_carry_over(start_daemon, number):
         assert kept.info.expires_at == pytest.approx(box.info.expires_at, abs=0.5)
         assert client._send(create).id == box.id
         box.write("go", b"")
-        assert in_flight.result().stdout == b"1\n"
+        assert in_flight.result().stdout == b"1\n1048576\n"
         assert client._send(answered).stdout == b"said\n"
         with pytest.raises(Conflict, match="has run"):
             client._send(forgotten)
         assert box.read("once") == b"x\n" * 3
         assert overdue.wait().timed_out, "it ended while no daemon watched, but too late"
         assert endless.wait().timed_out
-        with pytest.raises(SandboxLost):
+        assert box.exec(["pgrep", "-f", "^sleep 7006"]).ok, "its parent ended in time"
+        with pytest.raises(SandboxLost, match="signal 9"):
             doomed.exec(["true"])
 
         def tidy():
@@ -62,6 +65,30 @@ def test_leases_commands_and_deadlines_carry_over(start_daemon, number):
 
         wait_for_full_pool(client)
         wait_for(tidy, "the orphans to be cleared away")
+
+
+def test_a_bad_config_at_a_restart_costs_no_lease_and_fates_are_remembered(start_daemon):
+    daemon = start_daemon("density = 5")
+    with daemon.client() as client, client.create("python") as box:
+        expired = client.create("python", ttl=0.01)
+        wait_for(lambda: len(client.list()) == 1)
+        daemon.write_drop_in("densty = 6")
+        daemon.crash()
+        status = client.status()
+        assert status.density == 5 and "densty" in status.config_error
+        assert box.exec(["true"]).ok
+        with pytest.raises(SandboxNotFound, match="expired"):
+            expired.refresh()
+
+
+def test_time_before_a_command_starts_is_not_its_own(local_daemon):
+    with local_daemon.client() as client, client.create("python") as box, ThreadPoolExecutor() as pool:
+        (agent,) = psutil.Process(box.info.pid).children()
+        agent.suspend()
+        call = pool.submit(box.exec, ["sleep", "0.3"], timeout=1.5)
+        time.sleep(2)
+        agent.resume()
+        assert call.result().ok
 
 
 def test_after_the_holder_has_gone_templates_work_and_ids_are_gone(start_daemon):

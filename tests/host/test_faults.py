@@ -3,7 +3,6 @@
 import pytest
 
 from sandboxd import SandboxCrashed, SandboxLost
-from tests.support.testhost import HOLDER
 from tests.support.waiting import wait_for, wait_for_full_pool
 
 
@@ -43,7 +42,7 @@ def test_broken_pool_members_are_never_handed_out(testhost, client):
     wait_for_full_pool(client)
     before = client.status().counters["pool_discards"]
     broken = testhost.run(
-        f"pids=$(cat {HOLDER}/node*/slot*/cgroup.procs); kill -KILL $pids; echo $pids"
+        "pids=$(pgrep -x firecracker); kill -KILL $pids; echo $pids"
     ).split()
     wait_for(lambda: client.status().counters["pool_discards"] - before == len(broken))
     with client.create("python") as box:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from sandboxd import HostError, HostOverloaded, SandboxLost
+from sandboxd import HostOverloaded, SandboxLost
 from tests.support.soak import SCALE, rollout
 from tests.support.testhost import HOLDER
 from tests.support.waiting import wait_for_full_pool
@@ -120,7 +120,7 @@ def test_a_full_disk_fails_loudly_and_damages_nothing(testhost, client):
             testhost.run(
                 f"fallocate -l $(($(df -B1 --output=avail {testhost.store} | tail -1) - 20000000)) {filler}"
             )
-            with pytest.raises(HostError, match="cannot save"):
+            with pytest.raises(HostOverloaded, match="too full to save"):
                 box.checkpoint("too-large")
             with pytest.raises(HostOverloaded, match="is full"):
                 box.exec("dd if=/dev/zero of=big bs=1M count=30 conv=fsync")

@@ -96,7 +96,7 @@ class LocalDaemon:
             self.process = subprocess.Popen(
                 [BIN / "sandboxd", "--config", self.config],
                 stderr=log,
-                env={**os.environ, "SANDBOXD_HOLDER": holder},
+                env={**os.environ, "SANDBOXD_HOLDER": holder, "RUNTIME_DIRECTORY": f"{self.folder}/run"},
             )
         wait_for(self._answers, "the daemon", step=0.02)
         if wait_for_template:

@@ -12,7 +12,7 @@ JAILS = "/var/lib/sandboxd/jails"
 DROP_IN = "/etc/sandboxd/conf.d/90-test.toml"
 
 _CENSUS = f"""
-echo vmms $(cat {HOLDER}/node*/slot*/cgroup.procs | wc -l)
+echo vmms $(pgrep -cx firecracker)
 echo jails $(find {JAILS} -mindepth 2 -maxdepth 2 | wc -l)
 echo records $(ls /run/sandboxd/leases | wc -l)
 echo work $(ls /var/lib/sandboxd/work | wc -l)

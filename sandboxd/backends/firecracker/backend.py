@@ -17,7 +17,7 @@ from sandboxd.backends.firecracker.jail import BINARY, MEMORY, ROOT_DISK, SCRATC
 from sandboxd.errors import HostError, SandboxLost, TemplateError
 from sandboxd.guestlink import GuestLink, dial_vsock
 from sandboxd.host.facts import cpu_facts
-from sandboxd.host.files import file_digest, file_identity
+from sandboxd.host.files import file_digest, file_identity, to_its_end
 from sandboxd.host.launcher.client import Process
 from sandboxd.host.programs import find_program, run_program
 from sandboxd.host.slots import Slot
@@ -28,6 +28,10 @@ _IMAGE_FORMAT = 1
 # What the guest's kernel prints when it is told to go down. A bare reset or panic proves nothing.
 _SELF_INFLICTED = re.compile(
     r"reboot: (Restarting system|Power down|System halted)|sysrq triggered crash|sysrq: Resetting"
+)
+# The CPU flags that running code may have come to rely on. The rest change with microcode and kernels.
+_INSTRUCTIONS = re.compile(
+    r"(ss?se|avx|amx|bmi|sha|xsave|v?aes|v?pclmul|fma|f16c|adx|rdrand|rdseed|rtm|pku)\w*"
 )
 # Firecracker sizes its descriptor table to this limit.
 _VMM_DESCRIPTORS = 256
@@ -124,7 +128,7 @@ class FirecrackerBackend:
             VM_STATE: image.path / VM_STATE,
             MEMORY: await self._memory_file(image, slot.node),
         }
-        await asyncio.to_thread(jail.furnish, shared, image.path / SCRATCH_DISK, slot.uid)
+        await to_its_end(jail.furnish, shared, image.path / SCRATCH_DISK, slot.uid)
         process = await self._spawn(sandbox_id, slot, image.path / BINARY if image.captured else None)
         vmm = Vmm(jail, process)
         await vmm.wait_until_listening()
@@ -155,13 +159,13 @@ class FirecrackerBackend:
             slot.cgroup.write("memory.max", str(3 * image.recipe.memory))
         try:
             await snapshot.save(Vmm(jail, process), capture.NEW_STATE, capture.NEW_MEMORY)
-            await asyncio.to_thread(capture.collect, jail, process.pid, slot.node, folder)
+            await to_its_end(capture.collect, jail, process.pid, slot.node, folder)
         except Refused as error:
             raise HostError(
                 f"cannot save the sandbox: {error.message}", "check the store's free space"
             ) from None
         finally:
-            capture.discard_leftovers(jail)
+            await to_its_end(capture.discard_leftovers, jail)
 
     async def thaw(self, process: Process) -> None:
         await self._steer(process, "/vm", {"state": "Resumed"})
@@ -173,7 +177,8 @@ class FirecrackerBackend:
     def traits(self) -> dict[str, str]:
         cpu = cpu_facts()
         model = f"{cpu.get('vendor_id')} family {cpu.get('cpu family')} model {cpu.get('model')}"
-        return {"backend": self.name, "CPU": model}
+        features = " ".join(filter(_INSTRUCTIONS.fullmatch, cpu.get("flags", "").split()))
+        return {"backend": self.name, "CPU": model, "CPU features": features}
 
     async def _steer(self, process: Process, path: str, body: dict[str, object]) -> None:
         try:
@@ -206,7 +211,7 @@ class FirecrackerBackend:
         return await self._site.launcher.spawn(
             sandbox_id,
             argv,
-            cgroup=slot.cgroup and slot.cgroup.path,
+            cgroup=slot.cgroup.path if slot.cgroup else None,
             namespace=slot.namespace,
             cpus=slot.limits.cpus if slot.limits else frozenset(),
         )

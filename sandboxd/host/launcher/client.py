@@ -156,6 +156,11 @@ class Launcher:
         if process := self.children.get(name):
             await process.stop()
 
+    async def ending(self, name: str) -> Ending | None:
+        """How a child died by itself before this daemon came, if that is still known."""
+        known = (await self.call("ending", name=name))["ending"]
+        return Ending(known["code"], known["console"]) if known else None
+
     async def greet(self, leftovers: Sequence[Path]) -> None:
         hello = await self.call("hello", leftovers=[str(path) for path in leftovers])
         if hello["version"] != PROTOCOL_VERSION:

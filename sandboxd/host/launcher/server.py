@@ -23,6 +23,7 @@ _CONSOLE_TAIL = 8192
 # A console rests between reads, so a flood fills its own pipe and costs the launcher next to nothing.
 _CONSOLE_REST = 0.1
 _PIPE_SIZE = 65536
+_ENDINGS_KEPT = 1024
 
 
 class Child:
@@ -31,6 +32,7 @@ class Child:
         self.pid = pid
         self.console: int | None = console
         self.tail = b""
+        self.killed = False
 
     def drain(self) -> bool:
         """Keep the end of what the child wrote. False once nothing more can come."""
@@ -54,6 +56,8 @@ class Server:
         self._by_pid: dict[int, Child] = {}
         self._resting: deque[tuple[float, Child]] = deque()
         self._namespaces: dict[str, int] = {}
+        # Deaths that nobody asked for. One may fall between two daemons.
+        self._endings: dict[str, Message] = {}
         self._leftovers: set[str] = set()
         self._daemon: socket.socket | None = None
         self._inbox = b""
@@ -171,7 +175,12 @@ class Server:
                 child.drain()
                 self._close_console(child)
                 code = os.waitstatus_to_exitcode(status)
-                self._send({"exit": child.name, "code": code, "console": child.tail.decode(errors="replace")})
+                ending = {"exit": child.name, "code": code, "console": child.tail.decode(errors="replace")}
+                self._send(ending)
+                if not child.killed and not child.name.startswith("helper-"):
+                    self._endings[child.name] = ending
+                    if len(self._endings) > _ENDINGS_KEPT:
+                        del self._endings[next(iter(self._endings))]
 
     def _read_console(self, child: Child) -> None:
         if child.drain():
@@ -219,8 +228,12 @@ class Server:
 
     def op_kill(self, request: Message) -> Message:
         if child := self._children.get(request["name"]):  # unreaped, so the pid is still its own
+            child.killed = True
             os.kill(child.pid, signal.SIGKILL)
         return {}
+
+    def op_ending(self, request: Message) -> Message:
+        return {"ending": self._endings.pop(request["name"], None)}
 
     def op_console(self, request: Message) -> Message:
         if child := self._children.get(request["name"]):
