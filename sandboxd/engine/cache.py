@@ -43,7 +43,7 @@ class Cache:
         self._changed = asyncio.Event()
         self._deleting = Background()
         self._next_tidy: asyncio.TimerHandle | None = None
-        self._closed = False
+        self._closed = True
         clones.on_image_unused = self.tidy
 
     @property
@@ -133,6 +133,11 @@ class Cache:
         if note := self.notes.pop(key, None):
             self.used -= note.size
         self.on_gone(key)
+
+    def open(self) -> None:
+        """Nothing is deleted before this, while the leases of an earlier daemon are still being counted."""
+        self._closed = False
+        self.tidy()
 
     async def close(self) -> None:
         self._closed = True

@@ -65,7 +65,7 @@ class Catalog:
                 journal.log("error", "bad_recipe", str(error), template=name)
                 self.shelving.drop(name)
         self._to_resume = []
-        self.cache.tidy()
+        self.cache.open()
 
     def find(self, name: str) -> Template:
         return self.templates.get(name) or self.templates.setdefault(name, self._register.load(name))
@@ -265,6 +265,9 @@ class Catalog:
         held = (self.templates.get(name) for name in self._holders)
         resident = (template for template in self.shelving.pooled.values() if template.resident)
         serving = {template.image.key for template in (*held, *resident) if template and template.image}
+        # At the daemon's start they have yet to find their images.
+        starting = {t.name for t in self.templates.values() if t.build and not t.image and t.resident}
+        serving |= {key for key, note in self.cache.notes.items() if note.template in starting}
         return serving.union(*self._handed_out.values())
 
     def _lose_image(self, key: str) -> None:

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sandboxd import HostOverloaded, InvalidRequest, Recipe, TemplateError, TemplateNotFound
+from sandboxd import AsyncClient, HostOverloaded, InvalidRequest, Recipe, TemplateError, TemplateNotFound
 from sandboxd.model.template import Imported
-from tests.support.images import marked
+from tests.support.images import marked, write_layout
 from tests.support.local import BIN
 from tests.support.waiting import wait_for
 
@@ -196,6 +196,9 @@ def test_only_resident_and_recent_templates_have_pools(daemon, client, registry)
     wait_for(lambda: states(client) == {"resident": "ready", "older": "cold", "newer": "cold"}, "evictions")
     with pytest.raises(TemplateError, match=r"raise images\.cache_size"):
         client.create("older")
+    pulled = registry.fetches.total()
+    daemon.restart()
+    assert (mark_of(client, "resident"), registry.fetches.total()) == ("resident", pulled)
 
 
 def test_a_full_disk_fails_the_build_and_nothing_else(daemon, client, registry):
@@ -224,3 +227,15 @@ def test_the_config_file_takes_an_image_and_set_up(daemon, client, registry):
     daemon.configure(text)
     assert client.wait_for_template("c").state == "ready"
     assert mark_of(client, "c") == "pulled\nset\n"
+
+
+async def test_the_asyncio_client_does_the_same(daemon, client, registry, tmp_path):
+    reference = registry.push("open/async:1", marked("pulled"))
+    async with AsyncClient(daemon.url) as other:
+        image = await other.upload_image(write_layout(tmp_path, v1=marked("local")))
+        assert await other.import_templates({"local": Recipe(image=image, pool=0)}) == Imported(added=1)
+        infos = await other.prefetch(["local"], images=[reference], wait=True)
+        assert [(info.name, info.state) for info in infos] == [("local", "ready"), (reference, "ready")]
+        async with other.create(image=reference) as box:
+            assert await box.read("/mark") == b"pulled"
+    assert mark_of(client, "local") == "local"
