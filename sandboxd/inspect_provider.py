@@ -43,14 +43,20 @@ class SandboxdConfig(BaseModel, frozen=True, extra="forbid"):
     template: str = "python"
     user: str | None = None
     workdir: str | None = None
+    #: A tuple for an allow-list, since Inspect hashes its configs.
+    network: Literal["none", "internet"] | tuple[str, ...] = "none"
 
 
 @sandboxenv(name="sandboxd")
 class SandboxdEnvironment(SandboxEnvironment):
     """A fault of the infrastructure raises SandboxdError, so that it fails the sample and scores nothing."""
 
-    def __init__(self, client: AsyncClient, sandbox: AsyncSandbox, user: str, workdir: str) -> None:
+    def __init__(
+        self, client: AsyncClient, sandbox: AsyncSandbox, user: str | None, is_root: bool, workdir: str
+    ) -> None:
+        """A `user` of None is the template's."""
         super().__init__()
+        self._is_root = is_root
         self._client, self._sandbox, self._user, self._workdir = client, sandbox, user, workdir
 
     @classmethod
@@ -69,16 +75,23 @@ class SandboxdEnvironment(SandboxEnvironment):
         settings, client, sandbox = _settings(config), AsyncClient(), None
         try:
             labels = _LABELS | {"task": task_name[:1024]}
-            sandbox = await (await client.create(settings.template, labels=labels)).__aenter__()
-            recipe = (await client.template(settings.template)).recipe
-            workdir = posixpath.join(recipe.workdir, settings.workdir) if settings.workdir else recipe.workdir
-            if settings.user and not settings.workdir:
-                home = await sandbox.exec('printf %s "$HOME"', user=settings.user, cwd="/")
-                workdir = home.stdout.decode()
+            network = settings.network if isinstance(settings.network, str) else list(settings.network)
+            sandbox = await client.create(settings.template, labels=labels, network=network)
+            await sandbox.__aenter__()
+            # The image may have chosen the user and the folder, so the sandbox is asked.
+            script = 'printf "%s\\0" "$(id -u)" "$HOME" "$PWD"'
+            said = await sandbox.exec(script, user=settings.user)
+            if not said.ok:
+                raise InvalidRequest(
+                    f"the template {settings.template!r} has no /bin/sh", "Inspect needs one"
+                )
+            uid, home, workdir, _ = said.stdout.decode().split("\0")
+            if settings.workdir or settings.user:
+                workdir = posixpath.join(workdir, settings.workdir or home)
         except BaseException:
             await _release(client, sandbox)
             raise
-        return {"default": cls(client, sandbox, settings.user or recipe.user or "root", workdir)}
+        return {"default": cls(client, sandbox, settings.user, uid == "0", workdir)}
 
     @classmethod
     async def sample_cleanup(
@@ -98,7 +111,9 @@ class SandboxdEnvironment(SandboxEnvironment):
             await (client.destroy(id) if id else client.destroy_all(_LABELS))
 
     async def connection(self, *, user: str | None = None) -> SandboxConnection:
-        line = ["sandboxctl", "shell", self._sandbox.id, "-u", user or self._user, "-w", self._workdir]
+        line = ["sandboxctl", "shell", self._sandbox.id, "-w", self._workdir]
+        if user := user or self._user:
+            line += ["-u", user]
         return SandboxConnection(type="sandboxd", command=shlex.join(line), container=self._sandbox.id)
 
     async def exec(
@@ -134,7 +149,7 @@ class SandboxdEnvironment(SandboxEnvironment):
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
         path, user = self._path(file), user or self._user
-        if user == "root":
+        if self._acts_as_root(user):
             with _as_inspect_errors(file):
                 await self._sandbox.write(path, contents, user=user)
             return
@@ -158,17 +173,20 @@ class SandboxdEnvironment(SandboxEnvironment):
                 raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None)
 
         with _as_inspect_errors(file):
-            if user == "root":
+            if self._acts_as_root(user):
                 async for piece in self._sandbox.read_chunks(path):
                     keep(piece)
             else:
                 await self._cat(file, user, keep)
         return data.decode() if text else bytes(data)
 
+    def _acts_as_root(self, user: str | None) -> bool:
+        return self._is_root if user == self._user else user == "root"
+
     def _path(self, path: str) -> str:
         return posixpath.join(self._workdir, path)
 
-    async def _cat(self, file: str, user: str, keep: Callable[[bytes], None]) -> None:
+    async def _cat(self, file: str, user: str | None, keep: Callable[[bytes], None]) -> None:
         argv, said = ["cat", "--", self._path(file)], b""
         async with self._started(argv, user=user, cwd="/", env=_SYSTEM_ENV, lossless=True) as command:
             async for piece in command.output():
