@@ -16,7 +16,7 @@ demo: ## Boot the test host, grade HumanEval in microVMs and print the density t
 check: deps agent guest-assets ## Lint, types and the tests that need no test host
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict sandboxd tools/devtools
+	$(BIN)/mypy --strict sandboxd tools/devtools bpf/loader.py
 	$(BIN)/lint-imports
 	$(BIN)/pytest -m "not host and not long"
 

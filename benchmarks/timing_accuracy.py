@@ -10,7 +10,7 @@ from benchmarks import injections
 from benchmarks.frame import Bench, Report, Row, Table, Target
 from sandboxd import ExecResult, Sandbox
 
-_REPEATS = 3
+_REPEATS = 2
 _DELAY = 2.0
 _QUOTA = 0.4
 _DISK_RATE = 1 << 20

@@ -18,7 +18,7 @@ _HOLDERS = (
     "run_queue/own_vmm",
 )
 
-#: The keys of `timing`, in the order in which they are shown.
+#: The keys of a complete `timing`.
 CAUSES = (
     "guest",
     "run_queue",

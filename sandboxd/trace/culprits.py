@@ -61,6 +61,10 @@ _CULPRITS = {
         "host", "a full host", "raise `density` if `labsweep` allows, or ask for fewer sandboxes at once"
     ),
     "pool/hit": Culprit("host", "a pooled clone that was slow to answer", _LOWER_DENSITY),
+    "pool/fork": Culprit("host", "restoring a fork's children", "raise `pool.refill_concurrency`"),
+    "capture": Culprit(
+        "workload", "saving a fork's parent", "have the parent hold less in memory and on its disk"
+    ),
     "pool": Culprit("host", "an empty pool", "raise `pool.size` or `pool.refill_concurrency`"),
 }
 _UNKNOWN = Culprit(

@@ -76,10 +76,9 @@ class Watch:
             self.tracked.lease()
         if recovered:
             return
-        parts = {
-            "admission": info.stages.get("admission", 0.0),
-            "pool/hit" if info.pool_hit else "pool": info.stages.get("pool", 0.0),
-        }
+        parts = {stage: info.stages[stage] for stage in ("admission", "capture") if stage in info.stages}
+        pool = "pool/fork" if info.parent else "pool/hit" if info.pool_hit else "pool"
+        parts[pool] = info.stages.get("pool", 0.0)
         duration = sum(parts.values())
         self.record(
             Operation(
@@ -90,6 +89,7 @@ class Watch:
                 labels=info.labels,
                 start=time.time() - duration,
                 duration=duration,
+                program="fork" if info.parent else "",
                 parts=parts,
                 stages=info.stages,
             )
@@ -160,12 +160,12 @@ class Meter:
 
     def host_seconds(self) -> float:
         """How long the host has held the command up so far. A fair time-out does not count it."""
-        if self._window is not None:
-            return accounting.taken_by_host(self._parts)
-        window, parts = self._span.read()
+        unsent = max(0.0, self._span.start - self._received)
+        window, parts = self._span.read() if self._window is None else (self._window, self._parts)
         if self._tree is not None:
-            return _estimate_waiting(self._tree, read_process_tree(self._watch.pid), window, self._watch.info)
-        return accounting.taken_by_host(parts)
+            now = read_process_tree(self._watch.pid)
+            return unsent + _estimate_waiting(self._tree, now, window, self._watch.info)
+        return unsent + accounting.taken_by_host(parts)
 
     def answered(self) -> None:
         """The guest's answer is in. Only the first call counts."""
