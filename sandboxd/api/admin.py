@@ -45,3 +45,17 @@ async def reload(engine: Engine) -> Status:
     """Read the config files again. A bad one changes nothing."""
     engine.reload()
     return engine.status()
+
+
+@route("PUT", "/v1/admin/drain", "admin")
+async def drain(engine: Engine) -> Status:
+    """Refuse new sandboxes. The leased ones run on."""
+    engine.drain(True)
+    return engine.status()
+
+
+@route("DELETE", "/v1/admin/drain", "admin")
+async def undo_drain(engine: Engine) -> Status:
+    """Admit sandboxes again."""
+    engine.drain(False)
+    return engine.status()

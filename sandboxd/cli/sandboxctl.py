@@ -38,6 +38,8 @@ COMMANDS: dict[str, str] = {
     "why": "why:why",
     "trace": "trace:trace",
     "topology": "status:topology",
+    "doctor": "operate:doctor",
+    "drain": "operate:drain",
     "config": "config:config",
 }
 

@@ -51,6 +51,7 @@ def _summary(state: Status) -> list[tuple[str, str]]:
         ("Placement", state.placement),
         ("Probes", f"{probes.state}: {probes.reason}" if probes.reason else probes.state),
         ("Overrides", state.overridden_by and f"held by {state.overridden_by}"),
+        ("Draining", state.draining and "new sandboxes are refused"),
         ("Config error", state.config_error),
     ]
     return [(name, value) for name, value in fields if value]

@@ -197,6 +197,9 @@ class AsyncClient:
     async def clear_overrides(self, owner: str) -> Status:
         return await self._send(calls.clear_overrides(owner))
 
+    async def drain(self, on: bool = True) -> Status:
+        return await self._send(calls.drain(on))
+
     async def reload(self) -> Status:
         return await self._send(calls.reload())
 

@@ -323,3 +323,7 @@ def clear_overrides(owner: str) -> Call[Status]:
 
 def reload() -> Call[Status]:
     return Call("POST", "/v1/admin/reload", Status, b"")
+
+
+def drain(on: bool) -> Call[Status]:
+    return Call("PUT" if on else "DELETE", "/v1/admin/drain", Status, b"")

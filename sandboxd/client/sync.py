@@ -170,6 +170,10 @@ class Client:
     def clear_overrides(self, owner: str) -> Status:
         return self._send(calls.clear_overrides(owner))
 
+    def drain(self, on: bool = True) -> Status:
+        """Have the daemon refuse new sandboxes, or admit them again. It does not wait."""
+        return self._send(calls.drain(on))
+
     def reload(self) -> Status:
         """Have the daemon read its config files again. A bad one raises ConfigError and changes nothing."""
         return self._send(calls.reload())

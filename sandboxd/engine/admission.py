@@ -22,11 +22,14 @@ class Admission:
         self.ledger = Ledger(capacity)
         #: Sandboxes, not requests.
         self.queued = 0
+        self.draining = False
         self._warm = warm
         self._waiters: OrderedDict[_Waiter, None] = OrderedDict()
         self._by_template: dict[str, OrderedDict[_Waiter, None]] = {}
 
     async def admit(self, need: Need, count: int, timeout: float, queue_limit: int) -> list[Grant]:
+        if self.draining:
+            raise _draining()
         first_in_line = not self._waiters or self.ledger.within_reserve(need, count)
         if first_in_line and (grants := self.ledger.take(need, count, self._warm(need.template))):
             return grants
@@ -56,6 +59,11 @@ class Admission:
     def release(self, grant: Grant) -> None:
         self.ledger.give_back(grant)
         self._serve()
+
+    def drain(self, on: bool) -> None:
+        self.draining = on
+        for waiter in list(self._waiters) if on else ():
+            self._answer(waiter, _draining())
 
     def resize(self, capacity: Capacity) -> None:
         """Leases beyond a smaller capacity run on. A waiter that can never fit would block the rest."""
@@ -116,3 +124,7 @@ class Admission:
             for grant in grants:
                 self.ledger.give_back(grant)
         self._serve()
+
+
+def _draining() -> HostOverloaded:
+    return HostOverloaded("the host is draining", "use another host, or `sandboxctl drain --undo`")

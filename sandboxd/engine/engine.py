@@ -79,6 +79,8 @@ class Engine:
         self.catalog = Catalog(site, backend, self.store, builds, self.clones, self.pool)
         self.admission = Admission(capacity, self.pool.warm)
         self.leases = Leases(site, self.clones, self.admission, self.networks, self.counters)
+        self._drain_mark = self.leases.folder / ".draining"
+        self.admission.drain(self._drain_mark.exists())
         self.creates = Creates(site, self.catalog, self.admission, self.pool, self.leases, self.observer)
         self.branching = Branching(backend, self.store, self.leases, self.creates)
         self.settings = Settings(path, config, self._reconfigure, lambda: len(self.leases.live))
@@ -91,6 +93,14 @@ class Engine:
     def reload(self) -> None:
         self.settings.reload()
         self.catalog.follow_config(recheck=True)
+
+    def drain(self, on: bool) -> None:
+        if on:
+            self._drain_mark.touch()
+        else:
+            self._drain_mark.unlink(missing_ok=True)
+        self.admission.drain(on)
+        journal.log("info", "drain", "draining" if on else "admitting sandboxes again")
 
     def status(self) -> Status:
         ledger = self.admission.ledger
@@ -123,6 +133,7 @@ class Engine:
             settings=current_settings(self.config),
             overridden_by=self.settings.overrides.owner if self.settings.overrides else None,
             config_error=self.settings.error,
+            draining=self.admission.draining,
         )
 
     def describe(self, template: Template) -> TemplateInfo:

@@ -63,6 +63,7 @@ class Status(Struct, kw_only=True):
     settings: dict[str, Setting | None]
     overridden_by: str | None = None
     config_error: str | None = None
+    draining: bool = False
 
 
 class OverrideRequest(Struct, kw_only=True, forbid_unknown_fields=True):

@@ -114,6 +114,9 @@ def next_density(
     """
     if grid[0] not in measured:
         return grid[0]
+    # Noise can move the cliff from look to look, and chasing it gains less than a step.
+    if len(measured) >= math.ceil(math.log2(len(grid))) + 2:
+        return None
     if in_doubt and grid[1] not in measured:
         return grid[1]
     top = len(grid) if too_high is None else grid.index(too_high)

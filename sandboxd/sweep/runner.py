@@ -131,8 +131,8 @@ class _Runner:
             for cell in found.cells
             if cell.density == found.cliff_density or cell.changed_verdicts or cell.errors
         ]
-        in_doubt = len(grid) > 1 and found.rising_density != found.cliff_density
-        return next_density(grid, measured, next((d for d in bad if d in grid), None), in_doubt)
+        in_doubt = len(grid) > 1 and bool(found.rising_density and not found.cliff_density)
+        return next_density(grid, set(measured), next((d for d in bad if d in grid), None), in_doubt)
 
     async def _measure(self, variant: Variant, density: int, repeat: int, later: list[PlannedCell]) -> None:
         plan, control = self._plan, self._control

@@ -41,9 +41,7 @@ def test_a_hung_vmm_is_an_error_within_the_deadline(testhost, client, impatient)
 def test_broken_pool_members_are_never_handed_out(testhost, client):
     wait_for_full_pool(client)
     before = client.status().counters["pool_discards"]
-    broken = testhost.run(
-        "pids=$(pgrep -x firecracker); kill -KILL $pids; echo $pids"
-    ).split()
+    broken = testhost.run("pids=$(pgrep -x firecracker); kill -KILL $pids; echo $pids").split()
     wait_for(lambda: client.status().counters["pool_discards"] - before == len(broken))
     with client.create("python") as box:
         assert str(box.info.pid) not in broken and box.exec(["true"]).ok

@@ -1,5 +1,6 @@
 """What the kernel says of each VMM."""
 
+import json
 import re
 
 from tests.support.testhost import HOLDER
@@ -82,3 +83,9 @@ def test_the_socket_is_for_root_and_its_group(testhost):
     ask = "curl -s --unix-socket /run/sandboxd/sandboxd.sock localhost/healthz || echo refused"
     assert testhost.run(f"setpriv --reuid 1234 --regid 1234 --clear-groups {ask}") == "refused\n"
     assert testhost.run(f"setpriv --reuid 1234 --regid 1234 --groups sandboxd {ask}") == "ok\n"
+
+
+def test_doctor_finds_this_host_fit(testhost):
+    findings = {finding["check"]: finding for finding in json.loads(testhost.run("sandboxctl doctor --json"))}
+    assert {findings[check]["level"] for check in ("KVM", "cgroup v2", "Firecracker", "store")} == {"ok"}
+    assert "favordynmods" in findings["VM creation"]["fix"]

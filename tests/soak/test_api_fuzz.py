@@ -32,7 +32,6 @@ def test_no_request_ends_in_a_500(start_daemon, tmp_path, monkeypatch):
     def live_ids():
         with suppress(SandboxdError, KeyError):
             return client.get(known["id"]) and known
-        client.destroy_all({"fuzz": "target"})
         for box in client.list():
             box.destroy()
         box = client.create("python", labels={"fuzz": "target"}, ttl=3600)
@@ -60,5 +59,6 @@ def test_no_request_ends_in_a_500(start_daemon, tmp_path, monkeypatch):
     with daemon.client() as client:
         for operation in schema.get_all_operations():
             fuzz(operation.ok())
+            client.drain(False)
         assert client.status()
     assert {200, 204, 400, 404} <= statuses

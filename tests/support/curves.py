@@ -49,7 +49,7 @@ def within_a_step(density, index):
 def search(levels):
     """What `--auto` finds, and from how many cells."""
     seen, cliff = {}, Cliff(None, None, 0)
-    while density := next_density(GRID, seen, cliff.density, cliff.rising != cliff.density):
+    while density := next_density(GRID, seen, cliff.density, bool(cliff.rising and not cliff.density)):
         seen[density] = levels[GRID.index(density)]
         cliff = find_cliff([seen[key] for key in sorted(seen)], 1.5)
     return cliff.density, len(seen)

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import socket
-import subprocess
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from sandboxd.host.files import file_digest, file_identity, to_its_end
 from sandboxd.host.launcher.client import Process
 from sandboxd.host.programs import find_program, run_program
 from sandboxd.host.slots import Slot
+from sandboxd.host.versions import firecracker_version, guest_kernel_version, known_fault
 from sandboxd.model.units import MIB
 
 #: Raise it when an image's files or devices change.
@@ -52,7 +52,9 @@ class FirecrackerBackend:
         self._jails = site.jails / BINARY
         self._kernel = GuestKernel.find(config.kernel)
         self._memory_files: dict[tuple[Path, int], asyncio.Task[Path]] = {}
-        self.version = _version(self._firecracker, config.firecracker.binary)
+        self.version = firecracker_version(self._firecracker, config.firecracker.binary)
+        if fault := known_fault(self.version, guest_kernel_version(config.kernel)):
+            raise fault
         unenforced = (
             ()
             if site.launcher.cgroup
@@ -268,18 +270,6 @@ def _own_copy(binary: str, store: Path) -> Path:
     partial = Path(shutil.copyfile(binary, store / "bin/partial"))
     partial.chmod(0o755)
     return partial.replace(store / "bin" / BINARY)
-
-
-def _version(firecracker: Path, name: str) -> str:
-    try:
-        output = subprocess.run(
-            [firecracker, "--version"], capture_output=True, timeout=60, check=False
-        ).stdout
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise HostError(f"cannot run {name}: {error}", "install Firecracker's release for x86-64") from None
-    if match := re.match(rb"Firecracker v(\S+)", output):
-        return match[1].decode()
-    raise HostError(f"{name} is not Firecracker", "correct firecracker.binary")
 
 
 def _vcpu_threads(pid: int) -> tuple[int, ...]:

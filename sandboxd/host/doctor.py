@@ -1,0 +1,194 @@
+"""Whether a host can run sandboxd, and run it well. It only reads."""
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from sandboxd.config import Config
+from sandboxd.errors import HostError
+from sandboxd.host.cgroups import REQUIRED
+from sandboxd.host.versions import TESTED, firecracker_version, guest_kernel_version, known_fault, numbers
+
+Level = Literal["ok", "note", "warning", "failure"]
+
+_KVM_CREATE_VM = 0xAE01
+_SEARCH = "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_CONNECTIONS_EACH = 64
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A failure keeps sandboxes from running. A warning costs speed or isolation."""
+
+    check: str
+    level: Level
+    found: str
+    effect: str | None = None
+    fix: str | None = None
+
+
+def _judge(check: str, good: bool, level: Level, found: str, effect: str, fix: str) -> Finding:
+    return Finding(check, "ok", found) if good else Finding(check, level, found, effect, fix)
+
+
+def examine(config: Config, root: Path = Path("/")) -> list[Finding]:
+    """`root` is where /proc, /sys and /dev are looked for."""
+    doctor = _Doctor(config, root)
+    microvms = (*doctor.kvm(), *doctor.firecracker(), *doctor.store(), *doctor.tuning())
+    return [*doctor.platform(), *(microvms if config.backend == "firecracker" else ()), *doctor.programs()]
+
+
+class _Doctor:
+    def __init__(self, config: Config, root: Path) -> None:
+        self._config = config
+        self._root = root
+        self._release = self._read("proc/sys/kernel/osrelease")
+
+    def _read(self, path: str) -> str:
+        try:
+            return (self._root / path).read_text().strip()
+        except OSError:
+            return ""
+
+    def _which(self, name: str) -> str | None:
+        return shutil.which(name, path=f"{os.environ.get('PATH', '')}:{_SEARCH}")
+
+    def platform(self) -> Iterator[Finding]:
+        machine = os.uname().machine
+        yield _judge(
+            "CPU", machine == "x86_64", "failure", machine, "the guest is x86-64", "use an x86-64 host"
+        )
+        recent = numbers(self._release) >= (5, 14)
+        effect = "sandboxes cannot be started or killed"
+        yield _judge("kernel", recent, "failure", self._release, effect, "boot Linux 5.14 or later")
+        offered = self._read("sys/fs/cgroup/cgroup.controllers").split()
+        missing = [name for name in REQUIRED if name not in offered]
+        yield _judge(
+            "cgroup v2",
+            not missing,
+            "failure" if self._config.backend == "firecracker" else "warning",
+            f"lacks {', '.join(missing)}" if missing else " ".join(offered),
+            "sandboxd.service cannot confine sandboxes",
+            "boot with systemd.unified_cgroup_hierarchy=1",
+        )
+
+    def kvm(self) -> Iterator[Finding]:
+        fix = 'use a metal host with virtualisation on in its firmware, or set backend = "bubblewrap"'
+        # /dev/kvm also opens on machines that cannot run a Linux guest.
+        if not {"vmx", "svm"} & set(self._read("proc/cpuinfo").split()):
+            yield Finding("KVM", "failure", "the CPU has neither vmx nor svm", "no microVM can run", fix)
+            return
+        try:
+            with (self._root / "dev/kvm").open("r+b", buffering=0) as kvm:
+                os.close(fcntl.ioctl(kvm, _KVM_CREATE_VM, 0))
+        except PermissionError:
+            yield Finding("KVM", "note", "/dev/kvm is closed to this user", "it was not tried", "use sudo")
+        except OSError as error:
+            fix = "modprobe kvm_intel || modprobe kvm_amd"
+            yield Finding("KVM", "failure", f"/dev/kvm: {error.strerror}", "no microVM can run", fix)
+        else:
+            yield Finding("KVM", "ok", "it makes a VM")
+        tun = (self._root / "dev/net/tun").exists()
+        yield _judge("taps", tun, "failure", "/dev/net/tun", "no microVM can run", "modprobe tun")
+
+    def firecracker(self) -> Iterator[Finding]:
+        config, effect = self._config, "no microVM can run"
+        fix = f"put firecracker and jailer from upstream's release v{TESTED} in /usr/local/bin"
+        for name in (config.firecracker.binary, config.firecracker.jailer):
+            if not self._which(name):
+                yield Finding("Firecracker", "failure", f"{name} was not found", effect, fix)
+                return
+        try:
+            binary = config.firecracker.binary
+            version = firecracker_version(Path(self._which(binary) or binary), binary)
+            if fault := known_fault(version, guest_kernel_version(config.kernel)):
+                raise fault
+        except HostError as error:
+            yield Finding("Firecracker", "failure", error.message, "sandboxd will not start", error.hint)
+        else:
+            untried = f"sandboxd has been run only with {TESTED}"
+            yield _judge(
+                "Firecracker", version == TESTED, "note", version, untried, "run `make test` with it"
+            )
+        fix = "install sandboxd-guest, or set `kernel`"
+        yield _judge("guest kernel", config.kernel.exists(), "failure", str(config.kernel), effect, fix)
+
+    def store(self) -> Iterator[Finding]:
+        store = self._config.store.resolve()
+        mounts = [line.split() for line in self._read("proc/self/mounts").splitlines()]
+        if not (above := [mount for mount in mounts if store.is_relative_to(mount[1])]):
+            return
+        _, point, kind, options, *_ = max(reversed(above), key=lambda mount: len(mount[1]))
+        if barred := {"nodev", "noexec"} & set(options.split(",")):
+            fix = f"mount -o remount,dev,exec {point}, or move `store`"
+            yield Finding("store", "failure", f"{point} is {', '.join(sorted(barred))}", "no jail works", fix)
+        else:
+            effect = "disks are copied in full for each fork and pause"
+            reflinks = kind in ("xfs", "btrfs")
+            yield _judge(
+                "store", reflinks, "note", f"{kind} at {point}", effect, "put `store` on XFS or Btrfs"
+            )
+
+    def tuning(self) -> Iterator[Finding]:
+        for check, path, bad, effect, fix in (
+            ("KSM", "sys/kernel/mm/ksm/run", "1", "guests can probe each other's memory", "echo 2 >/{}"),
+            (
+                "NUMA balancing",
+                "proc/sys/kernel/numa_balancing",
+                "1",
+                "guests stall as pages move",
+                "echo 0 >/{}",
+            ),
+        ):
+            on = self._read(path) == bad
+            yield _judge(check, not on, "warning", "on" if on else "off", effect, fix.format(path))
+        swap = len(self._read("proc/swaps").splitlines()) > 1
+        effect = "the daemon can be paged out, and stall every call"
+        yield _judge("swap", not swap, "warning", "on" if swap else "off", effect, "swapoff --all")
+        smt = self._read("sys/devices/system/cpu/smt/active") == "1"
+        effect = "sandboxes on sibling threads can observe and slow each other"
+        yield _judge("SMT", not smt, "note", "on" if smt else "off", effect, 'set placement = "core"')
+        if numbers(self._release)[:2] == (6, 1):
+            never = self._read("sys/module/kvm/parameters/nx_huge_pages") == "never"
+            quick = never or "favordynmods" in self._read("proc/self/mounts")
+            fix = "mount -o remount,favordynmods /sys/fs/cgroup"
+            yield _judge("VM creation", quick, "warning", "Linux 6.1", "each restore waits on a lock", fix)
+        arguments = self._read("proc/cmdline")
+        loud = "console=tty" in arguments and not re.search(r"\b(quiet|loglevel=[0-3])\b", arguments)
+        effect, fix = "kernel messages slow restores", "boot with quiet loglevel=1"
+        yield _judge("host console", not loud, "note", "verbose" if loud else "quiet", effect, fix)
+        if (period := self._read("sys/module/kvm/parameters/min_timer_period_us")).isdigit():
+            fix = "echo 200 >/sys/module/kvm/parameters/min_timer_period_us"
+            effect = "a guest's timers can keep a host CPU busy"
+            yield _judge("guest timers", int(period) >= 200, "warning", f"{period} us apart", effect, fix)
+        yield from self._tables()
+
+    def _tables(self) -> Iterator[Finding]:
+        density = self._config.density or 16 * (os.cpu_count() or 1)
+        for check, key, needed in (
+            ("neighbour table", "net.ipv4.neigh.default.gc_thresh3", 4 * density),
+            ("connection table", "net.netfilter.nf_conntrack_max", _CONNECTIONS_EACH * density),
+        ):
+            if self._config.network.enabled and (size := self._read(f"proc/sys/{key.replace('.', '/')}")):
+                effect = f"with network in {density} sandboxes, packets are dropped"
+                fix = f"sysctl -w {key}={needed}"
+                yield _judge(check, int(size) >= needed, "warning", f"{size} entries", effect, fix)
+
+    def programs(self) -> Iterator[Finding]:
+        needs: list[tuple[str, str, Level, str]] = [
+            ("skopeo", "skopeo", "note", "no templates from images"),
+            ("umoci", "umoci", "note", "no templates from images"),
+        ]
+        if self._config.backend == "bubblewrap":
+            needs.append(("bwrap", "bubblewrap", "failure", "no sandbox can run"))
+        else:
+            needs.append(("mke2fs", "e2fsprogs", "failure", "no template can be built"))
+            needs.append(("nft", "nftables", "note", "sandboxes cannot have network"))
+        for program, package, level, effect in needs:
+            path = self._which(program)
+            yield _judge(program, bool(path), level, path or "not found", effect, f"install {package}")

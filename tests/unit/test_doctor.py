@@ -1,0 +1,77 @@
+import pytest
+
+from sandboxd.config import parse_config
+from sandboxd.host.doctor import examine
+from sandboxd.host.versions import guest_kernel_version, known_fault
+from tests.support.local import CHECKOUT
+
+GOOD = {
+    "proc/sys/kernel/osrelease": "6.12.9+bpo-amd64",
+    "proc/cpuinfo": "flags : fpu vmx",
+    "proc/cmdline": "console=ttyS0 quiet",
+    "proc/swaps": "Filename Type Size",
+    "proc/self/mounts": "/dev/a / ext4 rw,nodev 0 0\n/dev/b /var/lib/sandboxd xfs rw 0 0\n"
+    "/dev/c /var/lib/sand tmpfs noexec 0 0",
+    "proc/sys/kernel/numa_balancing": "0",
+    "proc/sys/net/ipv4/neigh/default/gc_thresh3": "4096",
+    "sys/fs/cgroup/cgroup.controllers": "cpuset cpu io memory pids",
+    "sys/module/kvm/parameters/min_timer_period_us": "200",
+}
+
+
+def findings(root, changes):
+    for name, text in {**GOOD, **changes}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text + "\n")
+    return {finding.check: finding for finding in examine(parse_config({"density": 1000}), root)}
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "check", "level", "fix"),
+    [
+        ("proc/sys/kernel/osrelease", "5.10.0-9", "kernel", "failure", "5.14"),
+        ("sys/fs/cgroup/cgroup.controllers", "cpu pids", "cgroup v2", "failure", "unified_cgroup_hierarchy"),
+        ("proc/self/mounts", "/dev/a /var ext4 rw,nodev 0 0", "store", "failure", "remount,dev,exec /var"),
+        ("proc/self/mounts", "/dev/a / ext4 rw 0 0", "store", "note", "XFS"),
+        ("sys/kernel/mm/ksm/run", "1", "KSM", "warning", "echo 2 >/sys/kernel/mm/ksm/run"),
+        ("proc/sys/kernel/numa_balancing", "1", "NUMA balancing", "warning", "echo 0"),
+        ("proc/swaps", "Filename\n/swap file 1", "swap", "warning", "swapoff"),
+        ("proc/cmdline", "console=ttyS0", "host console", "note", "quiet"),
+        (
+            "proc/sys/net/ipv4/neigh/default/gc_thresh3",
+            "1024",
+            "neighbour table",
+            "warning",
+            "gc_thresh3=4000",
+        ),
+        ("sys/module/kvm/parameters/min_timer_period_us", "50", "guest timers", "warning", "echo 200"),
+    ],
+)
+def test_each_fault_is_found_with_its_effect_and_fix(tmp_path, path, text, check, level, fix):
+    assert findings(tmp_path, {})[check].level == "ok"
+    finding = findings(tmp_path, {path: text})[check]
+    assert finding.level == level and finding.effect and fix in finding.fix
+
+
+def test_a_kvm_device_alone_is_not_enough(tmp_path):
+    finding = findings(tmp_path, {"proc/cpuinfo": "flags : fpu hypervisor", "dev/kvm": ""})["KVM"]
+    assert finding.level == "failure" and "neither vmx nor svm" in finding.found
+
+
+@pytest.mark.parametrize(
+    ("firecracker", "kernel", "bad"),
+    [
+        ("1.12.1", "6.12.9", False),
+        ("1.12.1", "6.17.0", True),
+        ("1.14.0", "6.18", False),
+        ("1.9.1", None, True),
+        ("1.16.1-dirty", None, True),
+        ("1.16.10", None, False),
+    ],
+)
+def test_known_bad_versions(firecracker, kernel, bad):
+    assert bool(known_fault(firecracker, kernel)) == bad
+
+
+def test_the_shipped_guest_kernels_version_is_read():
+    assert guest_kernel_version(CHECKOUT / "build/guest/kernel").startswith("6.12.")
