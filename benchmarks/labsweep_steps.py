@@ -13,9 +13,11 @@ from typing import Any
 from benchmarks.frame import Bench, Report, Row, Table, Target
 
 _BELOW, _ABOVE = 2, 8
+# Sweeps and real steps take turns, so that a drift of the machine falls on both.
+_PAIRS = 3
 _DENSITIES = (_BELOW, 4, _ABOVE)
 # Without a pool each rollout pays for its own restore, so a short cell is in its steady state at once.
-_OPTIONS = ("--samples=24", "--repeats=1", "--pool=0", "--iterations=20000")
+_OPTIONS = ("--samples=16", "--rounds=2", "--repeats=1", "--pool=0", "--iterations=20000")
 
 
 def _labsweep(*arguments: object) -> Any:
@@ -44,12 +46,15 @@ def _take(mode: str) -> Row:
 
 
 def run(bench: Bench) -> Report:
-    predicted, real = bench.steps(["closed", "barrier"], _take)
-    bench.lost += sum(cell["retries"] for row in (predicted, real) for cell in row["cells"])
-    cliff, rows, targets = predicted["cliff"], [], []
-    for density, seconds in real["seconds"].items():
-        error = predicted["seconds"][density] / seconds - 1
-        rows.append([density, f"{predicted['seconds'][density]:.2f} s", f"{seconds:.2f} s"])
+    taken = bench.steps(["closed", "barrier"] * _PAIRS, _take)
+    bench.lost += sum(cell["retries"] for row in taken for cell in row["cells"])
+    rows, targets = [], []
+    for density in map(str, (_BELOW, _ABOVE)):
+        predicted, real = (fmean(row["seconds"][density] for row in taken[first::2]) for first in (0, 1))
+        error = predicted / real - 1
+        rows.append([density, f"{predicted:.2f} s", f"{real:.2f} s"])
         targets.append(Target(f"within 15% at density {density}", f"{error:+.1%}", abs(error) <= 0.15))
-    targets.append(Target("the cliff lies between them", str(cliff), _BELOW < (cliff or 0) <= _ABOVE))
-    return Report([Table(["DENSITY", "PREDICTED", "REAL"], rows)], targets, [predicted, real])
+    cliffs = [row["cliff"] for row in taken[::2]]
+    between = sum(cliff in (4, _ABOVE) for cliff in cliffs) > _PAIRS / 2
+    targets.append(Target("most sweeps put the cliff between them", str(cliffs), between))
+    return Report([Table(["DENSITY", "PREDICTED", "REAL"], rows)], targets, taken)
