@@ -31,7 +31,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.host)
         if item.get_closest_marker("host"):
             # The emulator loses about one guest in a thousand. The summary counts these reruns.
-            item.add_marker(pytest.mark.flaky(reruns=1, only_rerun=["SandboxLost"]))
+            lost = ["SandboxLost", "SandboxNotRunningException"]  # ours, and the E2B SDK's
+            item.add_marker(pytest.mark.flaky(reruns=1, only_rerun=lost))
 
 
 def pytest_runtest_logreport(report):

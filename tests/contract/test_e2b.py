@@ -21,10 +21,20 @@ def _pointed(daemon, client):
 
 
 @pytest.fixture(scope="module")
-def sandbox(_pointed):
-    options = {"envs": {"A": "sandbox", "B": "sandbox"}, "metadata": {"k é": "a&b=c %41"}}
-    with Sandbox.create(timeout=3600, **options) as sandbox:
-        yield sandbox
+def _made(_pointed):
+    made = []
+    yield made
+    for sandbox in made:
+        sandbox.kill()
+
+
+@pytest.fixture
+def sandbox(_made):
+    """One for the whole module, since each takes the emulator seconds."""
+    if not (_made and _made[-1].is_running()):
+        options = {"envs": {"A": "sandbox", "B": "sandbox"}, "metadata": {"k é": "a&b=c %41"}}
+        _made.append(Sandbox.create(timeout=3600, allow_internet_access=False, **options))
+    return _made[-1]
 
 
 def until(handle, wanted):

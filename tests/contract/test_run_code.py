@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.support.fronts import verl_client, verl_scores
 
 # Fits the python template. verl's default needs a larger one, which takes the emulator too long to build.
-MEMORY = 64
+MEMORY = 16
 PROGRAMS = [
     ("print(2 * int(input()))", 10, (1.0, ["success"])),
     ("print(3 * int(input()))", 10, (0.0, ["wrong_answer"])),
-    ("while True: pass", 1, (0.0, ["timeout"])),
+    ("while True: pass", 3, (0.0, ["timeout"])),
     ("import os; print(42, flush=True); os.abort()", 10, (0.0, ["runtime_error"])),
-    ("import time; held = b'x' * (96 << 20); time.sleep(5); print(42)", 10, (0.0, ["runtime_error"])),
+    ("import time; held = b'x' * (24 << 20); time.sleep(5); print(42)", 10, (0.0, ["runtime_error"])),
 ]
 
 

@@ -39,10 +39,10 @@ def test_a_terminal_loses_no_output_at_the_exit_though_a_child_holds_it(box, los
 
 
 def test_a_memory_limit_holds_for_its_command_alone(box):
-    over = box.exec(["python3", "-c", HOLD.format(48, 60)], memory_limit=24 * MIB)
+    over = box.exec(["python3", "-c", HOLD.format(20, 60)], memory_limit=12 * MIB)
     assert (over.oom_killed, over.stdout) == (True, b"")
-    assert box.exec(["python3", "-c", HOLD.format(8, 0.1)], memory_limit=24 * MIB).stdout == b"held\n"
-    assert box.exec(["python3", "-c", HOLD.format(48, 0.1)]).stdout == b"held\n"
+    assert box.exec(["python3", "-c", HOLD.format(2, 0.1)], memory_limit=12 * MIB).stdout == b"held\n"
+    assert box.exec(["python3", "-c", HOLD.format(20, 0.1)]).stdout == b"held\n"
 
 
 def test_a_memory_limit_that_the_sandbox_cannot_give_is_refused(box):

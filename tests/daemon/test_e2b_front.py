@@ -1,19 +1,26 @@
 """E2B's front: what needs many sandboxes, builds or a restart, and its refusals."""
 
 import asyncio
+import json
 import os
+import random
+import re
+import struct
 from datetime import timedelta
+from urllib.parse import quote
 
 import e2b
 import pytest
 import requests
+from aiohttp import web
 from e2b import AsyncSandbox, Sandbox, SandboxQuery, Template
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import convert
 
 from sandboxd import AsyncClient
-from sandboxd.api.e2b.calls import Refusal
+from sandboxd.api.e2b import E2bFront
+from sandboxd.api.e2b.calls import ROUTES, Refusal
 from sandboxd.api.e2b.filesystem import parse_entries
 from sandboxd.api.e2b.network import NetworkOptions, policy_of
 from tests.support.fronts import point_clients_at
@@ -159,7 +166,8 @@ def test_a_build_runs_copies_and_sets_user_workdir_and_environment(tmp_path):
 @pytest.mark.parametrize(
     ("options", "policy"),
     [
-        ({}, None),
+        ({}, "none"),
+        ({"allowOut": ["192.0.2.7"]}, ["192.0.2.7/32"]),
         ({"allow_internet_access": True}, "internet"),
         ({"allow_internet_access": False}, "none"),
         ({"allow_internet_access": True, "denyOut": [ALL, "::/0"]}, "none"),
@@ -168,15 +176,50 @@ def test_a_build_runs_copies_and_sets_user_workdir_and_environment(tmp_path):
     ],
 )
 def test_network_options_become_a_policy(options, policy):
-    assert policy_of(convert(options, NetworkOptions)) == policy
+    assert policy_of(convert(options, NetworkOptions), "none") == policy
 
 
 def test_a_deny_list_is_refused_rather_than_ignored():
     with pytest.raises(Refusal, match="unsupported"):
-        policy_of(NetworkOptions(deny_out=["192.0.2.7"]))
+        policy_of(NetworkOptions(deny_out=["192.0.2.7"]), "internet")
 
 
 @given(st.sets(st.text().filter(lambda name: "<m>" not in name), max_size=5))
 def test_a_listing_keeps_any_name(names):
     text = "".join(f"/{name}<m>81a4<m>1<m>u<m>g<m>0<m><m>\n" for name in names)
     assert [entry["path"] for entry in parse_entries(text, "<m>")] == sorted(f"/{name}" for name in names)
+
+
+def test_no_bad_request_is_an_internal_error(daemon):
+    E2bFront(None).add_routes(web.Application(), trusted=False)  # fills ROUTES
+    rng = random.Random(0)
+    fields = "timeout templateID metadata envVars network allowOut count name path source depth process pid"
+    fields += " pty size rows input stdin signal cmd args cwd tags memoryMB steps type fromImage fromTemplate"
+    texts = ["", "a", "a:b", "é\0", "\ud800", "-1", "1e999", "x" * 300, "%"]
+
+    def value(depth):
+        if depth and rng.random() < 0.7:
+            return {key: value(depth - 1) for key in rng.sample(fields.split(), 2)}
+        return rng.choice([*texts, None, True, -1, 2**70, [], ["a"]])
+
+    def text():
+        return quote(rng.choice(texts[1:]), errors="surrogatepass")
+
+    with Sandbox.create("python") as sandbox, requests.Session() as session:
+        session.headers["X-API-KEY"] = os.environ["E2B_API_KEY"]
+        session.headers["E2b-Sandbox-Id"] = sandbox.sandbox_id
+        session.headers["X-Access-Token"] = sandbox._envd_access_token
+        for method, path, *_ in 12 * [
+            it for it in ROUTES if it[0] != "DELETE" and not it[1].endswith("timeout")
+        ]:
+            path = re.sub("{.*?}", lambda match: sandbox.sandbox_id if match[0] == "{id}" else text(), path)
+            key = rng.choice(
+                ["limit", "nextToken", "startedAfter", "metadata", "template", "path", "logsOffset"]
+            )
+            body, headers = json.dumps(value(3)).encode(), {}
+            if path.endswith(("/Start", "/Connect", "/StreamInput")):
+                body = struct.pack(">BI", 0, len(body) + (rng.random() < 0.1)) + body
+                headers["Content-Type"] = "application/connect+json"
+            url = f"{daemon.tcp_url}{path}?{key}={text()}"
+            response = session.request(method, url, data=body, headers=headers)
+            assert response.status_code != 500 and "internal" not in response.text, (url, body, response.text)

@@ -94,4 +94,4 @@ def page(
 
 def gone(error: SandboxdError) -> str:
     """The SDK looks for these words."""
-    return f"the sandbox was not found ({error.message})"
+    return f"the sandbox was not found ({type(error).__name__}: {error.message})"

@@ -26,19 +26,20 @@ def default_policy(engine: Engine) -> Network:
     return "internet" if can and engine.config.e2b.internet else "none"
 
 
-def policy_of(options: NetworkOptions) -> Network | None:
-    """None if they say nothing. As at E2B, what is allowed wins over what is denied."""
+def policy_of(options: NetworkOptions, default: Network) -> Network:
+    """As at E2B, what is allowed wins over what is denied."""
     for name in ("dns_servers", "egress_proxy", "rules"):
         if getattr(options, name):
             raise unsupported(f"the network option {name}")
     allowed, denied = _ranges(options.allow_out), _ranges(options.deny_out)
     if _EVERYTHING in allowed:
         return "internet"
-    if _EVERYTHING in denied or options.allow_internet_access is False:
+    closed = default == "none" if options.allow_internet_access is None else not options.allow_internet_access
+    if closed or _EVERYTHING in denied:
         return [str(addresses) for addresses in allowed] or "none"
     if denied:
         raise unsupported("denying some addresses", "deny 0.0.0.0/0 and allow the others")
-    return "internet" if options.allow_internet_access or allowed else None
+    return "internet"
 
 
 def _ranges(entries: list[str] | None) -> list[IPv4Network]:

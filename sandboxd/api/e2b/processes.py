@@ -24,6 +24,7 @@ _PREFIX = "e2b-"
 #: The guest's buffer for each stream. A process blocks when it is full.
 BUFFER = 256 * KIB
 _UNHEARD_BYTES = MIB
+_EVENT_BYTES = 64
 _UNHEARD_ENDS = 16
 # Keeps a process that nobody listens to from taking the daemon's CPU.
 _UNHEARD_PAUSE = 0.02
@@ -46,7 +47,7 @@ class Process:
         self.takes_stdin: bool | None = None
         self.ended = False
         #: What came while nobody listened. The oldest is dropped.
-        self.unheard: deque[tuple[Event, int]] = deque()
+        self.unheard: deque[Event] = deque()
         self._unheard_bytes = 0
         self._listeners: list[asyncio.Queue[Event]] = []
         self._timed_out = False
@@ -55,15 +56,15 @@ class Process:
     def listening(self) -> Iterator[asyncio.Queue[Event]]:
         queue: asyncio.Queue[Event] = asyncio.Queue(len(self.unheard) + _EVENTS_IN_FLIGHT)
         while self.unheard:
-            queue.put_nowait(self.unheard.popleft()[0])
+            queue.put_nowait(self.unheard.popleft())
         self._unheard_bytes = 0
         self._listeners.append(queue)
         try:
             yield queue
         finally:
             self._listeners.remove(queue)
-            while not queue.empty():  # the reader may be waiting for room
-                queue.get_nowait()
+            while not queue.empty():  # this also frees the reader, if it waits for room
+                self._keep(queue.get_nowait())
 
     async def follow(self, lease: Lease, stdout_offset: int, stderr_offset: int) -> None:
         timer = None
@@ -83,7 +84,7 @@ class Process:
                     ("stderr", piece.stderr),
                 ):
                     if data:
-                        await self._tell({"data": {name: data}}, len(data))
+                        await self._tell({"data": {name: data}})
                 if piece.result:
                     end = self._end(piece.result)
                 elif not self._listeners:
@@ -94,22 +95,26 @@ class Process:
             if timer:
                 timer.cancel()
         self.ended = True
-        await self._tell(end, 0)
+        await self._tell(end)
 
     async def _time_out(self, lease: Lease) -> None:
         self._timed_out = True
         with suppress(SandboxdError):
             await lease.commands.kill(self.command_id)
 
-    async def _tell(self, event: Event, size: int) -> None:
-        if not self._listeners:
-            self.unheard.append((event, size))
-            self._unheard_bytes += size
-            while self._unheard_bytes > _UNHEARD_BYTES or len(self.unheard) > _UNHEARD_BYTES // KIB:
-                self._unheard_bytes -= self.unheard.popleft()[1]
+    async def _tell(self, event: Event) -> None:
         for queue in list(self._listeners):
             if queue in self._listeners:
                 await queue.put(event)
+        self._keep(event)
+
+    def _keep(self, event: Event) -> None:
+        if self._listeners:
+            return
+        self.unheard.append(event)
+        self._unheard_bytes += _weight(event)
+        while self._unheard_bytes > _UNHEARD_BYTES:
+            self._unheard_bytes -= _weight(self.unheard.popleft())
 
     def _end(self, result: ExecResult) -> Event:
         if self._timed_out and result.signal == signal.SIGKILL:
@@ -180,3 +185,9 @@ class Processes:
 
 def _is_ours(command_id: str) -> bool:
     return bool(re.fullmatch(_PREFIX + "[0-9a-f]{16}-[0-9]{1,14}", command_id))
+
+
+def _weight(event: Event) -> int:
+    """Its bytes, and something for itself, so that a million short lines are not kept."""
+    data = event.get("data", {}) if isinstance(event, dict) else {}
+    return _EVENT_BYTES + sum(len(piece) for piece in data.values() if isinstance(piece, bytes))

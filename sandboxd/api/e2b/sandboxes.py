@@ -85,7 +85,7 @@ async def create(front: "E2bFront", request: web.Request) -> web.StreamResponse:
         labels=body.metadata,
         env=body.env_vars,
         timeout=WAIT,
-        network=policy_of(options) or default_policy(engine),
+        network=policy_of(options, default_policy(engine)),
         idempotency_key=hashlib.sha256(key.encode(errors="replace")).hexdigest() if key else None,
     )
     try:
@@ -162,7 +162,7 @@ async def set_timeout(front: "E2bFront", request: web.Request) -> web.StreamResp
 @route("PUT", "/sandboxes/{id}/network")
 async def update_network(front: "E2bFront", request: web.Request) -> web.StreamResponse:
     engine, body = front.engine, await read_body(request, NetworkOptions)
-    await engine.leases.find(find(engine, request).id).set_network(policy_of(body) or default_policy(engine))
+    await engine.leases.find(find(engine, request).id).set_network(policy_of(body, default_policy(engine)))
     return web.Response(status=204)
 
 
