@@ -15,9 +15,9 @@ from benchmarks.humaneval import humaneval
 from sandboxd.model.recording import Turn
 from sandboxd.sweep.tasks import exec_options, verdict
 
-_PAIRS = 16
+_PAIRS = 12
 # Student's t for 95%, at _PAIRS - 1 degrees of freedom.
-_T = 2.131
+_T = 2.201
 _ROLLOUTS_PER_CPU = 3
 _LIMIT = 0.02
 _TICKS_PER_SECOND = 100

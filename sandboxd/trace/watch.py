@@ -18,6 +18,8 @@ _WORTH_NAMING = 0.02
 # Exits are a storm when their handling takes this share of the time in the guest.
 _STORM = 0.2
 _LONGEST_PROGRAM = 64
+# The stages of a create that its caller waited for, besides `pool`.
+_WAITS = ("admission", "capture")
 
 
 @lru_cache(maxsize=256)
@@ -76,7 +78,7 @@ class Watch:
             self.tracked.lease()
         if recovered:
             return
-        parts = {stage: info.stages[stage] for stage in ("admission", "capture") if stage in info.stages}
+        parts = {stage: seconds for stage, seconds in info.stages.items() if stage in _WAITS}
         pool = "pool/fork" if info.parent else "pool/hit" if info.pool_hit else "pool"
         parts[pool] = info.stages.get("pool", 0.0)
         duration = sum(parts.values())
