@@ -195,12 +195,12 @@ class SandboxdEnvironment(SandboxEnvironment):
         if not (piece.result and piece.result.ok):
             raise _os_error(said.decode(errors="replace"), file)
 
-    async def _run(self, argv: list[str], stdin: bytes, **options: Unpack[StartOptions]) -> model.ExecResult:
-        options["stdin"], options["keep_stdin"] = stdin[:_STDIN_PIECE], len(stdin) > _STDIN_PIECE
+    async def _run(self, argv: list[str], data: bytes, **options: Unpack[StartOptions]) -> model.ExecResult:
+        options["stdin"], options["keep_stdin"] = data[:_STDIN_PIECE], len(data) > _STDIN_PIECE
         async with self._started(argv, **options) as command:
-            for start in range(_STDIN_PIECE, len(stdin), _STDIN_PIECE):
+            for start in range(_STDIN_PIECE, len(data), _STDIN_PIECE):
                 end = start + _STDIN_PIECE
-                await command.write_stdin(stdin[start:end], close=end >= len(stdin))
+                await command.write_stdin(data[start:end], close=end >= len(data))
             return await command.wait()
 
     @asynccontextmanager

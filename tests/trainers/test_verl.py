@@ -34,6 +34,7 @@ def test_a_restart_changes_no_score(daemon, client):
     assert client.status().counters["run_code_requests"] >= 3, "the new daemon ran them"
 
 
+@pytest.mark.parametrize("daemon", ["bubblewrap"], indirect=True)
 def test_no_right_program_scores_as_wrong_at_512_at_once():
     verl_client()
     with LocalDaemon() as daemon, daemon.client() as client, ThreadPoolExecutor(512) as threads:

@@ -52,8 +52,8 @@ class RunCodeFront:
             if not trusted:
                 self._authorise(request)
             return await self._serve(request)
-        except Unauthorized as error:
-            return _failure(str(error), error.status)
+        except Unauthorized as refusal:  # not logged, since anybody can cause it
+            return _failure(str(refusal), refusal.status)
         except Exception as failure:
             error = as_error(failure)
             if error.status >= 500:
@@ -117,7 +117,7 @@ def _labels(request: web.Request) -> dict[str, str]:
     if request.query.keys() - {"token", "label"}:
         raise InvalidRequest("the URL has an unknown query parameter", "write ?token=TOKEN&label=KEY=VALUE")
     try:
-        return msgspec.convert(parse_labels(request.query.getall("label", [])), Labels)  # type: ignore[no-any-return]
+        return msgspec.convert(parse_labels(request.query.getall("label", [])), Labels)
     except (SandboxdError, ValueError):
         raise InvalidRequest("the URL has a bad label", "write label=KEY=VALUE, once for each key") from None
 
