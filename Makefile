@@ -11,7 +11,8 @@ demo: ## Boot the test host, grade HumanEval in microVMs and print the density t
 	@echo "This installs QEMU and build tools with apt (each is named first; it needs root or sudo) and Python"
 	@echo "packages into .venv, and keeps about 2 GB of images in $${XDG_CACHE_HOME:-~/.cache}/sandboxd."
 	@echo "The test host is left running: 'tools/testhost down' ends it."
-	@tools/testhost watch -- tools/demo
+	@tools/testhost up
+	@$(AT_TESTHOST) tools/demo
 
 check: deps agent guest-assets ## Lint, types and the tests that need no test host
 	$(BIN)/ruff check .
