@@ -33,6 +33,9 @@ def recommend(cells: Sequence[Cell], cliff: Cliff, training: Training) -> tuple[
     chosen = [cell for cell in safe if (cell.cost_per_step or 0) <= least * 1.02][-1]
     if chosen is not safe[-1]:
         reasons.append(f"{safe[-1].density} is safe too, but a step costs more there")
+    cheapest = min(cells, key=lambda cell: cell.cost_per_step or 0)
+    if not bad and (cheapest.cost_per_step or 0) < least * 0.9:
+        reasons.append(f"a step costs less at {cheapest.density}, for those who can bear its longer tail")
     return chosen.density, "; ".join(reasons)
 
 

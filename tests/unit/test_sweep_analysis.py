@@ -51,6 +51,11 @@ def test_a_flat_curve_says_that_it_has_no_cliff_and_wins(analyzed):
     assert "no cliff from density 8 to 128" in config.reason
 
 
+def test_a_cheaper_step_past_the_cliff_is_named_and_not_chosen(analyzed):
+    config = analyzed({"B": {8: 10, 16: 10, 128: 20}}, host_price=1).configs["B"]
+    assert config.recommended_density == 16 and "costs less at 128" in config.reason
+
+
 def test_dear_gpus_favour_a_lower_density(analyzed):
     assert analyzed({"B": CLIFF}, host_price=1, gpu_price=1000).configs["B"].recommended_density == 32
 
