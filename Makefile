@@ -21,9 +21,11 @@ check: deps agent guest-assets ## Lint, types and the tests that need no test ho
 	$(BIN)/lint-imports
 	$(BIN)/pytest -m "not host and not long"
 
-test: check ## Every test; a test host booted for them is taken down again
+# The test host comes up beside the checks. If that fails, `watch` tries again and says why.
+test: deps agent ## Every test; a test host booted for them is taken down again
 	tools/testhost status >/dev/null 2>&1 || { trap 'tools/testhost down' EXIT; trap 'exit 130' INT TERM; }; \
-	tools/testhost watch -- $(BIN)/pytest -x -m "host and not long"
+	tools/testhost up >build/testhost.log 2>&1 & $(MAKE) check; checked=$$?; wait; \
+	test $$checked = 0 && tools/testhost watch -- $(BIN)/pytest -x --durations=10 -m "host and not long"
 
 test-placements: ## Read every placement back in a test host of eight CPUs, then restore its default shape
 	trap 'tools/testhost up --cpus 2 --threads 1' EXIT; \
