@@ -19,7 +19,6 @@ from sandboxd.sweep.tasks import exec_options, verdict
 _OVERSUBSCRIPTION = 8
 _TIMEOUT = 3.0
 _HEADROOM = 4
-_BATCHES = 2
 #: Among them a guest's best tries at earning time.
 ENDLESS = {
     "a loop": "while True: pass",
@@ -86,7 +85,7 @@ def run(bench: Bench) -> Report:
     turns = humaneval()
     bench.wait_for_probes()
     bench.enter_context(bench.overriding({"pool.size": 0}))
-    rows = bench.steps([turns[i::_BATCHES] for i in range(_BATCHES)], lambda batch: _batch(bench, batch))
+    rows = bench.steps([turns], lambda batch: _batch(bench, batch))
     counts = {way: Counter(v for row in rows for v in row[way]) for way in ("alone", "fair", "wall clock")}
     verdicts = [
         [way, own["pass"], own["timeout"], own.total() - own["pass"] - own["timeout"]]

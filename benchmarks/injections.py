@@ -122,19 +122,20 @@ def empty_pool(bench: Bench) -> Iterator[None]:
 @dataclass(frozen=True)
 class Injection:
     """`cause` and `culprit` are the right answer. `during` spans a rollout, `before` comes just ahead of
-    its command, and `code` is added to that."""
+    its command, `around` spans that, and `code` is added to it."""
 
     cause: str
     culprit: str
     during: Callable[[Bench], AbstractContextManager[object]] = nullcontext
     before: Callable[[Bench, Sandbox], None] = lambda *_: None
+    around: Callable[[Bench], AbstractContextManager[object]] = nullcontext
     code: str = ""
     disk_rate: int = _USUAL_DISK_RATE
 
 
 CLEAN = Injection("", "")
 INJECTIONS = {
-    "host hog": Injection("run_queue", f"host process {HOG}", host_hog),
+    "host hog": Injection("run_queue", f"host process {HOG}", around=host_hog),
     "busy sandboxes": Injection("run_queue", "other sandboxes", busy_sandboxes),
     "tight quota": Injection("throttled", "quota", lambda bench: bench.overriding({"limits.cpu_quota": 0.3})),
     "evicted snapshot": Injection("page_fault", "snapshot pages", evictable_snapshot, evict_snapshot),
@@ -151,7 +152,7 @@ def rollout(bench: Bench, injection: Injection, labels: dict[str, str]) -> None:
     with injection.during(bench), bench.client.create("python", labels=labels) as box:
         bench.wait_for_pool()
         injection.before(bench, box)
-        with throttled_disk(bench, injection.disk_rate):
+        with throttled_disk(bench, injection.disk_rate), injection.around(bench):
             result = box.exec(["python3", "-"], stdin=WORK + injection.code)
         assert result.ok, result.stderr.decode(errors="replace")
     bench.wait_for_pool()

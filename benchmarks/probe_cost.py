@@ -1,7 +1,7 @@
 """What do the probes cost in rollouts per hour?
 
-Blocks of the same HumanEval rollouts run with the probes on and off, in pairs whose order alternates. A last
-block runs under the kernel's BPF statistics, which slow the probes and so are kept out of the pairs.
+Blocks of the same HumanEval rollouts run with the probes on and off, in pairs whose order alternates. One
+more block runs under the kernel's BPF statistics, which slow the probes and so are kept out of the pairs.
 """
 
 import math
@@ -15,9 +15,9 @@ from benchmarks.humaneval import humaneval
 from sandboxd.model.recording import Turn
 from sandboxd.sweep.tasks import exec_options, verdict
 
-_PAIRS = 12
+_PAIRS = 8
 # Student's t for 95%, at _PAIRS - 1 degrees of freedom.
-_T = 2.201
+_T = 2.365
 _ROLLOUTS_PER_CPU = 3
 _LIMIT = 0.02
 _TICKS_PER_SECOND = 100
@@ -55,7 +55,7 @@ def run(bench: Bench) -> Report:
     tasks, cpus = humaneval(), bench.client.status().host.cpus
 
     def take(pair: int) -> Row:
-        size = _ROLLOUTS_PER_CPU * cpus * (3 if pair == _PAIRS else 1)
+        size = _ROLLOUTS_PER_CPU * cpus * (2 if pair == _PAIRS else 1)
         turns = [tasks[(pair + _PAIRS * i) % len(tasks)] for i in range(size)]
         if pair == _PAIRS:
             return _statistics(bench, turns, cpus)
@@ -68,7 +68,7 @@ def run(bench: Bench) -> Report:
 
     bench.wait_for_probes()
     bench.enter_context(bench.overriding({"pool.size": 1}))
-    *pairs, kernel = rows = bench.steps(range(_PAIRS + 1), take)
+    kernel, *pairs = rows = bench.steps([_PAIRS, *range(_PAIRS)], take)
     ratios = [math.log(pair["off"] / pair["on"]) for pair in pairs]
     margin = _T * stdev(ratios) / math.sqrt(len(ratios))
     cost, low, high = (1 - math.exp(fmean(ratios) + shift) for shift in (0, margin, -margin))

@@ -14,8 +14,13 @@ _TESTHOST = Path(__file__).parents[1] / "tools/testhost"
 class Shell:
     def __init__(self) -> None:
         self._end = secrets.token_hex(8)
+        # In its own session it outlives Ctrl-C, and can still undo an injection.
         self._process = subprocess.Popen(
-            [_TESTHOST, "run", "--", "sh"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            [_TESTHOST, "run", "--", "sh"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
         )
 
     def __enter__(self) -> Self:

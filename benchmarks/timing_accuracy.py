@@ -141,8 +141,8 @@ _CHECKS: dict[str, tuple[Callable[[Bench], Measured], float]] = {
     "run_queue: a real-time process": (seized_cpu, 0.2),
     "throttled: a quota": (quota, 0.2),
     "device_io: a throttled disk": (slow_disk, 0.2),
-    "page_fault: eviction to a throttled disk": (slow_faults, 0.2),
     "run_queue + throttled: schedstat": (against_schedstat, 0.1),
+    "page_fault: eviction to a throttled disk": (slow_faults, 0.2),
 }
 
 
