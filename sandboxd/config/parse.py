@@ -37,6 +37,12 @@ def parse_config(table: dict[str, Any]) -> Config:
         raise ConfigError(
             "api.tokens.run_code is the same as another token", "give it its own: clients log it"
         )
+    if bool(config.api.tls_cert) != bool(config.api.tls_key):
+        raise ConfigError("only one of api.tls_cert and api.tls_key is set", "set both, or neither")
+    if config.fleet.enabled and not (config.api.listen and tokens.admin):
+        raise ConfigError(
+            "a fleet needs api.listen and api.tokens.admin", "set both, with the same token on every node"
+        )
     return config
 
 

@@ -29,7 +29,22 @@ class Api:
     #: None is `sandboxd.sock` in the runtime directory.
     socket: Annotated[Path | None, v.path] = None
     listen: Annotated[tuple[str, int] | None, v.address] = None
+    tls_cert: Annotated[Path | None, v.path] = None
+    tls_key: Annotated[Path | None, v.path] = None
+    tls_ca: Annotated[Path | None, v.path] = None
     tokens: Tokens = Tokens()
+
+
+@dataclass(frozen=True)
+class Fleet:
+    #: None is the host's name.
+    node: Annotated[str | None, v.host_name] = None
+    peers: Annotated[tuple[str, ...], v.urls] = ()
+    dns: Annotated[str | None, v.host_name] = None
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.peers or self.dns)
 
 
 @dataclass(frozen=True)
@@ -142,6 +157,7 @@ class Config:
     agent: AbsolutePath = Path("/usr/lib/sandboxd/sandboxd-agent")
     log_level: Annotated[str, v.one_of("debug", "info", "warning", "error")] = "info"
     api: Api = Api()
+    fleet: Fleet = Fleet()
     host: Host = Host()
     pool: Pool = Pool()
     images: Images = Images()
@@ -190,6 +206,10 @@ NEEDS_RESTART = (
     "agent",
     "api.socket",
     "api.listen",
+    "api.tls_cert",
+    "api.tls_key",
+    "api.tls_ca",
+    "fleet.node",
     "host.reserved_cpus",
     "host.first_uid",
     "images.build_concurrency",

@@ -111,6 +111,22 @@ def address(value: object) -> tuple[str, int]:
     return match[1] or match[2], int(match[3])
 
 
+def host_name(value: object) -> str:
+    if not re.fullmatch(r"(?=.{1,253}$)([A-Za-z0-9_-]{1,63}\.)*[A-Za-z0-9_-]{1,63}\.?", text(value)):
+        raise ValueError(f"{value!r} is not a host's name; use letters, digits, hyphens and dots")
+    return text(value)
+
+
+def urls(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list):
+        raise ValueError(f'{value!r} is not a list; write it like ["http://10.0.0.7:7070"]')
+    for entry in value:
+        match = re.fullmatch(r"https?://(?:\[[0-9a-fA-F:.]+\]|[A-Za-z0-9_.-]+):([0-9]{1,5})/?", text(entry))
+        if not match or not 0 < int(match[1]) < 65536:
+            raise ValueError(f'{entry!r} is not a daemon\'s URL; write it like "http://10.0.0.7:7070"')
+    return tuple(dict.fromkeys(entry.rstrip("/") for entry in value))
+
+
 def token(value: object) -> str:
     # The message leaves the value out, since it goes to the journal.
     if not isinstance(value, str) or not re.fullmatch(r"[!-~]{16,512}", value):
