@@ -1,5 +1,6 @@
 """Every config key, with its reader and default. `sandboxd.toml` says what each one does."""
 
+import socket
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Annotated, Any, get_args
 from sandboxd.config import values as v
 from sandboxd.config.languages import read_languages
 from sandboxd.model.command import MAX_OUTPUT_LIMIT
+from sandboxd.model.ids import node_tag
 from sandboxd.model.network import Destination
 from sandboxd.model.template import MAX_VCPUS, MIN_DISK, MIN_MEMORY, Recipe
 from sandboxd.model.topology import Placement
@@ -15,6 +17,8 @@ from sandboxd.model.units import GIB, KIB, MIB, TIB, parse_size
 
 Duration = Annotated[float, v.duration]
 AbsolutePath = Annotated[Path, v.path]
+# Read once, since ids rest on it.
+_HOST_NAME = socket.gethostname()
 
 
 @dataclass(frozen=True)
@@ -41,10 +45,19 @@ class Fleet:
     node: Annotated[str | None, v.host_name] = None
     peers: Annotated[tuple[str, ...], v.urls] = ()
     dns: Annotated[str | None, v.host_name] = None
+    lost_after: Duration = 60.0
 
     @property
     def enabled(self) -> bool:
         return bool(self.peers or self.dns)
+
+    @property
+    def name(self) -> str:
+        return self.node or _HOST_NAME
+
+    @property
+    def tag(self) -> str | None:
+        return node_tag(self.name) if self.enabled else None
 
 
 @dataclass(frozen=True)
@@ -209,7 +222,7 @@ NEEDS_RESTART = (
     "api.tls_cert",
     "api.tls_key",
     "api.tls_ca",
-    "fleet.node",
+    "fleet",
     "host.reserved_cpus",
     "host.first_uid",
     "images.build_concurrency",

@@ -3,7 +3,7 @@
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sandboxd.engine.ledger import SETTINGS, Capacity, Grant, Ledger, Need
 from sandboxd.errors import HostOverloaded, LimitExceeded, SandboxdError
@@ -15,6 +15,7 @@ class _Waiter:
     need: Need
     count: int
     answer: asyncio.Future[list[Grant] | SandboxdError]
+    task: object = field(default_factory=asyncio.current_task)
 
 
 class Admission:
@@ -55,6 +56,9 @@ class Admission:
         if isinstance(answer, SandboxdError):
             raise answer
         return answer
+
+    def tasks_in_line(self) -> list[object]:
+        return [waiter.task for waiter in self._waiters]
 
     def release(self, grant: Grant) -> None:
         self.ledger.give_back(grant)

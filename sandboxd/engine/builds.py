@@ -12,13 +12,14 @@ from msgspec.structs import replace
 
 from sandboxd.backends.base import Backend, Build, Image, Site
 from sandboxd.engine.cache import Cache
-from sandboxd.engine.clones import Clones, new_sandbox_id
+from sandboxd.engine.clones import Clones
 from sandboxd.engine.launches import run_step
 from sandboxd.engine.networks import Networks
 from sandboxd.engine.setup import run_setup
 from sandboxd.errors import SandboxLost, TemplateError
 from sandboxd.guestlink import GuestLink
 from sandboxd.host import journal
+from sandboxd.model.ids import new_sandbox_id
 from sandboxd.model.reference import parse_reference
 from sandboxd.model.template import Recipe
 from sandboxd.model.units import format_duration, format_size

@@ -1,7 +1,6 @@
 """A sandbox's life below the lease: started in a slot, used once, and thrown away."""
 
 import asyncio
-import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -17,6 +16,7 @@ from sandboxd.host.cgroups import Limits
 from sandboxd.host.launcher.client import Ending, Process
 from sandboxd.host.placement import NodePlan
 from sandboxd.host.slots import Slot
+from sandboxd.model.ids import new_sandbox_id
 from sandboxd.model.template import Recipe
 from sandboxd.model.units import MIB, format_duration
 from sandboxd.trace.observer import Observer, Watch
@@ -24,10 +24,6 @@ from sandboxd.trace.observer import Observer, Watch
 # The VMM's own memory, and the page tables behind the guest's.
 _VMM_MEMORY = 64 * MIB
 _PAGE_TABLE_SHARE = 32
-
-
-def new_sandbox_id() -> str:
-    return f"sb-{secrets.token_hex(8)}"
 
 
 @dataclass(eq=False)
@@ -73,7 +69,7 @@ class Clones:
         self.disk.check()
         if sandbox_id in self._dying:
             await asyncio.wait([self._dying[sandbox_id]])
-        sandbox_id, stages = sandbox_id or new_sandbox_id(), Stages()
+        sandbox_id, stages = sandbox_id or new_sandbox_id(self._site.config.fleet.tag), Stages()
         slot = await self._site.slots.acquire(node, self.limits(image.recipe, node))
         stages.lap("slot")
         self.image_users[image.key] += 1

@@ -1,0 +1,1 @@
+"""Many daemons behind one address. docs/fleet.md says how they behave."""
