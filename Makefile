@@ -51,9 +51,9 @@ soak: deps agent guest-assets ## The soak and the fuzzers at full length; SOAK="
 	SOAK_SCALE=50 tools/testhost watch -- $(BIN)/pytest -x -s --timeout 0 tests/soak \
 		tests/unit/test_agent_fuzz.py tests/unit/test_wire.py $(SOAK)
 
-bench: ## Run the benchmarks in the test host; BENCH="..." passes arguments
-	tools/testhost up
-	$(AT_TESTHOST) $(BIN)/python -m benchmarks $(BENCH)
+bench: deps agent guest-assets ## Benchmark this machine's sandboxd if it runs, else the test host's; BENCH="..." passes arguments
+	if systemctl is-active --quiet sandboxd 2>/dev/null; then unset SANDBOXD_URL; \
+	else tools/testhost up && $(AT_TESTHOST) true; fi && $(BIN)/python -m benchmarks $(BENCH)
 
 deb: deps ## Build sandboxd and sandboxd-guest into dist/
 	tools/build deb

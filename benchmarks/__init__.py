@@ -1,10 +1,17 @@
-"""Benchmarks of the daemon in the test host. `python -m benchmarks --help` says how to run them.
+"""Benchmarks of the daemon. `python -m benchmarks --help` says how to run them.
 
 To add one, write a module with `run(bench: Bench) -> Report` (see `frame`) and name it here.
+One that runs on this machine, with no use for that daemon, sets `NATIVE = True`.
 """
 
 #: Each name's module, in the order in which they run.
 BENCHMARKS = {
+    "recycle-latency": "recycle.latency",
+    "recycle-rates": "recycle.rates",
+    "recycle-refill": "recycle.refill",
+    "recycle-idle": "recycle.idle",
+    "recycle-daemon": "recycle.daemon",
+    "recycle-slots": "recycle.slots",
     "timing-accuracy": "timing_accuracy",
     "blind-trial": "blind_trial",
     "fair-timeouts": "fair_timeouts",

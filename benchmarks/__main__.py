@@ -11,8 +11,10 @@ from benchmarks import BENCHMARKS
 from benchmarks.frame import Bench, OutOfTime, Report
 from sandboxd import Client
 from sandboxd.cli import output
-from sandboxd.model.status import Status
+from sandboxd.host.facts import host_info
+from sandboxd.model.status import HostInfo
 from sandboxd.model.text import suggest
+from sandboxd.version import __version__
 
 _RESULT_VERSION = 1
 _UNFINISHED = 75
@@ -42,19 +44,20 @@ def benchmarks(names: Sequence[str], out: Path, stop_after: float | None, resume
         steps = out / f"{name}.steps.jsonl"
         if not resume:
             steps.unlink(missing_ok=True)
+        module = import_module(f"benchmarks.{BENCHMARKS[name]}")
         with Client() as client, Bench(client, steps, deadline) as bench:
             try:
-                report = import_module(f"benchmarks.{BENCHMARKS[name]}").run(bench)
+                report = module.run(bench)
             except OutOfTime:
                 output.note(f"{name} is unfinished; go on with --resume")
                 raise click.exceptions.Exit(_UNFINISHED) from None
-            status = client.status()
-        _print(name, status, report, bench.lost)
+            host = host_info() if getattr(module, "NATIVE", False) else client.status().host
+        _print(name, host, report, bench.lost)
         result = {
             "version": _RESULT_VERSION,
             "benchmark": name,
-            "host": status.host,
-            "sandboxd": status.version,
+            "host": host,
+            "sandboxd": __version__,
             "guests_lost": bench.lost,
             **msgspec.structs.asdict(report),
         }
@@ -64,8 +67,7 @@ def benchmarks(names: Sequence[str], out: Path, stop_after: float | None, resume
     raise click.exceptions.Exit(int(missed))
 
 
-def _print(name: str, status: Status, report: Report, lost: int) -> None:
-    host = status.host
+def _print(name: str, host: HostInfo, report: Report, lost: int) -> None:
     click.echo(f"{name} on {host.hostname} ({host.virtualisation}, {host.cpus} CPUs, Linux {host.kernel})\n")
     for table in report.tables:
         click.echo(output.format_table(table.columns, table.rows, table.columns[1:]) + "\n")

@@ -8,6 +8,8 @@ from tests.support.images import marked
 from tests.support.local import LocalDaemon
 from tests.support.registry import Registry
 
+NATIVE = True
+
 _IMAGES = 200
 _HELD = 20
 

@@ -61,8 +61,12 @@ class Bench(ExitStack):
 
     @cached_property
     def shell(self) -> Shell:
-        """Root's, in the test host."""
+        """Root's, where the daemon runs."""
         return self.enter_context(Shell())
+
+    @cached_property
+    def emulated(self) -> bool:
+        return self.client.status().host.virtualisation == "emulated"
 
     def steps(self, plan: Sequence[T], take: Callable[[T], Row]) -> list[Row]:
         """A row for each step of the plan. Each is saved, so that `--resume` can go on after it."""

@@ -1,7 +1,7 @@
-"""Ways to make a rollout slow, one cause each. They change nothing outside the test host."""
+"""Ways to make a rollout slow, one cause each. They change nothing outside the host under test."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from benchmarks.frame import Bench, wait_until
@@ -11,6 +11,7 @@ HOG = "sha256sum"
 _SLICE = "/sys/fs/cgroup/sandboxd.slice"
 _HOLDER = f"{_SLICE}/sandboxd-holder.service"
 _HOG_CGROUP = "/sys/fs/cgroup/benchmark-hog"
+_NEIGHBOUR = {"benchmark": "neighbour"}
 _STORE = "/var/lib/sandboxd"
 # The emulated disk is the real machine's page cache. So that it is as slow beside the emulated CPU as a
 # cloud volume is beside a real one, every command reads at a thirtieth of 125 MB/s, controls included.
@@ -51,14 +52,15 @@ def host_hog(bench: Bench, weight: int = 3) -> Iterator[None]:
 
 
 @contextmanager
-def busy_sandboxes(bench: Bench, per_cpu: int = 2) -> Iterator[None]:
-    with ExitStack() as stack:
-        count = per_cpu * bench.client.status().host.cpus
-        neighbours = stack.enter_context(bench.client.create_group("python", count))
+def neighbours(bench: Bench) -> Iterator[None]:
+    with bench.client.create_group("python", 2 * bench.client.status().host.cpus, labels=_NEIGHBOUR):
         bench.wait_for_pool()
-        for neighbour in neighbours:
-            neighbour.start("while :; do :; done")
         yield
+
+
+def set_neighbours_spinning(bench: Bench, _: Sandbox) -> None:
+    for neighbour in bench.client.list(_NEIGHBOUR):
+        neighbour.start("while :; do :; done")
 
 
 def _files(bench: Bench, pattern: str) -> str:
@@ -136,7 +138,7 @@ class Injection:
 CLEAN = Injection("", "")
 INJECTIONS = {
     "host hog": Injection("run_queue", f"host process {HOG}", around=host_hog),
-    "busy sandboxes": Injection("run_queue", "other sandboxes", busy_sandboxes),
+    "busy sandboxes": Injection("run_queue", "other sandboxes", neighbours, set_neighbours_spinning),
     "tight quota": Injection("throttled", "quota", lambda bench: bench.overriding({"limits.cpu_quota": 0.3})),
     "evicted snapshot": Injection("page_fault", "snapshot pages", evictable_snapshot, evict_snapshot),
     "exit storm": Injection("kvm_exit", "cpuid exits", code=STORM.format(15_000)),

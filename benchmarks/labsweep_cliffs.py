@@ -6,6 +6,8 @@ from benchmarks.frame import Bench, Report, Table, Target
 from sandboxd.sweep.cliff import find_cliff
 from tests.support.curves import GRID, SHAPES, TAILS, curve, search, within_a_step
 
+NATIVE = True
+
 # Not the seeds of the tests.
 _SEEDS = range(5000, 5050)
 

@@ -13,6 +13,8 @@ import numpy as np
 from benchmarks.frame import Bench, Report, Table, Target
 from sandboxd.model.units import GIB, KIB, format_size
 
+NATIVE = True
+
 _SAMPLES = 10_000_000
 _DENSITIES = (10, 20, 25, 40, 50, 80, 100, 125, 200, 250)
 _CLIFF = 100

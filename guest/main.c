@@ -7,6 +7,7 @@
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "budget.h"
@@ -43,6 +44,15 @@ static void raise_open_files(void)
 	}
 }
 
+/* In a container, commands would inherit what the daemon's parent ignored. libc refuses some numbers. */
+static void reset_signals(void)
+{
+	static const uint64_t default_action[4];
+
+	for (int number = 1; number <= 64; number++)
+		syscall(SYS_rt_sigaction, number, default_action, NULL, sizeof(uint64_t));
+}
+
 static int start_container(char **arguments)
 {
 	uint64_t disk = atoll(arguments[0]), first_id = atoll(arguments[1]), memory = atoll(arguments[2]);
@@ -57,6 +67,12 @@ int main(int argc, char **argv)
 {
 	bool container = argc == 6 && !strcmp(argv[1], "--container");
 
+	/* On the host it stands in for Firecracker, which the jailer would copy for every sandbox. See jail.py. */
+	if (argc && !strcmp(argv[0], "/firecracker")) {
+		execv("/run/firecracker", argv);
+		perror("cannot start /run/firecracker");
+		return 127;
+	}
 	if (getpid() != 1)
 		run_tool(argc, argv);
 	/* The kernel passes init the boot arguments that it does not know, so those are no error. */
@@ -66,6 +82,7 @@ int main(int argc, char **argv)
 		return 2;
 	}
 	umask(022);
+	reset_signals();
 	raise_open_files();
 	loop_init();
 	int listener = container ? start_container(argv + 2) : boot_microvm();

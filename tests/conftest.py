@@ -69,6 +69,7 @@ def start_daemon(_spare_stores):
 
     def put_back(store):
         remove_tree(store / "recipes")
+        remove_tree(store / "history")
         _spare_stores.append(store)
 
     with ExitStack() as stack:

@@ -19,6 +19,7 @@ from sandboxd.model.status import ErrorBody
 MODULES = (
     "sandboxes",
     "commands",
+    "one_shot",
     "branching",
     "templates",
     "admin",

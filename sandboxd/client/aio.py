@@ -20,6 +20,7 @@ from sandboxd.client.calls import (
     Labels,
     PathLike,
     Policy,
+    RunOptions,
     StartOptions,
 )
 from sandboxd.client.diagnosis import Select
@@ -108,6 +109,9 @@ class AsyncClient:
             return AsyncGroup(AsyncSandbox(self, info) for info in reply.sandboxes)
 
         return Creating(create())
+
+    async def run(self, command: CommandLine, **options: Unpack[RunOptions]) -> ExecResult:
+        return await self._send(calls.run(command, options))
 
     async def get(self, sandbox_id: str) -> "AsyncSandbox":
         return AsyncSandbox(self, await self._send(calls.get(sandbox_id)))

@@ -54,6 +54,12 @@ class ExecOptions(TypedDict, total=False):
     memory_limit: int | None
 
 
+class RunOptions(ExecOptions, total=False):
+    template: str | None
+    image: str | None
+    labels: Labels | None
+
+
 class StartOptions(ExecOptions, total=False):
     #: Leave stdin open for `write_stdin`.
     keep_stdin: bool
@@ -227,6 +233,10 @@ def _command_body(command_id: str, command: CommandLine, options: ExecOptions, k
 def execute(sandbox_id: str, command_id: str, command: CommandLine, options: ExecOptions) -> Call[ExecResult]:
     body = _command_body(command_id, command, options, ExecOptions)
     return Call("POST", f"{_sandbox(sandbox_id)}/exec", ExecResult, body)
+
+
+def run(command: CommandLine, options: RunOptions) -> Call[ExecResult]:
+    return Call("POST", "/v1/run", ExecResult, _command_body(new_id(), command, options, RunOptions))
 
 
 def start(sandbox_id: str, command: CommandLine, options: StartOptions) -> Call[CommandStarted]:

@@ -17,6 +17,7 @@ from sandboxd.client.calls import (
     Labels,
     PathLike,
     Policy,
+    RunOptions,
     StartOptions,
 )
 from sandboxd.client.diagnosis import Select
@@ -70,6 +71,10 @@ class Client:
         """Lease `count` sandboxes, all or none."""
         reply = self._send(calls.create_group(template, count, options))
         return Group(Sandbox(self, info) for info in reply.sandboxes)
+
+    def run(self, command: CommandLine, **options: Unpack[RunOptions]) -> ExecResult:
+        """Create, exec and destroy in one request. The sandbox has no network."""
+        return self._send(calls.run(command, options))
 
     def get(self, sandbox_id: str) -> "Sandbox":
         return Sandbox(self, self._send(calls.get(sandbox_id)))

@@ -1,5 +1,6 @@
 """Turn parsed TOML into a Config, or name the first key that is wrong."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
 from typing import Any, get_type_hints
@@ -57,9 +58,10 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
 def _python(backend: str | None) -> dict[str, Any]:
     if backend == "bubblewrap":  # it has no snapshot to warm
         return {}
+    # As shell lines, which warms the shell too.
     return {
-        "warmup": ["python3", "-c", _PYTHON_WARMUP],
-        "prefault": ["python3", "-c", "pass"],
+        "warmup": shlex.join(["python3", "-c", _PYTHON_WARMUP]),
+        "prefault": "python3 -c pass",
     }
 
 

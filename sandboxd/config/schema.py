@@ -137,6 +137,7 @@ class Firecracker:
     binary: Annotated[str, v.text] = "firecracker"
     jailer: Annotated[str, v.text] = "jailer"
     extra_boot_args: Annotated[str, v.text] = ""
+    share_binary: Annotated[bool, v.flag] = True
 
 
 @dataclass(frozen=True)

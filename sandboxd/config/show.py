@@ -1,5 +1,6 @@
 """A config as flat settings that are safe to print."""
 
+from ipaddress import IPv4Address, IPv4Network
 from operator import attrgetter
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from msgspec.structs import asdict
 
 from sandboxd.config.parse import dotted_keys
 from sandboxd.config.schema import Config
+from sandboxd.model.network import Destination
 from sandboxd.model.units import format_cpu_list
 
 _HIDDEN = "(hidden)"
@@ -28,10 +30,14 @@ def shown_settings(config: Config) -> dict[str, object]:
 
 def _plain(value: object) -> object:
     match value:
-        case Path():
+        case Path() | IPv4Address() | IPv4Network():
             return str(value)
         case frozenset():
             return format_cpu_list(value)
         case (str(host), int(port)):
             return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        case Destination(addresses, ports):
+            return f"{addresses}:{ports[0]}-{ports[1]}" if ports else str(addresses)
+        case tuple():
+            return [_plain(item) for item in value]
     return value

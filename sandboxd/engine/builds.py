@@ -15,6 +15,7 @@ from sandboxd.engine.cache import Cache
 from sandboxd.engine.clones import Clones
 from sandboxd.engine.launches import run_step
 from sandboxd.engine.networks import Networks
+from sandboxd.engine.pace import Pace
 from sandboxd.engine.setup import run_setup
 from sandboxd.errors import SandboxLost, TemplateError
 from sandboxd.guestlink import GuestLink
@@ -124,7 +125,9 @@ class Builds:
                     await self._watching_disk(self._assemble(order, key))
                 order.progress("trying a first sandbox")
                 image = self._image(order.name, order.recipe, key)
-                self._clones.discard(await self._clones.make(image, self._node(), lambda: False))
+                clone = await self._clones.make(image, self._node(), pace := Pace(awaited=True))
+                await self._clones.prefault(clone, pace)
+                self._clones.discard(clone)
                 return
             except BaseException as error:
                 if isinstance(error, SandboxLost) and attempt < _ATTEMPTS:

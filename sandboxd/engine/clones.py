@@ -3,13 +3,15 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from sandboxd.backends.base import Backend, Image, Machine, Site, Stages
 from sandboxd.engine.background import Background
 from sandboxd.engine.disk import Disk
 from sandboxd.engine.launches import run_step
+from sandboxd.engine.pace import Pace
 from sandboxd.errors import SandboxCrashed, SandboxdError, SandboxLost
 from sandboxd.host import journal
 from sandboxd.host.cgroups import Limits
@@ -24,6 +26,10 @@ from sandboxd.trace.observer import Observer, Watch
 # The VMM's own memory, and the page tables behind the guest's.
 _VMM_MEMORY = 64 * MIB
 _PAGE_TABLE_SHARE = 32
+# A restore that nobody awaits may give way to others for this share of its time-out, on top of it.
+_SLOW_SHARE = 0.25
+# A guest has no time service, and drifts from the host.
+_CLOCK_TRUSTED_FOR = 60.0
 
 
 @dataclass(eq=False)
@@ -36,9 +42,12 @@ class Clone:
     stages: dict[str, float]
     #: When its agent last answered, on the monotonic clock.
     checked_at: float = field(default_factory=time.monotonic)
+    prepared_at: float = float("-inf")
     #: Its owner's hook, called if it dies before it is discarded.
     on_death: Callable[["Clone", SandboxdError], None] | None = None
     discarded: bool = False
+    #: Its template's `prefault` has yet to run.
+    cold: bool = False
 
 
 class Clones:
@@ -62,10 +71,8 @@ class Clones:
         memory = recipe.memory + recipe.memory // _PAGE_TABLE_SHARE + _VMM_MEMORY
         return Limits(plan.cpus, plan.mems, memory, 100 * recipe.vcpus, 0.0, self._site.config.limits.pids)
 
-    async def make(
-        self, image: Image, node: int, hurry: Callable[[], bool], sandbox_id: str | None = None
-    ) -> Clone:
-        """A clone that has answered. `hurry` tells whether a caller is waiting for it."""
+    async def make(self, image: Image, node: int, pace: Pace, sandbox_id: str | None = None) -> Clone:
+        """A clone that has answered."""
         self.disk.check()
         if sandbox_id in self._dying:
             await asyncio.wait([self._dying[sandbox_id]])
@@ -80,10 +87,10 @@ class Clones:
         setting, patience = ("restore", timeouts.restore) if quick else ("boot", timeouts.boot)
         try:
             try:
-                async with asyncio.timeout(patience):
+                async with _paced(pace, slot, patience):
                     machine = await self._backend.launch(image, slot, sandbox_id, stages)
                     clone = self._follow(Clone(sandbox_id, image, slot, machine, watch, stages.seconds))
-                    await self._wake(clone, stages, hurry)
+                    await self._wake(clone, stages)
             except TimeoutError:
                 raise SandboxLost(
                     f"a new sandbox did not answer within {format_duration(patience)}"
@@ -111,10 +118,33 @@ class Clones:
         )
         return clone
 
+    async def prefault(self, clone: Clone, pace: Pace) -> None:
+        """Make its first command as quick as its second. A failure discards it."""
+        recipe, began, patience = clone.image.recipe, time.monotonic(), self._site.config.timeouts.restore
+        try:
+            async with _paced(pace, clone.slot, patience):
+                if recipe.prefault:
+                    await run_step(clone.machine.link, recipe, "prefault", recipe.prefault)
+        except BaseException as error:
+            self.discard(clone)
+            if isinstance(error, TimeoutError):
+                raise SandboxLost(
+                    f"the prefault command did not end within {format_duration(patience)}",
+                    "shorten it, or raise timeouts.restore",
+                ) from None
+            raise
+        clone.cold, clone.checked_at = False, time.monotonic()
+        clone.stages["warm"] += clone.checked_at - began
+
     async def refresh(self, clone: Clone) -> None:
-        """Set its clock, name and entropy, which also proves that it lives."""
-        # A saved sandbox's files are its own business.
-        await clone.machine.link.prepare(clone.id, "" if clone.image.captured else clone.image.recipe.workdir)
+        """Prove that it lives, and set its clock, name and entropy unless that was done lately."""
+        link, image = clone.machine.link, clone.image
+        if time.monotonic() - clone.prepared_at < _CLOCK_TRUSTED_FOR:
+            await link.ping()
+        else:
+            # A saved sandbox's files are its own business.
+            await link.prepare(clone.id, "" if image.captured else image.recipe.workdir)
+            clone.prepared_at = time.monotonic()
         clone.checked_at = time.monotonic()
 
     def adopt(self, process: Process, image: Image, index: int, node: int, stages: dict[str, float]) -> Clone:
@@ -149,17 +179,14 @@ class Clones:
     async def close(self) -> None:
         await self._reaping.finish()
 
-    async def _wake(self, clone: Clone, stages: Stages, hurry: Callable[[], bool]) -> None:
+    async def _wake(self, clone: Clone, stages: Stages) -> None:
         link, recipe = clone.machine.link, clone.image.recipe
         await self.refresh(clone)
         stages.lap("handshake")
         if recipe.warmup and not self._backend.capabilities.snapshots:
             await run_step(link, recipe, "warmup", recipe.warmup)
-        # A waiting caller's own command faults the same pages in.
-        if recipe.prefault and not hurry():
-            await run_step(link, recipe, "prefault", recipe.prefault)
         stages.lap("warm")
-        clone.checked_at = time.monotonic()
+        clone.cold, clone.checked_at = bool(recipe.prefault), time.monotonic()
 
     def _follow(self, clone: Clone) -> Clone:
         clone.watch.attach(clone.machine.process.pid, clone.machine.vcpu_threads)
@@ -192,6 +219,14 @@ class Clones:
         process = self._site.launcher.children.get(sandbox_id)
         lines = (await process.console()).strip().splitlines() if process else []
         return f" (its console ends: {lines[-1][-300:]})" if lines else ""
+
+
+@asynccontextmanager
+async def _paced(pace: Pace, slot: Slot, patience: float) -> AsyncIterator[None]:
+    slow = 0.0 if pace.awaited else _SLOW_SHARE * patience
+    async with asyncio.timeout(slow + patience):
+        with pace.slowing(slot, slow):
+            yield
 
 
 def _crashed() -> SandboxCrashed:

@@ -19,6 +19,7 @@ from sandboxd.engine.clones import Clone
 from sandboxd.engine.lease import Lease
 from sandboxd.engine.leases import Leases
 from sandboxd.engine.ledger import Grant, Need
+from sandboxd.engine.pace import Pace
 from sandboxd.engine.pool import Pool
 from sandboxd.engine.saved import Saved
 from sandboxd.errors import Conflict, InvalidRequest, LimitExceeded, SandboxNotFound
@@ -163,7 +164,8 @@ class Creates:
         async def claim(index: int) -> None:
             node = grants[index].node
             if resumes:
-                claims[index] = await self._leases.clones.make(image, node, lambda: True, resumes.id), False
+                clone = await self._leases.clones.make(image, node, Pace(awaited=True), resumes.id)
+                claims[index] = clone, False
             else:
                 claims[index] = await self._pool.claim(image, node)
             if request.network != "none" or (saved and saved.info.network != "none"):

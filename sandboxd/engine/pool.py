@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from sandboxd.backends.base import Image, Site
 from sandboxd.engine.background import Background, as_error
 from sandboxd.engine.clones import Clone, Clones
+from sandboxd.engine.pace import Pace
 from sandboxd.errors import SandboxdError
 from sandboxd.host import journal
 
@@ -41,6 +42,10 @@ class _Shelf:
         wanted = len(self.waiters) + (0 if self.resting else self.target)
         return wanted - len(self.ready) - self.making
 
+    @property
+    def has_work(self) -> bool:
+        return self.shortfall > 0 or (not self.resting and any(clone.cold for clone in self.ready))
+
 
 class Pool:
     def __init__(self, site: Site, clones: Clones, counters: Counter[str], cpus: Mapping[int, int]) -> None:
@@ -50,7 +55,7 @@ class Pool:
         self._cpus = cpus
         self._shelves: dict[str, dict[int, _Shelf]] = {}
         self._short: dict[int, set[_Shelf]] = {node: set() for node in cpus}
-        self._making: Counter[int] = Counter()
+        self._making: dict[int, set[Pace]] = {node: set() for node in cpus}
         self._work = Background()
         self._closed = False
 
@@ -109,6 +114,9 @@ class Pool:
     async def _wait(self, shelf: _Shelf) -> Clone:
         waiter: asyncio.Future[Clone | SandboxdError] = asyncio.get_running_loop().create_future()
         shelf.waiters.append(waiter)
+        # Other templates' too, since they hold the places of the restores that this caller needs.
+        for pace in self._making[shelf.node]:
+            pace.hurry()
         self._settle(shelf)
         try:
             answer = await asyncio.shield(waiter)
@@ -146,29 +154,39 @@ class Pool:
         node, short = shelf.node, self._short[shelf.node]
         short.add(shelf)
         limit = self._site.config.pool.refill_concurrency or max(2, self._cpus[node] // 4)
-        while self._making[node] < limit and not self._closed:
-            short -= {other for other in short if other.shortfall <= 0}
+        while len(self._making[node]) < limit and not self._closed:
+            short -= {other for other in short if not other.has_work}
             if not short:
                 return
             chosen = min(short, key=lambda other: (len(other.waiters) <= other.making, other.served_at))
             chosen.served_at = time.monotonic()
+            cold = None if chosen.shortfall > 0 else next(clone for clone in chosen.ready if clone.cold)
+            if cold:
+                chosen.ready.remove(cold)
+            self._making[node].add(pace := Pace(awaited=any(other.waiters for other in short)))
             chosen.making += 1
-            self._making[node] += 1
-            self._work.start(self._refill(chosen))
+            self._work.start(self._refill(chosen, pace, cold))
 
-    async def _refill(self, shelf: _Shelf) -> None:
+    async def _refill(self, shelf: _Shelf, pace: Pace, cold: Clone | None) -> None:
         try:
-            clone = await self._clones.make(shelf.image, shelf.node, lambda: bool(shelf.waiters))
+            if cold:
+                cold.on_death = None
+                await self._clones.prefault(clone := cold, pace)
+            else:
+                clone = await self._clones.make(shelf.image, shelf.node, pace)
+                self._counters["restores"] += 1
+                # While callers outrun the pool, their own commands fault the same pages in.
+                if clone.cold and not pace.awaited:
+                    await self._clones.prefault(clone, pace)
         except Exception as error:
             self._fail(shelf, as_error(error))
         else:
             clone.on_death = lambda clone, error: self._lose(shelf, clone, error)
             shelf.ready.append(clone)
             shelf.failures, shelf.error, shelf.resting = 0, None, False
-            self._counters["restores"] += 1
         finally:
             shelf.making -= 1
-            self._making[shelf.node] -= 1
+            self._making[shelf.node].remove(pace)
             self._settle(shelf)
 
     def _fail(self, shelf: _Shelf, error: SandboxdError) -> None:

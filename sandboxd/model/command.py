@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from sandboxd.model.sandbox import RequestId, Seconds
+from sandboxd.model.sandbox import Labels, RequestId, Seconds
 from sandboxd.model.text import Argument, VariableName
 from sandboxd.model.units import MIB, TIB
 
@@ -30,6 +30,14 @@ class ExecRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_field
     wall_clock: bool = False
     max_output: Annotated[int, Meta(ge=2, le=MAX_OUTPUT_LIMIT)] | None = None
     memory_limit: Annotated[int, Meta(ge=MIB, le=8 * TIB)] | None = None
+
+
+class RunRequest(ExecRequest, kw_only=True):
+    """Run a command in a sandbox of its own, made from `template` or `image`."""
+
+    template: str = "python"
+    image: str | None = None
+    labels: Labels = {}
 
 
 class TerminalSize(Struct, forbid_unknown_fields=True):

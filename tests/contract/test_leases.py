@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from sandboxd import AsyncClient, LimitExceeded, SandboxNotFound, TemplateNotFound
+from sandboxd import AsyncClient, InvalidRequest, LimitExceeded, SandboxNotFound, TemplateNotFound
 from tests.support.waiting import wait_for
 
 IDENTITY = "hostname; head -c 16 /dev/urandom | od -An -x; cat /proc/sys/kernel/random/boot_id; date +%s.%N"
@@ -37,6 +37,17 @@ def test_nothing_reaches_the_next_sandbox_in_the_slot(client):
     finally:
         for other in others:
             other.destroy()
+
+
+def test_one_request_runs_a_command_in_a_sandbox_that_then_goes(client):
+    labels = {"test": "one-shot"}
+    result = client.run("cat; ls; touch mark; exit 3", stdin="in", labels=labels)
+    assert (result.stdout, result.exit_code) == (b"in", 3)
+    late = client.run("ls; sleep 600", timeout=1, labels=labels)
+    assert (late.stdout, late.timed_out) == (b"", True)
+    with pytest.raises(InvalidRequest, match="nobody-at-all"):
+        client.run("true", user="nobody-at-all", labels=labels)
+    assert not client.list(labels)
 
 
 def test_labels_list_and_destroy(client):

@@ -12,7 +12,15 @@ from sandboxd.backends.base import Build, Capabilities, Image, Machine, Site, St
 from sandboxd.backends.firecracker import capture, disks, snapshot
 from sandboxd.backends.firecracker.api import Refused, Vmm
 from sandboxd.backends.firecracker.guest_kernel import GuestKernel
-from sandboxd.backends.firecracker.jail import BINARY, MEMORY, ROOT_DISK, SCRATCH_DISK, VM_STATE, Jail
+from sandboxd.backends.firecracker.jail import (
+    BINARY,
+    MEMORY,
+    ROOT_DISK,
+    SCRATCH_DISK,
+    SHARED_BINARY,
+    VM_STATE,
+    Jail,
+)
 from sandboxd.errors import HostError, SandboxLost, TemplateError
 from sandboxd.guestlink import GuestLink, dial_vsock
 from sandboxd.host.facts import cpu_facts
@@ -47,7 +55,8 @@ class FirecrackerBackend:
         config = site.config
         _check_host(config.store)
         fix = "install Firecracker's release, or set its path under [firecracker]"
-        self._firecracker = _own_copy(find_program(config.firecracker.binary, fix), config.store)
+        self._firecracker = _own_copy(find_program(config.firecracker.binary, fix), config.store / "bin")
+        self._stand_in = _own_copy(_agent(config.agent), config.store / "bin/stand-in")
         self._jailer = find_program(config.firecracker.jailer, fix)
         self._jails = site.jails / BINARY
         self._kernel = GuestKernel.find(config.kernel)
@@ -107,11 +116,10 @@ class FirecrackerBackend:
     ) -> tuple[Vmm, Process]:
         """A guest that has done `work`, and written its files out."""
         config, folder, jail = self._site.config, build.image.path, self._jail(build.sandbox_id)
-        await asyncio.to_thread(
-            jail.furnish, {ROOT_DISK: folder / ROOT_DISK}, folder / SCRATCH_DISK, build.slot.uid
-        )
+        shared = {ROOT_DISK: folder / ROOT_DISK, SHARED_BINARY: self._firecracker}
+        await asyncio.to_thread(jail.furnish, shared, folder / SCRATCH_DISK, build.slot.uid)
         await asyncio.to_thread(snapshot.add_boot_files, jail, self._kernel, config.agent)
-        process = await self._spawn(build.sandbox_id, build.slot)
+        process = await self._spawn(build.sandbox_id, build.slot, self._firecracker)
         vmm = Vmm(jail, process)
         await snapshot.boot(vmm, build.image.recipe, config, writable_root=writable_root)
         link = self._link(jail, config.timeouts.boot)
@@ -125,13 +133,15 @@ class FirecrackerBackend:
 
     async def launch(self, image: Image, slot: Slot, sandbox_id: str, stages: Stages) -> Machine:
         jail = self._jail(sandbox_id)
+        binary = image.path / BINARY if image.captured else self._firecracker
         shared = {
+            SHARED_BINARY: binary,
             ROOT_DISK: image.path / ROOT_DISK,
             VM_STATE: image.path / VM_STATE,
             MEMORY: await self._memory_file(image, slot.node),
         }
         await to_its_end(jail.furnish, shared, image.path / SCRATCH_DISK, slot.uid)
-        process = await self._spawn(sandbox_id, slot, image.path / BINARY if image.captured else None)
+        process = await self._spawn(sandbox_id, slot, binary)
         vmm = Vmm(jail, process)
         await vmm.wait_until_listening()
         stages.lap("spawn")
@@ -199,12 +209,13 @@ class FirecrackerBackend:
 
         return GuestLink(dial, patience=patience)
 
-    async def _spawn(self, sandbox_id: str, slot: Slot, binary: Path | None = None) -> Process:
+    async def _spawn(self, sandbox_id: str, slot: Slot, binary: Path) -> Process:
+        program = self._stand_in if self._site.config.firecracker.share_binary else binary
         # The launcher has entered the cgroup and the namespace already; the jailer's own flags for them
         # would write outside our delegation, and need a mount for each namespace.
         argv = [
             self._jailer,
-            *("--id", sandbox_id, "--exec-file", str(binary or self._firecracker)),
+            *("--id", sandbox_id, "--exec-file", str(program)),
             *("--uid", str(slot.uid), "--gid", str(slot.uid)),
             *("--chroot-base-dir", str(self._site.jails)),
             *("--resource-limit", f"no-file={_VMM_DESCRIPTORS}"),
@@ -264,12 +275,20 @@ def _check_host(store: Path) -> None:
         )
 
 
-def _own_copy(binary: str, store: Path) -> Path:
+def _agent(path: Path) -> str:
+    if not path.is_file():
+        raise HostError(
+            f"there is no guest agent at {path}", "reinstall sandboxd, or set `agent` to its path"
+        )
+    return str(path)
+
+
+def _own_copy(binary: str, folder: Path) -> Path:
     """An upgrade then takes effect at a restart, not under live snapshots. Jails bear this file's name."""
-    (store / "bin").mkdir(mode=0o700, exist_ok=True)
-    partial = Path(shutil.copyfile(binary, store / "bin/partial"))
+    folder.mkdir(mode=0o700, exist_ok=True)
+    partial = Path(shutil.copyfile(binary, folder / "partial"))
     partial.chmod(0o755)
-    return partial.replace(store / "bin" / BINARY)
+    return partial.replace(folder / BINARY)
 
 
 def _vcpu_threads(pid: int) -> tuple[int, ...]:

@@ -15,6 +15,9 @@ SCRATCH_DISK = "scratch.ext4"
 VM_STATE = "vmstate"
 MEMORY = "memory"
 BINARY = "firecracker"
+#: The jailer copies its program into each jail, which costs time and memory. So it is given the small
+#: guest agent under Firecracker's name, and that executes a link to the real one here.
+SHARED_BINARY = f"run/{BINARY}"
 
 
 class Jail:
@@ -29,6 +32,7 @@ class Jail:
         """Link in the files that clones share, and give this one its own scratch disk. Blocks."""
         self.folder.mkdir(mode=0o700, parents=True)
         self.root.mkdir()
+        (self.root / "run").mkdir()
         for name, source in shared.items():
             os.link(source, self.root / name)
         clone_file(scratch, self.root / SCRATCH_DISK, owner=uid)

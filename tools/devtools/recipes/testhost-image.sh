@@ -5,7 +5,7 @@ bootstrap --variant=minbase \
     --include=systemd,systemd-sysv,udev,dbus,kmod,openssh-server,e2fsprogs,xfsprogs \
     --include=python3,python3-bpfcc,python3-numpy,python3-systemd \
     --include=bubblewrap,curl,iproute2,less,nftables,numactl,procps,psmisc,strace,zstd \
-    --include=busybox-static,conntrack,docker-registry,skopeo,umoci \
+    --include=busybox-static,conntrack,crun,docker-registry,runsc,skopeo,umoci \
     --customize-hook="$(download_hook '^linux-(image|headers)-[0-9]' linux-{image,headers}-cloud-amd64)"
 forget_this_machine
 

@@ -1,0 +1,1 @@
+"""How fast sandboxes are recycled, against the best plain scripts. docs/performance.md has the method."""
