@@ -42,7 +42,7 @@ def client(testhost):
 
 
 def outcome(box):
-    result = box.exec(["python3", "-m", "unittest"], cwd="project")
+    result = box.exec(["python3", "test/test_toposort.py"], cwd="project")
     return sorted(re.findall(r"^(?:FAIL|ERROR): (\w+)", result.stderr.decode(), re.M)), result.exit_code
 
 
@@ -81,7 +81,7 @@ def test_an_episode_from_a_registrys_image(client, tmp_path):
         assert fixed == ([], 0)
         assert unexported == (["test_all", "test_sort_flatten"], 1)
         assert "test_simple" in looping[0] and "test_all" not in looping[0]
-        assert unparsable == (["test"], 1)
+        assert unparsable == ([], 1)
         assert "test_cycle" in own[0] and "test_simple" not in own[0]
 
 

@@ -113,13 +113,14 @@ def _cpu_arguments(shape: Shape, accelerated: bool) -> list[str]:
     return ["-accel", "tcg,thread=multi", "-cpu", EMULATED_CPU + (FORCE_TOPOEXT if shape.threads > 1 else "")]
 
 
-def _backlog_library() -> Path:
-    source = Path(__file__).with_name("backlog.c")
+def _qemu_fixes() -> Path:
+    source = Path(__file__).with_name("qemu_fixes.c")
 
     def build(out: Path) -> None:
-        run("gcc", "-shared", "-fPIC", "-o", out / "backlog.so", source, doing=f"compile {source.name}")
+        flags = ("-shared", "-fPIC", "-Wall", "-Wextra", "-Werror")
+        run("gcc", *flags, "-o", out / "fixes.so", source, doing=f"compile {source.name}")
 
-    return cached("backlog", digest(source), "QEMU's backlog library", build) / "backlog.so"
+    return cached("qemu-fixes", digest(source), "the fixes for QEMU", build) / "fixes.so"
 
 
 def start(image: Path, shape: Shape, accelerated: bool) -> Machine:
@@ -154,7 +155,7 @@ def start(image: Path, shape: Shape, accelerated: bool) -> Machine:
         *("-device", "virtio-net-pci,netdev=net,romfile="),
         *("-serial", f"file:{CONSOLE}", "-pidfile", str(PIDFILE), "-daemonize"),
         doing="start QEMU",
-        env={"LD_PRELOAD": str(_backlog_library())},
+        env={"LD_PRELOAD": str(_qemu_fixes())},
     )
     draft = RECORD.with_suffix(".new")
     draft.write_text(json.dumps(asdict(machine)))
