@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -13,6 +14,9 @@
 #include "wire.h"
 
 #define READ_SIZE (64 << 10)
+/* Newer kernels, late 6.12 among them, scatter a vsock packet of 32 KiB or more over several buffers.
+ * Firecracker before 1.14 repeats some of those when the host's socket is full. */
+#define SEND_SIZE (28 << 10)
 
 static int host = -1;
 static bool greeted;
@@ -159,13 +163,16 @@ void connection_flush(void)
 {
 	if (!buffer_size(&replies))
 		return;
-	ssize_t sent = send(host, buffer_front(&replies), buffer_size(&replies), MSG_NOSIGNAL);
+	while (buffer_size(&replies)) {
+		ssize_t sent = send(host, buffer_front(&replies), MIN(buffer_size(&replies), SEND_SIZE), MSG_NOSIGNAL);
 
-	if (sent < 0 && errno != EAGAIN) {
-		disconnect();
-		return;
-	}
-	if (sent > 0)
+		if (sent < 0 && errno != EAGAIN) {
+			disconnect();
+			return;
+		}
+		if (sent <= 0)
+			break;
 		buffer_consume(&replies, sent);
+	}
 	loop_watch(host, buffer_size(&replies) ? EPOLLIN | EPOLLOUT : EPOLLIN, on_host, NULL);
 }

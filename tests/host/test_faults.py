@@ -1,5 +1,8 @@
 """What the guest does to itself is a result. What happens to it is a typed error."""
 
+import random
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from sandboxd import SandboxCrashed, SandboxLost
@@ -45,3 +48,17 @@ def test_broken_pool_members_are_never_handed_out(testhost, client):
     wait_for(lambda: client.status().counters["pool_discards"] - before == len(broken))
     with client.create("python") as box:
         assert str(box.info.pid) not in broken and box.exec(["true"]).ok
+
+
+def test_output_is_whole_when_the_daemon_is_slow_to_take_it(testhost, client):
+    """The host's end of vsock fills up, which is where Firecracker can repeat bytes."""
+    data = random.Random(3).randbytes(1 << 20)
+    daemon = testhost.pids()[0]
+    stutter = f"for i in $(seq 20); do kill -STOP {daemon}; sleep 0.1; kill -CONT {daemon}; sleep 0.03; done"
+    with client.create("python") as box, ThreadPoolExecutor() as pool:
+        box.write("data", data)
+        stuttering = pool.submit(testhost.run, stutter)
+        while not stuttering.done():
+            assert box.read("data") == data
+            assert box.exec(["cat", "data"]).stdout == data
+        stuttering.result()
