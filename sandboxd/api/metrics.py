@@ -38,7 +38,9 @@ class _Figures(Collector):
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        yield from _load(self._engine.status())
+        status = self._engine.status()
+        yield from _load(status)
+        yield from _limits(status)
         yield from _operations(self._engine.observer)
         yield from _probes(self._engine.observer)
         yield from _host(self._engine.launcher.cgroup)
@@ -82,6 +84,19 @@ def _load(status: Status) -> Iterator[Metric]:
     yield _family("pool_target", "Clones that the pool aims for.", ["template"], targets)
     events = (([event], count) for event, count in status.counters.items())
     yield _family("events_total", "The counters of `sandboxctl status`.", ["event"], events)
+
+
+def _limits(status: Status) -> Iterator[Metric]:
+    gated = (([node.id], node.gated) for node in status.nodes)
+    yield _family("gate_waiting", "Commands that wait at the gate.", ["node"], gated)
+    for name, text, field in (
+        ("density_limit", "The automatic limit.", "limit"),
+        ("density_changes_total", "Changes of the automatic limit.", "changes"),
+        ("slowdown", "Commands' p99 slowdown, as the controller sees it.", "slowdown"),
+        ("slowdown_target", "The most that it should be.", "target"),
+    ):
+        figures = [([node.id], getattr(node.auto, field)) for node in status.nodes if node.auto]
+        yield _family(name, text, ["node"], (sample for sample in figures if sample[1] is not None))
 
 
 def _operations(observer: Observer) -> Iterator[Metric]:

@@ -9,7 +9,7 @@ import click
 
 from sandboxd.cli import labsweep_record, labsweep_run, output
 from sandboxd.cli.labsweep_options import analysis_options, findings_at, print_findings
-from sandboxd.errors import DaemonUnavailable, InvalidRequest
+from sandboxd.errors import ConfigError, DaemonUnavailable, InvalidRequest
 from sandboxd.version import __version__
 
 PATH = click.Path(path_type=Path)
@@ -90,11 +90,17 @@ def report(paths: Sequence[Path], out: Path | None, as_json: bool, **options: An
 @labsweep.command(
     examples="""
     sudo labsweep apply results/mine
+    sudo labsweep apply results/mine --auto
     labsweep apply results/mine --print > conf.d/50-labsweep.toml
     """
 )
 @click.argument("path", type=PATH)
 @click.option("--use", metavar="CONFIG", help="One of the configs compared.  [default: the recommended one]")
+@click.option(
+    "--auto/--fixed",
+    default=None,
+    help='Start density = "auto" from the recommendation, or fix it there.  [default: as the config has it]',
+)
 @click.option("--print", "only_print", is_flag=True, help="Print the drop-in, and change nothing.")
 @click.option(
     "--config",
@@ -109,6 +115,7 @@ def report(paths: Sequence[Path], out: Path | None, as_json: bool, **options: An
 def apply(
     path: Path,
     use: str | None,
+    auto: bool | None,
     only_print: bool,
     config: Path,
     no_reload: bool,
@@ -120,6 +127,9 @@ def apply(
     from sandboxd.sweep import dropin
 
     settings = dropin.recommended_settings(findings, use)
+    density = settings["density"]
+    if auto or (auto is None and _is_auto(config)):
+        settings |= {"density": "auto", "auto_density.start": density}
     text = dropin.drop_in(findings, settings)
     for caveat in findings.caveats:
         output.note(caveat)
@@ -137,7 +147,17 @@ def apply(
         sys.stdout.write(text)
     else:
         state = "the daemon has taken it" if reloaded else "`systemctl reload sandboxd` puts it to use"
-        click.echo(f"Wrote density {settings['density']} to {written}; {state}.")
+        what = f'"auto", starting at {density},' if settings["density"] == "auto" else density
+        click.echo(f"Wrote density {what} to {written}; {state}.")
+
+
+def _is_auto(config: Path) -> bool:
+    from sandboxd.config import load_config
+
+    try:
+        return load_config(config).density == "auto"
+    except ConfigError:  # --print needs none, and otherwise the error comes later
+        return False
 
 
 def _reload(density: object) -> bool:
@@ -149,7 +169,7 @@ def _reload(density: object) -> bool:
     except DaemonUnavailable as error:
         output.note(error.message)
         return False
-    if status.density != density and not status.overridden_by:
+    if status.settings["density"] != density and not status.overridden_by:
         raise InvalidRequest(
             f"the daemon kept density {status.density}",
             "check that --config and SANDBOXD_URL name the same daemon, or use --no-reload",

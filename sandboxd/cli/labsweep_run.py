@@ -56,12 +56,17 @@ def _option(name: str, kind: Any, text: str, default: object = None) -> Callable
     labsweep run --densities 8,16,32,64
     labsweep run --auto --tasks episodes.jsonl --think 2s --host-price 11 --gpu-price 98
     labsweep run --densities 24,48,96 --configs shared,B,E --memory 256M,1G --dry-run
+    labsweep run --densities 16,32,64,128 --configs shared,auto --think 2s
     labsweep run --resume results/mine
     """,
 )
 @_option("--densities", several(whole(1, 100_000)), "Sandboxes at once. Without it, --auto is implied.")
 @click.option("--auto", is_flag=True, help="Search for the cliff, among --densities if they are given.")
-@_option("--configs", several(output.Parsed("name", str)), "Placements, or A to F.  [default: the daemon's]")
+@_option(
+    "--configs",
+    several(output.Parsed("name", str)),
+    "Placements, A to F, or auto for the daemon's own choice of density.  [default: its placement]",
+)
 @_option("--vcpus", several(whole(1, MAX_VCPUS)), "vCPUs of a guest.")
 @_option("--memory", several(output.SIZE), "Memory of a guest.")
 @_option("--cpu-quota", several(number(0, 1024)), "CPUs of run time for a sandbox; 0 is no quota.")
@@ -186,11 +191,11 @@ def _plan(options: Mapping[str, Any], workload: Workload, host: Provenance | Non
     # Sandboxes that mostly wait for the model pack far more densely.
     idle = workload.think or any(t.think for task in workloads.workload_tasks(workload) for t in task.turns)
     densities = options["densities"] or density_grid(max(1, cpus // 8), cpus * (64 if idle else 16))
-    placements = options["configs"] or [str(host.settings["placement"]) if host else "shared"]
+    usual = str(host.settings["placement"]) if host else "shared"
     axes = {axis: options[axis] for axis in AXES if options[axis]}
     return Plan(
         workload=workload,
-        variants=tuple(variants(placements, axes, options["template"])),
+        variants=tuple(variants(options["configs"] or [usual], axes, options["template"], usual)),
         densities=tuple(sorted(densities)),
         auto=options["auto"] or not options["densities"],
         **{

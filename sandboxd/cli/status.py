@@ -33,8 +33,33 @@ def status(as_json: bool) -> None:
         ["NODE", "CPUS", "LEASED", "POOLED", "SLOTS"],
         [(node.id, node.cpus, node.leased, node.pooled, node.slots) for node in state.nodes],
     )
+    if limits := limit_table(state):
+        click.echo(f"\n{limits}")
     click.echo()
     print_templates(state.templates)
+
+
+def load_line(state: Status) -> str:
+    auto = " (auto)" if any(node.auto for node in state.nodes) else ""
+    gated = sum(node.gated for node in state.nodes)
+    gate = f", {gated} commands at the gate" if gated else ""
+    return f"{state.leased} leased of {state.density}{auto}, {state.queued} queued{gate}"
+
+
+def limit_table(state: Status) -> str:
+    """Empty unless the density is "auto"."""
+    rows = [
+        (
+            node.id,
+            auto.limit,
+            f"{auto.floor}-{auto.ceiling}",
+            auto.slowdown and f"{auto.slowdown:.2f}",
+            f"{format_duration(max(1, round(time.time() - auto.changed_at)))} ago: {auto.reason}",
+        )
+        for node in state.nodes
+        if (auto := node.auto)
+    ]
+    return output.format_table(["NODE", "LIMIT", "RANGE", "SLOWDOWN", "LAST CHANGE"], rows) if rows else ""
 
 
 def _summary(state: Status) -> list[tuple[str, str]]:
@@ -46,7 +71,7 @@ def _summary(state: Status) -> list[tuple[str, str]]:
         *(("Unenforced", what) for what in state.unenforced),
         ("Host", f"{host.hostname} ({host.virtualisation}), Linux {host.kernel}"),
         ("Hardware", f"{host.cpus} CPUs of {host.cpu_model}, {format_size(host.memory)}"),
-        ("Sandboxes", f"{state.leased} leased of {state.density}, {state.queued} queued"),
+        ("Sandboxes", load_line(state)),
         ("Cache", f"{format_size(state.cache_used)} of {format_size(state.cache_size)}"),
         ("Placement", state.placement),
         ("Probes", f"{probes.state}: {probes.reason}" if probes.reason else probes.state),

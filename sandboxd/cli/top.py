@@ -12,6 +12,7 @@ import click
 
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl import connect
+from sandboxd.cli.status import limit_table, load_line
 from sandboxd.model.diagnosis import Activity, SandboxActivity
 from sandboxd.model.status import Status
 from sandboxd.model.text import printable
@@ -87,10 +88,7 @@ def _culprit(boxes: Sequence[SandboxActivity]) -> str | None:
 
 def view(status: Status, activity: Activity) -> str:
     probes = status.probes.state + (f" ({status.probes.reason})" if status.probes.reason else "")
-    heading = (
-        f"{time.strftime('%H:%M:%S')}  {status.host.hostname}: {status.leased} leased of {status.density}, "
-        f"{status.queued} queued, probes {probes}"
-    )
+    heading = f"{time.strftime('%H:%M:%S')}  {status.host.hostname}: {load_line(status)}, probes {probes}"
     nodes = []
     for node in status.nodes:
         boxes = [box for box in activity.sandboxes if box.node == node.id]
@@ -106,4 +104,4 @@ def view(status: Status, activity: Activity) -> str:
             (["SANDBOX", "TEMPLATE", "NODE", "CMDS"], sandboxes),
         )
     )
-    return "\n\n".join((printable(heading), *tables))
+    return "\n\n".join(filter(None, (printable(heading), limit_table(status), *tables)))

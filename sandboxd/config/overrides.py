@@ -13,6 +13,9 @@ from sandboxd.model.text import suggest
 
 KEYS = (
     "density",
+    "auto_density.slowdown",
+    "auto_density.start",
+    "gate.enabled",
     "placement",
     "pool.size",
     "pool.refill_concurrency",

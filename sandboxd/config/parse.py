@@ -29,6 +29,9 @@ def parse_config(table: dict[str, Any]) -> Config:
     templates = merge({"python": python}, given)
     recipes = {name: recipe for name, keys in templates.items() if (recipe := _recipe(name, keys))}
     config = Config(**fields, templates=recipes, source=table)
+    floor, ceiling = config.auto_density.floor, config.auto_density.ceiling
+    if floor and ceiling and floor > ceiling:
+        raise ConfigError(f"auto_density.floor is {floor}, above its ceiling of {ceiling}", "change either")
     tokens = config.api.tokens
     if config.api.listen and not (tokens.admin or tokens.sandboxes or tokens.run_code):
         raise ConfigError("api.listen is set without a token", "set api.tokens.admin or api.tokens.sandboxes")

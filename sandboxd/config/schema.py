@@ -4,7 +4,7 @@ import socket
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from sandboxd.config import values as v
 from sandboxd.config.languages import read_languages
@@ -68,6 +68,21 @@ class Host:
     disk_overcommit: Annotated[float, v.number(0.001, 10_000)] = 50.0
     first_uid: Annotated[int, v.whole(1000, 2_000_000_000)] = 1_900_000_000
     halt_poll_ns: Annotated[int | None, v.whole(0, 10_000_000)] = None
+
+
+@dataclass(frozen=True)
+class AutoDensity:
+    slowdown: Annotated[float, v.number(1.05, 100)] = 2.0
+    start: Annotated[int | None, v.whole(1, 100_000)] = None
+    floor: Annotated[int | None, v.whole(1, 100_000)] = None
+    ceiling: Annotated[int | None, v.whole(1, 100_000)] = None
+
+
+@dataclass(frozen=True)
+class Gate:
+    enabled: Annotated[bool, v.flag] = False
+    per_cpu: Annotated[float, v.number(0.01, 1000)] = 1.0
+    max_wait: Duration = 2.0
 
 
 @dataclass(frozen=True)
@@ -163,7 +178,7 @@ class E2b:
 @dataclass(frozen=True)
 class Config:
     backend: Annotated[str, v.one_of("firecracker", "bubblewrap")] = "firecracker"
-    density: Annotated[int | None, v.whole(1, 100_000)] = None
+    density: Annotated[int | Literal["auto"] | None, v.density] = None
     placement: Annotated[Placement, v.one_of(*get_args(Placement))] = "shared"
     store: AbsolutePath = Path("/var/lib/sandboxd")
     runtime_dir: AbsolutePath = Path("/run/sandboxd")
@@ -173,6 +188,8 @@ class Config:
     api: Api = Api()
     fleet: Fleet = Fleet()
     host: Host = Host()
+    auto_density: AutoDensity = AutoDensity()
+    gate: Gate = Gate()
     pool: Pool = Pool()
     images: Images = Images()
     limits: Limits = Limits()

@@ -46,6 +46,12 @@ def whole(least: int, most: int) -> Reader:
     return read
 
 
+def density(value: object) -> object:
+    if value != "auto" and not (type(value) is int and 1 <= value <= 100_000):
+        raise ValueError(f'{value!r} is not possible; give a whole number from 1 to 100000, unquoted, or "auto"')
+    return value
+
+
 def number(least: float, most: float) -> Reader:
     def read(value: object) -> float:
         if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most:

@@ -24,6 +24,8 @@ class Admission:
         #: Sandboxes, not requests.
         self.queued = 0
         self.draining = False
+        #: Told the size of each request that cannot be admitted at once, before it joins the queue.
+        self.on_wait: Callable[[int], None] | None = None
         self._warm = warm
         self._waiters: OrderedDict[_Waiter, None] = OrderedDict()
         self._by_template: dict[str, OrderedDict[_Waiter, None]] = {}
@@ -36,6 +38,10 @@ class Admission:
             return grants
         if error := self._impossible(need, count):
             raise error
+        if self.on_wait:
+            self.on_wait(count)
+            if not self._waiters and (grants := self.ledger.take(need, count, self._warm(need.template))):
+                return grants
         if self.queued + count > queue_limit:
             raise HostOverloaded(
                 f"the host is full, and {self.queued} sandboxes are waiting already (limits.queue)",
@@ -77,13 +83,32 @@ class Admission:
                 self._answer(waiter, error)
         self._serve()
 
+    def set_limits(self, limits: Mapping[int, int]) -> None:
+        """Leases beyond a lower limit run on."""
+        self.ledger.limits = limits
+        self._serve()
+
+    def largest_waiting(self) -> int:
+        return max((waiter.count for waiter in self._waiters), default=0)
+
+    def held_by_density(self) -> bool:
+        """Whether the first in line lacks nothing but a higher limit."""
+        if not self._waiters:
+            return False
+        first, limits = next(iter(self._waiters)), self.ledger.limits
+        self.ledger.limits = {}
+        fits = self.ledger.room(first.need)[0] >= first.count
+        self.ledger.limits = limits
+        return fits
+
     def _impossible(self, need: Need, count: int) -> LimitExceeded | None:
         ceiling, kind = self.ledger.ceiling(need)
         if count <= ceiling:
             return None
+        setting = "auto_density.ceiling" if self.ledger.limits and kind == "density" else SETTINGS[kind]
         return LimitExceeded(
             f"this host holds at most {ceiling} sandboxes of {need.template!r} at once, not {count}",
-            f"ask for fewer or smaller ones, or change {SETTINGS[kind]}",
+            f"ask for fewer or smaller ones, or change {setting}",
         )
 
     def _serve(self) -> None:
@@ -112,7 +137,8 @@ class Admission:
 
     def _time_out(self, waiter: _Waiter, timeout: float) -> None:
         if waiter in self._waiters:
-            limit = SETTINGS[self.ledger.room(waiter.need)[1]]
+            kind = self.ledger.room(waiter.need)[1]
+            limit = "auto_density.slowdown" if self.ledger.limits and kind == "density" else SETTINGS[kind]
             error = HostOverloaded(
                 f"the host had no room within {format_duration(timeout)}: {self.ledger.leased()} sandboxes"
                 f" are leased and {self.queued} wait",

@@ -40,8 +40,12 @@ class Command:
         *,
         taken_earlier: float | None = None,
         verdict: Verdict | None = None,
+        gated: float = 0.0,
     ) -> None:
-        """`taken_earlier` is for a command of an earlier daemon: at most what the host took from it then."""
+        """`taken_earlier` is for a command of an earlier daemon: at most what the host took from it then.
+
+        `gated` is its wait at the gate, before `began`: part of its duration, but not of its time-out.
+        """
         self.began = began
         self.verdict = verdict
         self.output_size = 0
@@ -50,8 +54,9 @@ class Command:
         self._deadline = deadline
         self._taken_earlier = taken_earlier
         self._meter = lease.clone.watch.begin(
-            began.program, began.at if taken_earlier is None else time.monotonic()
+            began.program, began.at - gated if taken_earlier is None else time.monotonic()
         )
+        self._gated = gated
         self._timer: asyncio.TimerHandle | None = None
         self._result: ExecResult | None = None
         self._has_output = True
@@ -122,6 +127,9 @@ class Command:
         if self._deadline:
             # Only after the start has been sent, so that a kill cannot overtake it.
             self._timer = asyncio.get_running_loop().call_later(self._first_check(), self._check)
+        contention, gauge = self._lease.contention, None
+        if contention.on and self._taken_earlier is None:
+            gauge = contention.begin(self._lease.grant.node, self._lease.clone.watch, self._meter, self._gated)
         try:
             try:
                 ended = await self._lease.ask(outcome())
@@ -133,6 +141,8 @@ class Command:
                 result = self._conclude(ended)
         finally:
             self._meter.abandon()
+            if gauge:
+                contention.end(gauge)
             if self._timer:
                 self._timer.cancel()
         self._result = result
@@ -187,7 +197,7 @@ class Command:
     def _taken(self) -> float:
         if self.began.wall_clock:
             return 0.0
-        return self._meter.host_seconds() + (self._taken_earlier or 0.0) + (self._late or 0.0)
+        return self._meter.host_seconds() - self._gated + (self._taken_earlier or 0.0) + (self._late or 0.0)
 
     def _first_check(self) -> float:
         assert self._deadline

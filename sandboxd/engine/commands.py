@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from sandboxd.engine.command import Command
 from sandboxd.engine.deadline import Deadline, Verdict
+from sandboxd.engine.gate import Ticket, demand_of
 from sandboxd.engine.launches import argv_of, environment, guest_path, guest_user
 from sandboxd.engine.records import Began, Change, Delivered, Fed, Released, Stopped
 from sandboxd.errors import CommandNotFound, Conflict, InvalidRequest, LimitExceeded, SandboxCrashed
@@ -50,9 +51,11 @@ class Commands:
         timeout = request.timeout or self._lease.site.config.commands.timeout
         await self._lease.thawed()
         command = await self._join(request.id, request) if request.id else None
-        if command is None:
-            began, deadline, launch = self._plan(request, timeout)
-            command = self._begin(began, deadline, partial(self._link.run, began.id, launch))
+        # A wall-clock time-out would have to count the wait.
+        if command is None and self._lease.gate.rule.enabled and not request.wall_clock:
+            command = await self._run_in_turn(request, timeout)
+        elif command is None:
+            command = self._run_now(request, timeout)
         try:
             return await self._deliver(command)
         except asyncio.CancelledError:
@@ -60,6 +63,26 @@ class Commands:
             if request.id is None and not command.task.done():
                 self._lease.work.start(self.kill(command.id))
             raise
+
+    def _run_now(self, request: ExecRequest, timeout: float, gated: float = 0.0) -> Command:
+        began, deadline, launch = self._plan(request, timeout)
+        return self._begin(began, deadline, partial(self._link.run, began.id, launch), gated)
+
+    async def _run_in_turn(self, request: ExecRequest, timeout: float) -> Command:
+        lease = self._lease
+        # The sandboxes of one create or fork share its key.
+        ticket = Ticket(lease.grant.node, lease.idempotency_key or lease.id, partial(demand_of, lease.clone.watch))
+        await lease.gate.enter(ticket)
+        try:
+            await lease.thawed()
+            # A resent request may have waited beside this one.
+            command = self._lookup(request.id) if request.id else None
+            command = command or self._run_now(request, timeout, ticket.waited)
+        except BaseException:
+            lease.gate.leave(ticket)
+            raise
+        command.task.add_done_callback(lambda _: lease.gate.leave(ticket))
+        return command
 
     async def start(self, request: StartRequest) -> str:
         await self._lease.thawed()
@@ -209,10 +232,14 @@ class Commands:
         )
 
     def _begin(
-        self, began: Began, deadline: Deadline | None, outcome: Callable[[], Awaitable[Outcome]]
+        self,
+        began: Began,
+        deadline: Deadline | None,
+        outcome: Callable[[], Awaitable[Outcome]],
+        gated: float = 0.0,
     ) -> Command:
         self._lease.note(began)
-        return self._track(Command(self._lease, began, deadline, outcome))
+        return self._track(Command(self._lease, began, deadline, outcome, gated=gated))
 
     def _track(self, command: Command) -> Command:
         self._known[command.id] = command

@@ -19,6 +19,7 @@ from sandboxd.engine.builds import Builds
 from sandboxd.engine.catalog import Catalog, Template
 from sandboxd.engine.clones import Clones
 from sandboxd.engine.creates import Creates, need_of
+from sandboxd.engine.governor import Governor
 from sandboxd.engine.leases import Leases, records_folder
 from sandboxd.engine.ledger import Capacity, host_capacity
 from sandboxd.engine.networks import Networks
@@ -45,6 +46,7 @@ _COUNTERS = (
     *("creates", "create_failures", "pool_hits", "pool_misses", "pool_discards"),
     *("restores", "restore_failures"),
     *("commands", "commands_timed_out", "commands_oom_killed", "commands_crashed", "commands_overloaded"),
+    "commands_gated",
     *("destroyed", "expired", "crashed", "lost", "paused", "recovered"),
 )
 
@@ -79,12 +81,14 @@ class Engine:
         self.catalog = Catalog(site, backend, self.store, builds, self.clones, self.pool)
         self.admission = Admission(capacity, self.pool.warm)
         self.leases = Leases(site, self.clones, self.admission, self.networks, self.counters)
+        self.governor = Governor(self.admission, self.leases.contention, topology)
         self._drain_mark = self.leases.folder / ".draining"
         self.admission.drain(self._drain_mark.exists())
         self.creates = Creates(site, self.catalog, self.admission, self.pool, self.leases, self.observer)
         self.branching = Branching(backend, self.store, self.leases, self.creates)
         self.settings = Settings(path, config, self._reconfigure, lambda: len(self.leases.live))
         self.catalog.on_change = lambda: self._resize(self.admission.ledger.capacity)
+        self._resize(capacity)
 
     @property
     def config(self) -> Config:
@@ -112,7 +116,7 @@ class Engine:
             host=host_info(),
             started_at=self._started_at,
             placement=self.config.placement,
-            density=ledger.capacity.density,
+            density=ledger.density,
             leased=len(self.leases.live),
             queued=self.admission.queued,
             nodes=[
@@ -122,6 +126,8 @@ class Engine:
                     leased=ledger.leased(node=node.id),
                     pooled=self.pool.pooled_on(node.id),
                     slots=self.site.slots.count(node.id),
+                    auto=self.governor.describe(node.id),
+                    gated=self.leases.gate.waiting(node.id),
                 )
                 for node in self.topology.usable()
             ],
@@ -175,7 +181,10 @@ class Engine:
         reserves = {
             image.template: image.recipe.reserve for image in images if image and image.recipe.reserve
         }
-        self.admission.resize(replace(capacity, reserves=reserves))
+        capacity = replace(capacity, reserves=reserves)
+        self.governor.follow(self.config, capacity)
+        self.leases.gate.follow(self.config.gate, {i: room.cpus for i, room in capacity.nodes.items()})
+        self.admission.resize(capacity)
 
     def _reconfigure(self, config: Config) -> None:
         capacity = self._capacity(config)
@@ -214,6 +223,7 @@ async def open_engine(path: Path, config: Config) -> AsyncIterator[Engine]:
         stack.push_async_callback(engine.leases.work.cancel)
         stack.push_async_callback(engine.pool.close)
         stack.push_async_callback(engine.catalog.close)
+        stack.callback(engine.governor.stop)
         await recover(engine.leases, engine.admission, engine.backend, engine.store)
         engine.branching.settle()
         engine.leases.work.start(engine.clones.disk.watch())

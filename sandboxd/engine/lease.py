@@ -41,6 +41,8 @@ class Lease:
         self.clones = leases.clones
         self.work = leases.work
         self.counters = leases.counters
+        self.contention = leases.contention
+        self.gate = leases.gate
         #: Why it ended, once it has.
         self.fate: SandboxdError | None = None
         self.commands = Commands(self)

@@ -12,7 +12,9 @@ from sandboxd.engine import records
 from sandboxd.engine.admission import Admission
 from sandboxd.engine.background import Background
 from sandboxd.engine.clones import Clone, Clones
+from sandboxd.engine.contention import Contention
 from sandboxd.engine.fates import DESTROYED, Fates
+from sandboxd.engine.gate import Gate
 from sandboxd.engine.lease import Lease
 from sandboxd.engine.ledger import Grant
 from sandboxd.engine.networks import Networks
@@ -41,6 +43,8 @@ class Leases:
         self.counters = counters
         self.work = Background()
         self.recorder = Recorder()
+        self.contention = Contention(admission.ledger)
+        self.gate = Gate(counters)
         self.live: dict[str, Lease] = {}
         self.networks = networks
         self.paused: dict[str, SandboxInfo] = {}

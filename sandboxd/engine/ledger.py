@@ -10,6 +10,8 @@ from sandboxd.host.placement import NodePlan, plan_placement
 from sandboxd.model.topology import Topology
 
 _VCPUS_PER_CPU = 16
+# The default ceiling of `density = "auto"`. The probes have rows for as many.
+_MOST_PER_CPU = 64
 # A node with no warm clone must be this many vCPUs per CPU less loaded to be chosen.
 _COLD_HANDICAP = 0.5
 #: The setting behind each thing that can run out.
@@ -79,17 +81,28 @@ def host_capacity(config: Config, topology: Topology, store_size: int) -> Capaci
         nodes[index] = NodeRoom(
             plan, cpus, cpus * ratio, memory[home] / sharers[home] * host.memory_overcommit
         )
-    density = config.density or max(1, int(sum(node.vcpus for node in nodes.values())))
+    if config.density == "auto":
+        rule = config.auto_density
+        most = _MOST_PER_CPU * sum(node.cpus for node in nodes.values())
+        density = rule.ceiling or max(most, rule.floor or 0)
+    else:
+        density = config.density or max(1, int(sum(node.vcpus for node in nodes.values())))
     return Capacity(density, store_size * host.disk_overcommit, nodes)
 
 
 class Ledger:
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
+        #: Under `density = "auto"`, the most that each node admits for now. `ceiling` ignores them.
+        self.limits: Mapping[int, int] = {}
         self._host: Counter[str] = Counter()
         self._by_node: dict[int, Counter[str]] = defaultdict(Counter)
         self._by_template: dict[str, Counter[str]] = defaultdict(Counter)
         self._seats: dict[int, Counter[int]] = defaultdict(Counter)
+
+    @property
+    def density(self) -> int:
+        return min(self.capacity.density, sum(self.limits.values())) if self.limits else self.capacity.density
 
     def leased(self, *, node: int | None = None, template: str | None = None) -> int:
         if node is not None:
@@ -100,7 +113,7 @@ class Ledger:
 
     def room(self, need: Need) -> tuple[int, str]:
         """How many more would fit now, and what runs out first."""
-        totals, amounts = self.capacity.totals(), need.amounts()
+        totals, amounts = self._totals(), need.amounts()
         fits = [
             (_times(totals[kind] - self._host[kind], amounts[kind]), kind) for kind in ("density", "disk")
         ]
@@ -119,7 +132,7 @@ class Ledger:
 
     def within_reserve(self, need: Need, count: int) -> bool:
         share = self.capacity.reserves.get(need.template, 0.0)
-        used, totals = self._by_template.get(need.template, Counter()), self.capacity.totals()
+        used, totals = self._by_template.get(need.template, Counter()), self._totals()
         return share > 0 and all(
             used[kind] + count * amount <= share * totals[kind] for kind, amount in need.amounts().items()
         )
@@ -156,6 +169,12 @@ class Ledger:
         if not self._by_template[grant.need.template]["density"]:
             del self._by_template[grant.need.template]
 
+    def _totals(self) -> dict[str, float]:
+        totals = self.capacity.totals()
+        if self.limits:
+            totals["density"] = self.density
+        return totals
+
     def _accounts(self, grant: Grant) -> tuple[Counter[str], ...]:
         return self._host, self._by_node[grant.node], self._by_template[grant.need.template]
 
@@ -175,6 +194,8 @@ class Ledger:
         fits = [(_times(room.memory - used["memory"], need.memory), "memory")]
         if math.isfinite(room.vcpus):
             fits.append((_times(room.vcpus - used["vcpus"], need.vcpus), "vcpus"))
+        if node in self.limits:
+            fits.append((_times(self.limits[node] - used["density"], 1), "density"))
         if room.plan.seats is not None:
             fits.append((len(self._free_seats(node)) // need.vcpus, "seats"))
         return min(fits)

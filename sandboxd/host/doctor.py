@@ -170,6 +170,8 @@ class _Doctor:
 
     def _tables(self) -> Iterator[Finding]:
         density = self._config.density or 16 * (os.cpu_count() or 1)
+        if density == "auto":
+            density = self._config.auto_density.ceiling or 64 * (os.cpu_count() or 1)
         for check, key, needed in (
             ("neighbour table", "net.ipv4.neigh.default.gc_thresh3", 4 * density),
             ("connection table", "net.netfilter.nf_conntrack_max", _CONNECTIONS_EACH * density),

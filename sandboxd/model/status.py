@@ -20,12 +20,31 @@ class HostInfo(Struct, kw_only=True):
     virtualisation: str
 
 
+class NodeLimit(Struct, kw_only=True):
+    """A node under `density = "auto"`. `slowdown` is its commands' p99 lately, and `target` the most allowed.
+
+    `reason` says why the limit last changed, at `changed_at`. `changes` count since the daemon started.
+    """
+
+    limit: int
+    floor: int
+    ceiling: int
+    target: float
+    slowdown: float | None
+    reason: str
+    changed_at: float
+    changes: int
+
+
 class NodeStatus(Struct, kw_only=True):
     id: int
     cpus: str
     leased: int
     pooled: int
     slots: int
+    auto: NodeLimit | None = None
+    #: Commands that wait at the gate.
+    gated: int = 0
 
 
 class ProbeStatus(Struct, kw_only=True):

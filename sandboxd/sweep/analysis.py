@@ -14,7 +14,7 @@ from sandboxd.sweep import advice, columns, store
 from sandboxd.sweep.cells import Measured
 from sandboxd.sweep.cliff import Level, find_cliff
 from sandboxd.sweep.findings import Cell, ConfigFindings, Findings
-from sandboxd.sweep.plan import LETTERS, Training
+from sandboxd.sweep.plan import LETTERS, Training, is_governed
 from sandboxd.sweep.samples import read_samples
 from sandboxd.sweep.statistics import ENOUGH_FOR_P99, Estimate, Floats
 from sandboxd.sweep.store import Pass, Run
@@ -72,6 +72,9 @@ def _config(name: str, measured: Sequence[Measured], run: Run | None, training: 
     ceiling = run.ceilings.get(name) if run else None
     binds, why = advice.binding(cells, cliff.density, ceiling, _host_memory(run) if run else None)
     known = {variant.name: variant.settings for variant in run.plan.variants} if run else {}
+    if is_governed(known.get(name, {})):
+        density, binds, why = None, None, "each density here is the load that it was offered"
+        reason = f"the daemon chose a limit of {cells[-1].limit} under a load of {cells[-1].density}"
     return ConfigFindings(
         cliff_density=cliff.density,
         rising_density=cliff.rising,
@@ -129,6 +132,7 @@ def _cell(
         else cell.density / max(cell.mean_wall(), 1e-9)
     )
     tolerable_lag = max(_GENERATOR_LAG_FLOOR, _GENERATOR_LAG_SHARE * level.p50.value)
+    limits = [done.limit for done in passes if done.limit]
     return Cell(
         density=cell.density,
         samples=level.samples,
@@ -156,6 +160,7 @@ def _cell(
         tail_causes_ms={cause: _ms(seconds) for cause, seconds in cell.tail_causes().items()},
         idle_memory=mean_memory([done.idle for done in passes]),
         working_memory=mean_memory([done.working for done in passes]),
+        limit=round(fmean(limits)) if limits else None,
     )
 
 

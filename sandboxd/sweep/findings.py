@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from sandboxd.model.sandbox import MemoryUse
 from sandboxd.model.status import Setting
-from sandboxd.sweep.plan import Plan, Training
+from sandboxd.sweep.plan import Plan, Training, is_governed
 from sandboxd.sweep.store import Ceiling, Provenance
 
 
@@ -37,6 +37,8 @@ class Cell(Struct, kw_only=True):
     tail_causes_ms: dict[str, float]
     idle_memory: MemoryUse | None
     working_memory: MemoryUse | None
+    #: Where the daemon chose the density: its mean limit. `density` is then the load that was offered.
+    limit: int | None = None
 
 
 class ConfigFindings(Struct, kw_only=True):
@@ -53,6 +55,10 @@ class ConfigFindings(Struct, kw_only=True):
     ceiling: Ceiling | None
     settings: dict[str, Setting]
     cells: list[Cell]
+
+    @property
+    def governed(self) -> bool:
+        return is_governed(self.settings)
 
     def recommended(self) -> Cell | None:
         return next((cell for cell in self.cells if cell.density == self.recommended_density), None)

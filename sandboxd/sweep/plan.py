@@ -69,6 +69,11 @@ class Variant(Struct, frozen=True):
     settings: dict[str, Setting]
 
 
+def is_governed(settings: Mapping[str, Setting | None]) -> bool:
+    """Whether the daemon picks the density. A cell's `density` is then the load that it is offered."""
+    return settings.get("density") == "auto"
+
+
 #: Variant, density and repeat.
 PlannedCell = tuple[Variant, int, int]
 
@@ -112,12 +117,21 @@ def placement_named(name: str) -> Placement:
 
 
 def variants(
-    placements: Sequence[str], axes: Mapping[str, Sequence[Setting]], template: str
+    configs: Sequence[str], axes: Mapping[str, Sequence[Setting]], template: str, usual: str = "shared"
 ) -> list[Variant]:
-    """Every combination. A placement keeps the name that it was asked for by."""
+    """Every combination. A placement keeps the name that it was asked for by.
+
+    `auto` has the first placement, or `usual` if it stands alone. It goes last: a search follows the others.
+    """
+    placements = [name for name in configs if name.lower() != "auto"]
+    names = [*placements, "auto"] if len(placements) < len(configs) else placements
     made = {}
-    for name, values in itertools.product(placements, itertools.product(*axes.values())):
-        settings: dict[str, Setting] = {"placement": placement_named(name)}
+    for name, values in itertools.product(names, itertools.product(*axes.values())):
+        settings: dict[str, Setting] = (
+            {"placement": placement_named(placements[0] if placements else usual), "density": "auto"}
+            if name == "auto"
+            else {"placement": placement_named(name)}
+        )
         words = [name.upper() if len(name) == 1 else name.lower()]
         for axis, value in zip(axes, values, strict=True):
             settings[AXES[axis].format(template=template)] = value

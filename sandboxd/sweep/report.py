@@ -104,6 +104,11 @@ def _config_section(name: str, findings: Findings) -> Iterator[str]:
         Line(f"slowest of {training.group_size}", PALETTE[3], _curve(config, lambda cell: cell.group_ms)),
         Line("p50", PALETTE[0], _curve(config, lambda cell: cell.p50_ms)),
     ]
+    rates = [Line("one host", PALETTE[0], _curve(config, lambda cell: cell.rollouts_per_hour))]
+    for other, auto in findings.configs.items():
+        if not config.governed and auto.settings == {**config.settings, "density": "auto"}:
+            latency.append(Line(f"p99 of {other}", PALETTE[6], _curve(auto, lambda cell: cell.p99_ms)))
+            rates.append(Line(other, PALETTE[6], _curve(auto, lambda cell: cell.rollouts_per_hour)))
     limit = Marker(f"{training.cliff_factor:g} x low-density p99", "limit", config.threshold_ms)
     step = f"{training.batch_size} x {training.group_size} rollouts, {training.trainer}"
     yield f'<h2>{escape(name)}</h2><p>{escape(wording.verdict(config))}</p><div class="charts">'
@@ -112,8 +117,7 @@ def _config_section(name: str, findings: Findings) -> Iterator[str]:
     if any(cell.tail_causes_ms for cell in config.cells):
         causes = {cell.density: cell.tail_causes_ms for cell in config.cells}
         yield stacked_bars("Where the slowest 5% spent their time", causes, _CAUSE_COLOURS, milliseconds)
-    rate = Line("one host", PALETTE[0], _curve(config, lambda cell: cell.rollouts_per_hour))
-    yield line_chart("Rollouts an hour", [rate], number, markers)
+    yield line_chart("Rollouts an hour", rates, number, markers)
     yield "</div>"
     yield _table(wording.table(config, training))
     yield _table(map(_details, config.cells))

@@ -33,12 +33,17 @@ _FATAL = (DaemonUnavailable, Unauthorized, Forbidden, InvalidRequest, TemplateNo
 
 @dataclass(frozen=True)
 class Target:
-    """Where rollouts run. `timeout` is for turns that name none."""
+    """Where rollouts run. `timeout` is for turns that name none.
+
+    Where the daemon is `governed`, a rollout's wait for admission counts as think time. At a fixed density
+    the rollouts that wait are not timed either.
+    """
 
     client: AsyncClient
     template: str
     labels: Mapping[str, str]
     timeout: float
+    governed: bool = False
 
 
 class Rollout:
@@ -133,6 +138,9 @@ class Rollout:
             self._box = await self._held.enter_async_context(creating)
         finally:
             self.causes["create"] += time.monotonic() - began
+        if target.governed:
+            waited = self._box.info.stages.get("admission", 0.0)
+            self.think, self.causes["create"] = self.think + waited, self.causes["create"] - waited
         if self._weigh:
             self.idle = await target.client.memory(self._box.id)
         return self._box

@@ -5,8 +5,9 @@ import fcntl
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Protocol
@@ -18,14 +19,16 @@ from sandboxd.sweep.analysis import analyze, mean_memory
 from sandboxd.sweep.cliff import next_density
 from sandboxd.sweep.control import Control, provenance
 from sandboxd.sweep.load import Load
-from sandboxd.sweep.plan import Plan, PlannedCell, Training, Variant
+from sandboxd.sweep.plan import Plan, PlannedCell, Training, Variant, is_governed
 from sandboxd.sweep.rollout import Target
 from sandboxd.sweep.store import Ceiling, Pass, Provenance, Run
+from sandboxd.sweep.tasks import Task
 from sandboxd.sweep.workloads import lineup, workload_tasks
 
 # In an open loop `density` is the mean number at once, so bursts need room above it.
 _OPEN_HEADROOM = 4
 _CALIBRATION_ROLLOUTS = 5
+_CALM_SECONDS, _LONGEST_SETTLING = 12.0, 120.0
 
 
 class Progress(Protocol):
@@ -121,6 +124,9 @@ class _Runner:
     async def _next_density(self, variant: Variant) -> int | None:
         grid = schedule.densities_under(self._plan, self._run.ceilings.get(variant.name))
         measured = [one.density for one in self._run.passes if one.config == variant.name]
+        others = {one.density for one in self._run.passes if one.limit is None} & set(grid)
+        if is_governed(variant.settings) and others:  # it has no cliff to find
+            return next((d for d in sorted(others) if measured.count(d) < self._plan.repeats), None)
         if not measured:
             return grid[0]
         if unfinished := [d for d in grid if 0 < measured.count(d) < self._plan.repeats]:
@@ -142,7 +148,7 @@ class _Runner:
         )
         cap = min(100_000, density * _OPEN_HEADROOM + 8) if plan.mode == "open" else density
         try:
-            template = await control.shape({**variant.settings, "density": cap}, plan.template)
+            template = await control.shape({"density": cap, **variant.settings}, plan.template)
         except (ConfigError, HostError, TemplateError) as error:
             if len(plan.variants) == 1 or any(one.config == variant.name for one in self._run.passes):
                 raise
@@ -154,9 +160,13 @@ class _Runner:
         await control.settle(plan.template)
         label = f"{self._run.id}-{len(self._run.passes) + 1}"
         labels = {**control.labels, "labsweep.cell": label}
-        target = Target(control.client, plan.template, labels, plan.workload.timeout)
+        governed = is_governed(variant.settings)
+        target = Target(control.client, plan.template, labels, plan.workload.timeout, governed)
         rate = await self._rate(target) * density if plan.mode == "open" else 0.0
-        tasks, started_at = lineup(plan, self._tasks, repeat), time.time()
+        tasks = lineup(plan, self._tasks, repeat)
+        if governed:
+            await self._let_settle(replace(target, labels=control.labels), tasks, density, rate)
+        started_at = time.time()
         load = Load(target, tasks, density, plan.warmup, plan.rounds_at(density), self._progress.tick)
         outcome = await load.offer(plan.mode, rate, plan.seed + repeat)
         await control.confirm()
@@ -173,6 +183,7 @@ class _Runner:
             generator_lag=outcome.generator_lag,
             idle=mean_memory([rollout.idle for rollout in rollouts]),
             working=mean_memory([rollout.working for rollout in rollouts]),
+            limit=(await control.client.status()).density if governed else None,
             first_error=next((str(rollout.error) for rollout in rollouts if rollout.error), None),
         )
         cell = {"config": variant.name, "density": density, "repeat": repeat}
@@ -180,6 +191,19 @@ class _Runner:
             {**cell, "round": load.round_of(index), **rollout.row()} for index, rollout in enumerate(rollouts)
         )
         store.add_pass(self._folder, self._run, done, rows)
+
+    async def _let_settle(self, target: Target, tasks: Sequence[Task], density: int, rate: float) -> None:
+        """Offer the load, unmeasured, until the daemon's limit holds still."""
+        began = changed = time.monotonic()
+        limit = (await target.client.status()).density
+        while time.monotonic() < min(changed + _CALM_SECONDS, began + _LONGEST_SETTLING):
+            await Load(target, tasks, density, 0, 2, lambda: None).offer(self._plan.mode, rate)
+            status = await target.client.status()
+            if status.density != limit:
+                limit, changed = status.density, time.monotonic()
+            elif limit >= density:
+                break
+        await self._control.settle(self._plan.template)
 
     def _found_ceiling(self, variant: Variant, ceiling: Ceiling) -> None:
         if ceiling.density:

@@ -53,6 +53,8 @@ class Pass(Struct, kw_only=True):
     generator_lag: float
     idle: MemoryUse | None = None
     working: MemoryUse | None = None
+    #: Under `density = "auto"`, the daemon's limit at the end.
+    limit: int | None = None
     first_error: str | None = None
 
 

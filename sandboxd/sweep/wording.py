@@ -42,6 +42,7 @@ def notes(config: ConfigFindings, cell: Cell) -> str:
         plural(cell.errors, "error"): cell.errors,
         plural(cell.timeouts, "time-out"): cell.timeouts,
         f"{cell.retries} retried": cell.retries,
+        f"limit {cell.limit}": cell.limit,
         "few samples": cell.few_samples,
         "generator-bound": cell.generator_bound,
     }

@@ -1,0 +1,50 @@
+"""How hard the whole host is pressed, from /proc."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+def stall_seconds(resource: str) -> float:
+    """The time so far in which some task waited for `cpu` or `memory`. 0 on a kernel without PSI."""
+    try:
+        return int(Path("/proc/pressure", resource).read_bytes().split()[4].removeprefix(b"total=")) / 1e6
+    except OSError:
+        return 0.0
+
+
+def runnable_per_cpu() -> float:
+    """At this instant, the caller left out."""
+    runnable = int(Path("/proc/loadavg").read_bytes().split()[3].partition(b"/")[0])
+    return (runnable - 1) / (os.cpu_count() or 1)
+
+
+@dataclass(frozen=True)
+class Usage:
+    at: float
+    #: Each CPU's idle ticks and all of its ticks.
+    ticks: Mapping[int, tuple[int, int]]
+    memory_stall: float
+    memory_spare: float
+
+    @classmethod
+    def read(cls) -> "Usage":
+        ticks = {}
+        # psutil's list does not say which CPU is which once one is offline.
+        for line in Path("/proc/stat").read_bytes().splitlines()[1:]:
+            if not line.startswith(b"cpu"):
+                break
+            name, *columns = line.split()
+            spent = list(map(int, columns[:8]))
+            ticks[int(name[3:])] = spent[3] + spent[4], sum(spent)
+        memory = psutil.virtual_memory()
+        return cls(time.monotonic(), ticks, stall_seconds("memory"), memory.available / memory.total)
+
+    def busy_since(self, before: "Usage", cpus: Iterable[int]) -> float:
+        known = [cpu for cpu in cpus if cpu in self.ticks and cpu in before.ticks]
+        idle, whole = (sum(self.ticks[cpu][i] - before.ticks[cpu][i] for cpu in known) for i in (0, 1))
+        return min(1.0, max(0.0, 1 - idle / whole)) if whole > 0 else 0.0
