@@ -20,6 +20,8 @@ BENCHMARKS = {
     "labsweep-cliffs": "labsweep_cliffs",
     "labsweep-scale": "labsweep_scale",
     "labsweep-steps": "labsweep_steps",
+    "auto-density": "auto_density",
+    "auto-density-bubblewrap": "auto_density_bubblewrap",
     "cold-images": "cold_images",
     "cold-images-bubblewrap": "cold_images_bubblewrap",
 }

@@ -127,9 +127,9 @@ def apply(
     from sandboxd.sweep import dropin
 
     settings = dropin.recommended_settings(findings, use)
-    density = settings["density"]
+    density = settings["auto_density.start"] = settings["density"]
     if auto or (auto is None and _is_auto(config)):
-        settings |= {"density": "auto", "auto_density.start": density}
+        settings["density"] = "auto"
     text = dropin.drop_in(findings, settings)
     for caveat in findings.caveats:
         output.note(caveat)

@@ -48,7 +48,9 @@ def whole(least: int, most: int) -> Reader:
 
 def density(value: object) -> object:
     if value != "auto" and not (type(value) is int and 1 <= value <= 100_000):
-        raise ValueError(f'{value!r} is not possible; give a whole number from 1 to 100000, unquoted, or "auto"')
+        raise ValueError(
+            f'{value!r} is not possible; give a whole number from 1 to 100000, unquoted, or "auto"'
+        )
     return value
 
 

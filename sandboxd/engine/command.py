@@ -129,7 +129,9 @@ class Command:
             self._timer = asyncio.get_running_loop().call_later(self._first_check(), self._check)
         contention, gauge = self._lease.contention, None
         if contention.on and self._taken_earlier is None:
-            gauge = contention.begin(self._lease.grant.node, self._lease.clone.watch, self._meter, self._gated)
+            gauge = contention.begin(
+                self._lease.grant.node, self._lease.clone.watch, self._meter, self._gated
+            )
         try:
             try:
                 ended = await self._lease.ask(outcome())

@@ -16,14 +16,19 @@ _BINS_PER_E = 25
 _TAIL, _ENOUGH_FOR_P99 = 0.01, 200
 # The history is this long, or longer while it has too few commands or too few turns of each sandbox.
 _SECONDS_KEPT, _COMMANDS_KEPT, _TURNS_KEPT, _READINGS_KEPT = 60.0, 1000, 8, 240
-# The commands and seconds that a rise needs: far from the target, and near it.
-_SEARCHING, _SETTLED = (12, 2.0), (150, 20.0)
+# The commands and seconds that a rise needs: far from the target, near it, and once it has been missed.
+_SEARCHING, _NEARING, _SETTLED = (12, 2.0), (12, 5.0), (150, 20.0)
+# A change aims this far from no slowdown to the target, so that noise does not undo it at once.
+_AIM = 0.9
 # With waiting creates and too few commands to judge by for this long, the limit rises a little.
 _PATIENCE, _BLIND_RISE = 10.0, 1.25
 _BUSY = 0.8
 # Some sandboxes never take a turn.
 _LONGEST_WAIT = 120.0
+_FULL = 0.96
 _LARGEST_RISE = 2.0
+# Under this limit, one sandbox more is a larger step than the estimate ever dares.
+_COARSE = 4
 _DEAD_BAND = 0.02
 # The workload has changed when a sandbox's need of CPU differs by this factor for this long.
 _SHIFT, _SHIFT_SECONDS = 2.0, 5.0
@@ -114,7 +119,9 @@ def _remember(state: State, reading: Reading, goal: Goal) -> State:
         elif now > before * _SHIFT:
             history = recent
     worst = sorted(((-slowdown, count) for one in history for slowdown, count in one.slowdowns))
-    return replace(state, history=history, wary=wary, slowdown=-_first_percentile(worst, 1) if worst else None)
+    return replace(
+        state, history=history, wary=wary, slowdown=-_first_percentile(worst, 1) if worst else None
+    )
 
 
 def _cut(state: State, reading: Reading, goal: Goal) -> State | None:
@@ -126,7 +133,7 @@ def _cut(state: State, reading: Reading, goal: Goal) -> State | None:
     if (state.slowdown or 1.0) <= goal.slowdown:
         return None
     # One unlucky command is no reason.
-    safe = _safe_density(state.history, goal.cpus, goal.slowdown, least=2)
+    safe = _safe_density(state.history, goal.cpus, 1 + (goal.slowdown - 1) * _AIM, least=2)
     if safe >= state.limit * (1 - _DEAD_BAND):
         return state
     return replace(state, limit=round(safe), reason=_measured(state, goal), wary=True)
@@ -135,24 +142,26 @@ def _cut(state: State, reading: Reading, goal: Goal) -> State | None:
 def _rise(state: State, reading: Reading, goal: Goal) -> State | None:
     if not reading.wanted or reading.memory_stall > _MEMORY_HOLD or reading.memory_spare < _MEMORY_SPARE:
         return None
-    history, limit = state.history, state.limit
+    history, limit, slowdown = state.history, state.limit, state.slowdown or 1.0
     commands, seconds = _commands(history), _seconds(history)
-    far = (state.slowdown or 1.0) - 1 < (goal.slowdown - 1) / 3
+    far = slowdown - 1 < (goal.slowdown - 1) / 3
     if _stalled(state) or (far and commands < _SEARCHING[0] and seconds >= _PATIENCE and _idle(history)):
         return State(math.ceil(limit * _BLIND_RISE), "creates wait, and the CPUs have time to spare")
-    enough, long_enough = _SETTLED if state.wary else _SEARCHING
+    enough, long_enough = _SETTLED if state.wary else _SEARCHING if far else _NEARING
     # New sandboxes may think before their first command, so each should have had its turn.
-    enough = _SEARCHING[0] if seconds >= _LONGEST_WAIT else max(enough, reading.leased)
-    if commands < enough or seconds < long_enough:
+    needed = _SEARCHING[0] if seconds >= _LONGEST_WAIT else max(enough, reading.leased)
+    if commands < needed or seconds < long_enough:
         return None
     # The worst of a few commands is well short of their p99.
-    target = 1 + (goal.slowdown - 1) * min(1.0, math.log(commands) / math.log(_ENOUGH_FOR_P99))
+    target = 1 + (goal.slowdown - 1) * _AIM * min(1.0, math.log(commands) / math.log(_ENOUGH_FOR_P99))
     # A large node shows nothing until it is full, and then each sandbox more joins the run queue.
     need = max(_need(history, goal), _need(_newest(history, 0, seconds / 3), goal), 1e-6)
-    full = goal.cpus / need + goal.cpus * (goal.slowdown - 1) / 4
+    full = _FULL * goal.cpus / need + goal.cpus * (goal.slowdown - 1) / 4
     safe = min(_safe_density(history, goal.cpus, target, least=1), full)
     if far:  # what is leased may stay under the limit for good, as the next group does not fit
         safe = max(safe + max(0.0, limit - reading.leased), limit + 1)
+    elif limit < _COARSE and not state.wary and _idle(history):
+        safe = max(safe, limit + (slowdown * math.sqrt(1 + 1 / limit) <= goal.slowdown))
     rise = round(min(safe, limit * _LARGEST_RISE))
     if rise <= limit * (1 + (0 if far else _DEAD_BAND)):
         return None

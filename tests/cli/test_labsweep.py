@@ -200,3 +200,17 @@ def test_without_numpy_help_works_and_the_rest_says_what_to_install():
     )
     assert helped.returncode == 0 and "--densities" in helped.stdout
     assert refused.returncode == 1 and "python3-numpy" in refused.stderr
+
+
+def test_auto_is_drawn_over_the_fixed_densities_and_can_start_from_their_best(lab):
+    lab("run", lab.tasks("true"), "--densities=1,2", "--configs=auto,shared", *QUICK)
+    found = lab.json("analyze", "run")
+    auto, fixed = found["configs"]["auto"], found["configs"]["shared"]
+    assert found["recommended_config"] == "shared"
+    assert all(cell["limit"] for cell in auto["cells"]) and not any(cell["limit"] for cell in fixed["cells"])
+    assert "p99 of auto at density 2" in (lab.folder / "run/report.html").read_text()
+    lab("apply", "run", "--auto", "--config", lab.daemon.config)
+    with lab.daemon.client() as client:
+        settings = client.status().settings
+    assert (settings["density"], settings["auto_density.start"]) == ("auto", fixed["recommended_density"])
+    assert lab.json("apply", "run", "--print", "--config", lab.daemon.config)["settings"]["density"] == "auto"

@@ -1,0 +1,26 @@
+"""As `auto_density`, at native speed: a bubblewrap daemon on this machine, which should be idle."""
+
+import os
+
+from benchmarks.auto_density import Scale, compare
+from benchmarks.frame import Bench, Report
+from sandboxd import AsyncClient
+from tests.support.local import LocalDaemon
+
+_NATIVE = Scale(
+    command=0.06,
+    densities=(2, 3, 4, 6, 9, 12, 16),
+    fixed={"idle": (1, 19), "heavy": (1, 6)},
+    auto={"idle": (20, 35), "heavy": (10, 20)},
+    gate_pairs=16,
+)
+
+
+def run(bench: Bench) -> Report:
+    # The densities are for two CPUs, and the daemon keeps to those that it is started on.
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[:2])
+    bench.callback(os.sched_setaffinity, 0, allowed)
+    daemon = bench.enter_context(LocalDaemon())
+    bench.client = bench.enter_context(daemon.client())
+    return compare(bench, _NATIVE, lambda: AsyncClient(daemon.url))

@@ -1,0 +1,151 @@
+"""The controller alone, and in a simulated host of 192 CPUs in three nodes."""
+
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sandboxd.config import parse_config
+from sandboxd.engine.controller import Goal, Reading, State, slowdown_of, step, tally
+from sandboxd.errors import ConfigError
+from tests.support.simulated_host import SimulatedHost, Work
+
+GOAL = Goal(slowdown=2.0, cpus=64, floor=16, ceiling=4096)
+IDLE, HEAVY = Work(cpu=3, think=20), Work(cpu=4, think=1)
+WORKLOADS = {
+    "mostly idle": IDLE,
+    "CPU-heavy": HEAVY,
+    "heavy tails": Work(cpu=3, think=15, tail=1.5),
+    "long leases": Work(cpu=3, think=15, turns=30),
+    "merely slow": Work(cpu=3, think=2, sleep=20),
+    "barriers": Work(cpu=3, think=15, group=16, barrier=True),
+    "bursts": Work(cpu=3, think=20, bunched=0.3, period=30),
+    "one barrier for all": Work(cpu=3, think=8, bunched=1, period=30),
+}
+SETTLED, END = 400, 800
+
+
+def reading(leased=100, slowdown=1.0, commands=200, **more):
+    fields = {"seconds": 1.0, "wanted": True, "busy": 0.3, **more}
+    return Reading(leased=leased, slowdowns=tally([slowdown] * commands), **fields)
+
+
+def after(seconds, one, limit=100):
+    state = State(limit)
+    for _ in range(seconds):
+        state = step(state, one, GOAL)
+    return state
+
+
+def best_fixed_rate(work, around):
+    """Of the fixed densities that meet the target, from well under `around` to well over it."""
+    hosts = (SimulatedHost(work, density=round(around * 1.07**i)).run(END) for i in range(-5, 6))
+    return max(host.rate(SETTLED) for host in hosts if host.p99(SETTLED) <= 2)
+
+
+def settles(name, seed):
+    host = SimulatedHost(WORKLOADS[name], seed=seed).run(END)
+    limits = [limit for at, limit in host.limits if at >= SETTLED]
+    assert host.p99(SETTLED) <= 1.2 * 2
+    assert max(limits) <= 1.25 * min(limits), "it oscillates"
+    return host, sum(limits) / len(limits)
+
+
+@pytest.mark.parametrize("name", ["heavy tails", "merely slow", "barriers", "bursts"])
+def test_it_settles_close_under_the_cliff(name):
+    _, limit = settles(name, seed=0)
+    assert SimulatedHost(WORKLOADS[name], density=round(1.25 * limit)).run(200).p99(100) > 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_it_gets_nine_tenths_of_the_best_fixed_density(name):
+    runs = [settles(name, seed) for seed in range(3)]
+    best = best_fixed_rate(WORKLOADS[name], runs[0][1])
+    print(
+        name,
+        [f"{host.rate(SETTLED) / best:.0%} at {host.p99(SETTLED):.2f}, {limit:.0f}" for host, limit in runs],
+    )
+    assert all(host.rate(SETTLED) >= 0.9 * best for host, _ in runs)
+
+
+def test_it_follows_a_workload_there_and_back():
+    host = SimulatedHost(lambda now: HEAVY if 300 <= now < 800 else IDLE).run(1200)
+    for since, until, work in ((200, 300, IDLE), (700, 800, HEAVY), (1100, 1200, IDLE)):
+        assert host.p99(since, until) <= 1.2 * 2
+        assert host.rate(since, until) >= 0.85 * 192 / work.cpu, "the CPUs could do no more than this"
+
+
+def test_a_group_far_above_the_limit_gets_in_and_so_do_those_behind_it():
+    host = SimulatedHost(HEAVY).run(60)
+    assert host.limits[-1][1] < 400
+    host.ask(1000)
+    sizes = [size for at, (size, _) in host.run(600).admitted if at > 60]
+    assert len(list(itertools.dropwhile(lambda size: size != 1000, sizes))) > 100
+
+
+def test_sandboxes_that_wait_for_unadmitted_ones_are_let_out():
+    state = State(100, wary=True)
+    for _ in range(200):
+        state = step(state, reading(state.limit, commands=0, busy=0.01), GOAL)
+    assert state.limit > 1000
+
+
+def test_time_that_a_command_spends_itself_is_no_slowdown():
+    assert slowdown_of(600, 0) == 1
+    assert slowdown_of(3, 2) == 3
+    assert slowdown_of(0.004, 0.003) < 1.1
+
+
+def test_it_rises_only_for_creates_that_wait():
+    assert after(30, reading(wanted=False)).limit == 100 < after(30, reading()).limit
+
+
+def test_cuts_do_not_pile_up_while_leases_last():
+    crowded = reading(200, slowdown=3, busy=1.0, lost=128)
+    assert GOAL.floor < after(100, crowded, 200).limit == after(1, crowded, 200).limit < 200
+
+
+def test_one_unlucky_command_changes_nothing():
+    assert after(1, reading(slowdown=50, commands=1)).limit == 100
+
+
+def test_memory_pressure_holds_the_limit_and_then_lowers_it():
+    assert after(30, reading(memory_stall=0.05)).limit == after(30, reading(memory_spare=0.01)).limit == 100
+    cut = after(30, reading(memory_stall=0.3))
+    assert (cut.limit, cut.reason) == (90, "tasks waited for memory 30% of the time")
+
+
+readings = st.builds(
+    Reading,
+    seconds=st.floats(0.5, 100),
+    leased=st.integers(0, 10_000),
+    wanted=st.booleans(),
+    busy=st.floats(0, 1),
+    slowdowns=st.lists(st.floats(1, 1e6), max_size=40).map(tally),
+    lost=st.floats(0, 1e6),
+    memory_stall=st.sampled_from([0, 0, 0.5]),
+)
+
+
+@given(st.integers(1, 10_000), st.lists(readings, min_size=1, max_size=12))
+def test_any_readings_keep_it_between_floor_and_ceiling(start, history):
+    state = State(start)
+    for one in history:
+        state = step(state, one, GOAL)
+        assert GOAL.floor <= state.limit <= GOAL.ceiling and state.reason
+
+
+@pytest.mark.parametrize(
+    ("table", "words"),
+    [
+        ({"density": "Auto"}, '"auto"'),
+        ({"density": True}, "whole number"),
+        ({"auto_density": {"slowdown": 1}}, "from 1.05"),
+        ({"auto_density": {"floor": 9, "ceiling": 8}}, "above its ceiling"),
+    ],
+)
+def test_bad_settings_are_named(table, words):
+    with pytest.raises(ConfigError, match=words):
+        parse_config(table)
