@@ -22,6 +22,7 @@ BENCHMARKS = {
     "labsweep-steps": "labsweep_steps",
     "auto-density": "auto_density",
     "auto-density-bubblewrap": "auto_density_bubblewrap",
+    "auto-density-simulated": "auto_density_simulated",
     "cold-images": "cold_images",
     "cold-images-bubblewrap": "cold_images_bubblewrap",
 }

@@ -7,7 +7,9 @@ from benchmarks.frame import Bench, Report
 from sandboxd import AsyncClient
 from tests.support.local import LocalDaemon
 
-_NATIVE = Scale(
+NATIVE = True
+
+_SCALE = Scale(
     command=0.06,
     densities=(2, 3, 4, 6, 9, 12, 16),
     fixed={"idle": (1, 19), "heavy": (1, 6)},
@@ -23,4 +25,4 @@ def run(bench: Bench) -> Report:
     bench.callback(os.sched_setaffinity, 0, allowed)
     daemon = bench.enter_context(LocalDaemon())
     bench.client = bench.enter_context(daemon.client())
-    return compare(bench, _NATIVE, lambda: AsyncClient(daemon.url))
+    return compare(bench, _SCALE, lambda: AsyncClient(daemon.url))

@@ -1,4 +1,4 @@
-"""The controller alone, and in a simulated host of 192 CPUs in three nodes."""
+"""The controller alone, and in a simulated host of 192 CPUs. Its benchmark tries more workloads."""
 
 import itertools
 
@@ -13,17 +13,6 @@ from tests.support.simulated_host import SimulatedHost, Work
 
 GOAL = Goal(slowdown=2.0, cpus=64, floor=16, ceiling=4096)
 IDLE, HEAVY = Work(cpu=3, think=20), Work(cpu=4, think=1)
-WORKLOADS = {
-    "mostly idle": IDLE,
-    "CPU-heavy": HEAVY,
-    "heavy tails": Work(cpu=3, think=15, tail=1.5),
-    "long leases": Work(cpu=3, think=15, turns=30),
-    "merely slow": Work(cpu=3, think=2, sleep=20),
-    "barriers": Work(cpu=3, think=15, group=16, barrier=True),
-    "bursts": Work(cpu=3, think=20, bunched=0.3, period=30),
-    "one barrier for all": Work(cpu=3, think=8, bunched=1, period=30),
-}
-SETTLED, END = 400, 800
 
 
 def reading(leased=100, slowdown=1.0, commands=200, **more):
@@ -38,36 +27,13 @@ def after(seconds, one, limit=100):
     return state
 
 
-def best_fixed_rate(work, around):
-    """Of the fixed densities that meet the target, from well under `around` to well over it."""
-    hosts = (SimulatedHost(work, density=round(around * 1.07**i)).run(END) for i in range(-5, 6))
-    return max(host.rate(SETTLED) for host in hosts if host.p99(SETTLED) <= 2)
-
-
-def settles(name, seed):
-    host = SimulatedHost(WORKLOADS[name], seed=seed).run(END)
-    limits = [limit for at, limit in host.limits if at >= SETTLED]
-    assert host.p99(SETTLED) <= 1.2 * 2
+def test_it_settles_close_under_the_cliff_amid_bursts_barriers_and_sleepers():
+    work = Work(cpu=3, think=15, sleep=2, tail=0.8, group=8, barrier=True, bunched=0.2, period=30)
+    host = SimulatedHost(work).run(700)
+    limits = [limit for at, limit in host.limits if at >= 400]
+    assert host.p99(400) <= 1.2 * 2
     assert max(limits) <= 1.25 * min(limits), "it oscillates"
-    return host, sum(limits) / len(limits)
-
-
-@pytest.mark.parametrize("name", ["heavy tails", "merely slow", "barriers", "bursts"])
-def test_it_settles_close_under_the_cliff(name):
-    _, limit = settles(name, seed=0)
-    assert SimulatedHost(WORKLOADS[name], density=round(1.25 * limit)).run(200).p99(100) > 2
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_it_gets_nine_tenths_of_the_best_fixed_density(name):
-    runs = [settles(name, seed) for seed in range(3)]
-    best = best_fixed_rate(WORKLOADS[name], runs[0][1])
-    print(
-        name,
-        [f"{host.rate(SETTLED) / best:.0%} at {host.p99(SETTLED):.2f}, {limit:.0f}" for host, limit in runs],
-    )
-    assert all(host.rate(SETTLED) >= 0.9 * best for host, _ in runs)
+    assert SimulatedHost(work, density=round(1.25 * min(limits))).run(250).p99(100) > 2
 
 
 def test_it_follows_a_workload_there_and_back():
