@@ -44,7 +44,13 @@ def pytest_runtest_logreport(report):
 
 @pytest.fixture(scope="session")
 def testhost():
-    return Host()
+    """With a small pool: every leak audit waits for it to fill."""
+    host, drop_in = Host(), "/etc/sandboxd/conf.d/80-tests.toml"
+    host.run(f"echo 'pool.size = 1' >{drop_in}")
+    host.configure("")
+    yield host
+    host.run(f"rm {drop_in}")
+    host.configure("")
 
 
 @pytest.fixture(scope="session")

@@ -117,9 +117,11 @@ def test_a_full_disk_fails_loudly_and_damages_nothing(testhost, client):
     filler = f"{testhost.store}/filler"
     with client.create("python") as box:
         try:
-            testhost.run(
-                f"fallocate -l $(($(df -B1 --output=avail {testhost.store} | tail -1) - 20000000)) {filler}"
-            )
+            # Writing to the very end makes XFS give up what it had yet to free.
+            testhost.run(f"""
+                fallocate -l 20M {filler}.spare
+                fallocate -l $(($(df -B1 --output=avail {testhost.store} | tail -1) - 5000000)) {filler}
+                cat /dev/zero >>{filler}; rm {filler}.spare""")
             with pytest.raises(HostOverloaded, match="too full to save"):
                 box.checkpoint("too-large")
             with pytest.raises(HostOverloaded, match="is full"):
