@@ -17,12 +17,20 @@ from sandboxd.model.text import printable
 from sandboxd.model.units import parse_duration, parse_size
 
 
+def completion_variable(program: str) -> str:
+    return f"_{program.upper().replace('-', '_')}_COMPLETE"
+
+
 def run(command: click.Command, name: str | None = None) -> NoReturn:
     """Run a program. Any expected failure is one line on stderr: status 2 for bad usage, else 1."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a label may hold what the locale cannot show
             stream.reconfigure(errors="backslashreplace")
     name = name or command.name or "sandboxd"
+    if instruction := os.environ.get(variable := completion_variable(name)):
+        from click.shell_completion import shell_complete
+
+        sys.exit(shell_complete(command, {}, name, variable, instruction))
     # Not `command.main`, which has words and statuses of its own for Ctrl-C and closed pipes.
     with _reporting(name):
         try:
