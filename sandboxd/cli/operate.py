@@ -11,19 +11,32 @@ from sandboxd.cli import output
 from sandboxd.cli.sandboxctl import connect
 from sandboxd.config import DEFAULT_PATH, load_config, parse_config
 from sandboxd.errors import Conflict, SandboxdError
-from sandboxd.host.doctor import Finding, examine
+from sandboxd.host.doctor import Finding, examine, examine_probes, mend
 from sandboxd.model.text import printable
 
 
-@click.command(cls=output.Command, examples="sudo sandboxctl doctor")
+@click.command(
+    cls=output.Command,
+    examples="""
+        sudo sandboxctl doctor
+        sudo sandboxctl doctor --fix
+    """,
+)
 @click.option("--config", "path", type=Path, help=f"Default: {DEFAULT_PATH}, if it exists.")
+@click.option(
+    "--fix", is_flag=True, help="Set the sysctl and sysfs values that it advises, until the next boot."
+)
 @output.json_option
-def doctor(path: Path | None, as_json: bool) -> None:
+def doctor(path: Path | None, fix: bool, as_json: bool) -> None:
     """Check whether this machine can run sandboxd, and run it well.
 
-    It changes nothing. The exit status is 1 if sandboxes cannot run.
+    Without --fix it changes nothing. The exit status is 1 if sandboxes cannot run.
     """
     config = load_config(path or DEFAULT_PATH) if path or DEFAULT_PATH.exists() else parse_config({})
+    for finding in examine(config) if fix else ():
+        if finding.setting:
+            mend(finding)
+            output.note(f"done: {finding.fix}")
     findings = [*examine(config), _probes(f"unix://{config.socket}")]
     if as_json:
         output.print_json(findings)
@@ -38,17 +51,20 @@ def doctor(path: Path | None, as_json: bool) -> None:
 
 
 def _probes(url: str) -> Finding:
-    """Only a daemon that has tried to load them knows."""
+    """A daemon that has tried to load them knows best."""
     from sandboxd.client.sync import Client
 
     try:
         with Client(url, retry_for=0) as client:
             probes = client.status().probes
-    except SandboxdError as error:
-        return Finding("probes", "note", error.message, "they were not checked", error.hint)
+    except SandboxdError:
+        return examine_probes()
     if probes.state in ("on", "starting"):
         return Finding("probes", "ok", probes.state)
-    fix = "install BCC (python3-bpfcc) and the kernel's headers, and keep trace.probes on"
+    if probes.state == "off":
+        fix = "set trace.probes = true"
+    else:
+        fix = examine_probes().fix or "see `journalctl -u sandboxd EVENT=probes_failed`"
     return Finding("probes", "warning", probes.reason or probes.state, "`timing` and `why` are partial", fix)
 
 

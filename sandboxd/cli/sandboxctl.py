@@ -38,6 +38,7 @@ COMMANDS: dict[str, str] = {
     "why": "why:why",
     "trace": "trace:trace",
     "topology": "status:topology",
+    "setup": "setup:setup",
     "doctor": "operate:doctor",
     "drain": "operate:drain",
     "config": "config:config",

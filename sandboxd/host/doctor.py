@@ -1,9 +1,10 @@
-"""Whether a host can run sandboxd, and run it well. It only reads."""
+"""Whether a host can run sandboxd, and run it well. Only `mend` changes anything."""
 
 import fcntl
 import os
 import re
 import shutil
+import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,9 @@ Level = Literal["ok", "note", "warning", "failure"]
 _KVM_CREATE_VM = 0xAE01
 _SEARCH = "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CONNECTIONS_EACH = 64
+_MANY_MOUNTS = 200
+_DEFAULT_HALT_POLL_NS = 200_000
+_SETUP = "run `sandboxctl setup`"
 
 
 @dataclass(frozen=True)
@@ -30,17 +34,49 @@ class Finding:
     found: str
     effect: str | None = None
     fix: str | None = None
+    #: A file of /proc or /sys and its value, where the fix is no more than that.
+    setting: tuple[str, str] | None = None
 
 
 def _judge(check: str, good: bool, level: Level, found: str, effect: str, fix: str) -> Finding:
     return Finding(check, "ok", found) if good else Finding(check, level, found, effect, fix)
 
 
+def _exists(check: str, path: Path, level: Level, effect: str, fix: str) -> Finding:
+    there = os.path.exists(path)
+    return _judge(check, there, level, str(path) if there else f"{path} is missing", effect, fix)
+
+
+def _setting(check: str, good: bool, found: str, effect: str, path: str, value: object) -> Finding:
+    if good:
+        return Finding(check, "ok", found)
+    key = path.removeprefix("proc/sys/").replace("/", ".")
+    fix = f"sysctl -w {key}={value}" if path.startswith("proc/sys/") else f"echo {value} >/{path}"
+    return Finding(check, "warning", found, effect, fix, (f"/{path}", str(value)))
+
+
+def mend(finding: Finding, root: Path = Path("/")) -> None:
+    """It lasts until the next boot."""
+    assert finding.setting
+    path, value = finding.setting
+    (root / path.lstrip("/")).write_text(value)
+
+
+def which(name: str) -> str | None:
+    return shutil.which(name, path=f"{os.environ.get('PATH', '')}:{_SEARCH}")
+
+
+def examine_probes(root: Path = Path("/")) -> Finding:
+    """What can be told without loading them."""
+    return _Doctor(Config(), root).probes()
+
+
 def examine(config: Config, root: Path = Path("/")) -> list[Finding]:
     """`root` is where /proc, /sys and /dev are looked for."""
     doctor = _Doctor(config, root)
     microvms = (*doctor.kvm(), *doctor.firecracker(), *doctor.store(), *doctor.tuning())
-    return [*doctor.platform(), *(microvms if config.backend == "firecracker" else ()), *doctor.programs()]
+    backend = microvms if config.backend == "firecracker" else ()
+    return [*doctor.platform(), *backend, *doctor.guest_files(), *doctor.programs()]
 
 
 class _Doctor:
@@ -55,8 +91,10 @@ class _Doctor:
         except OSError:
             return ""
 
-    def _which(self, name: str) -> str | None:
-        return shutil.which(name, path=f"{os.environ.get('PATH', '')}:{_SEARCH}")
+    def _install(self, debian: str, fedora: str | None = None) -> str:
+        if re.search(r"^ID(_LIKE)?=.*(fedora|rhel|amzn)", self._read("etc/os-release"), re.M):
+            return f"dnf install {fedora or debian}"
+        return f"apt install {debian}"
 
     def platform(self) -> Iterator[Finding]:
         machine = os.uname().machine
@@ -98,25 +136,51 @@ class _Doctor:
 
     def firecracker(self) -> Iterator[Finding]:
         config, effect = self._config, "no microVM can run"
-        fix = f"put firecracker and jailer from upstream's release v{TESTED} in /usr/local/bin"
         for name in (config.firecracker.binary, config.firecracker.jailer):
-            if not self._which(name):
-                yield Finding("Firecracker", "failure", f"{name} was not found", effect, fix)
+            if not which(name):
+                yield Finding("Firecracker", "failure", f"{name} was not found", effect, _SETUP)
                 return
         try:
             binary = config.firecracker.binary
-            version = firecracker_version(Path(self._which(binary) or binary), binary)
+            version = firecracker_version(Path(which(binary) or binary), binary)
             if fault := known_fault(version, guest_kernel_version(config.kernel)):
                 raise fault
         except HostError as error:
-            yield Finding("Firecracker", "failure", error.message, "sandboxd will not start", error.hint)
+            yield Finding(
+                "Firecracker",
+                "failure",
+                error.message,
+                "sandboxd will not start",
+                f"{_SETUP}, or {error.hint}",
+            )
         else:
             untried = f"sandboxd has been run only with {TESTED}"
             yield _judge(
                 "Firecracker", version == TESTED, "note", version, untried, "run `make test` with it"
             )
-        fix = "install sandboxd-guest, or set `kernel`"
-        yield _judge("guest kernel", config.kernel.exists(), "failure", str(config.kernel), effect, fix)
+        yield _exists(
+            "guest kernel", config.kernel, "failure", effect, f"install sandboxd-guest, or {_SETUP}"
+        )
+
+    def guest_files(self) -> Iterator[Finding]:
+        yield _exists("guest agent", self._config.agent, "failure", "no sandbox can run", _SETUP)
+        for name, recipe in self._config.templates.items():
+            if recipe.rootfs:
+                fix = f"install sandboxd-guest, or {_SETUP}" if name == "python" else "correct its rootfs"
+                yield _exists(f"template {name}", Path(recipe.rootfs), "warning", "it cannot be built", fix)
+
+    def probes(self) -> Finding:
+        effect = "`timing` and `why` are partial"
+        find = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('bcc'))"
+        python = self._root / "usr/bin/python3"
+        if not python.exists() or subprocess.run([python, "-I", "-c", find], check=False).returncode:
+            fix = self._install("python3-bpfcc", "python3-bcc")
+            return Finding("probes", "warning", "BCC is not installed", effect, fix)
+        headers = (f"lib/modules/{self._release}/build", "sys/kernel/kheaders.tar.xz")
+        if not any((self._root / path).exists() for path in headers):
+            fix = self._install(f"linux-headers-{self._release}", f"'kernel-devel-uname-r = {self._release}'")
+            return Finding("probes", "warning", "the kernel's headers are missing", effect, fix)
+        return Finding("probes", "ok", "BCC and the kernel's headers are installed")
 
     def store(self) -> Iterator[Finding]:
         store = self._config.store.resolve()
@@ -135,18 +199,12 @@ class _Doctor:
             )
 
     def tuning(self) -> Iterator[Finding]:
-        for check, path, bad, effect, fix in (
-            ("KSM", "sys/kernel/mm/ksm/run", "1", "guests can probe each other's memory", "echo 2 >/{}"),
-            (
-                "NUMA balancing",
-                "proc/sys/kernel/numa_balancing",
-                "1",
-                "guests stall as pages move",
-                "echo 0 >/{}",
-            ),
+        for check, path, off, effect in (
+            ("KSM", "sys/kernel/mm/ksm/run", 2, "guests can probe each other's memory"),
+            ("NUMA balancing", "proc/sys/kernel/numa_balancing", 0, "guests stall as pages move"),
         ):
-            on = self._read(path) == bad
-            yield _judge(check, not on, "warning", "on" if on else "off", effect, fix.format(path))
+            on = self._read(path) in ("1", "3")
+            yield _setting(check, not on, "on" if on else "off", effect, path, off)
         swap = len(self._read("proc/swaps").splitlines()) > 1
         effect = "the daemon can be paged out, and stall every call"
         yield _judge("swap", not swap, "warning", "on" if swap else "off", effect, "swapoff --all")
@@ -162,10 +220,16 @@ class _Doctor:
         loud = "console=tty" in arguments and not re.search(r"\b(quiet|loglevel=[0-3])\b", arguments)
         effect, fix = "kernel messages slow restores", "boot with quiet loglevel=1"
         yield _judge("host console", not loud, "note", "verbose" if loud else "quiet", effect, fix)
-        if (period := self._read("sys/module/kvm/parameters/min_timer_period_us")).isdigit():
-            fix = "echo 200 >/sys/module/kvm/parameters/min_timer_period_us"
+        if (period := self._read(path := "sys/module/kvm/parameters/min_timer_period_us")).isdigit():
             effect = "a guest's timers can keep a host CPU busy"
-            yield _judge("guest timers", int(period) >= 200, "warning", f"{period} us apart", effect, fix)
+            yield _setting("guest timers", int(period) >= 200, f"{period} us apart", effect, path, 200)
+        polling = self._read(path := "sys/module/kvm/parameters/halt_poll_ns")
+        if polling.isdigit() and self._config.host.halt_poll_ns is None:
+            usual, effect = int(polling) <= _DEFAULT_HALT_POLL_NS, "idle guests keep host CPUs busy"
+            yield _setting("halt polling", usual, f"{polling} ns", effect, path, _DEFAULT_HALT_POLL_NS)
+        mounts = len(self._read("proc/self/mounts").splitlines())
+        effect, fix = "the jailer copies them all at each restore", "unmount what is unused; see `findmnt`"
+        yield _judge("mounts", mounts <= _MANY_MOUNTS, "warning", str(mounts), effect, fix)
         yield from self._tables()
 
     def _tables(self) -> Iterator[Finding]:
@@ -176,10 +240,11 @@ class _Doctor:
             ("neighbour table", "net.ipv4.neigh.default.gc_thresh3", 4 * density),
             ("connection table", "net.netfilter.nf_conntrack_max", _CONNECTIONS_EACH * density),
         ):
-            if self._config.network.enabled and (size := self._read(f"proc/sys/{key.replace('.', '/')}")):
+            if self._config.network.enabled and (
+                size := self._read(path := f"proc/sys/{key.replace('.', '/')}")
+            ):
                 effect = f"with network in {density} sandboxes, packets are dropped"
-                fix = f"sysctl -w {key}={needed}"
-                yield _judge(check, int(size) >= needed, "warning", f"{size} entries", effect, fix)
+                yield _setting(check, int(size) >= needed, f"{size} entries", effect, path, needed)
 
     def programs(self) -> Iterator[Finding]:
         needs: list[tuple[str, str, Level, str]] = [
@@ -192,5 +257,5 @@ class _Doctor:
             needs.append(("mke2fs", "e2fsprogs", "failure", "no template can be built"))
             needs.append(("nft", "nftables", "note", "sandboxes cannot have network"))
         for program, package, level, effect in needs:
-            path = self._which(program)
-            yield _judge(program, bool(path), level, path or "not found", effect, f"install {package}")
+            path = which(program)
+            yield _judge(program, bool(path), level, path or "not found", effect, self._install(package))

@@ -1,7 +1,7 @@
 import pytest
 
 from sandboxd.config import parse_config
-from sandboxd.host.doctor import examine
+from sandboxd.host.doctor import examine, examine_probes, mend
 from sandboxd.host.versions import guest_kernel_version, known_fault
 from tests.support.local import CHECKOUT
 
@@ -15,6 +15,7 @@ GOOD = {
     "proc/sys/kernel/numa_balancing": "0",
     "proc/sys/net/ipv4/neigh/default/gc_thresh3": "4096",
     "sys/fs/cgroup/cgroup.controllers": "cpuset cpu io memory pids",
+    "sys/module/kvm/parameters/halt_poll_ns": "200000",
     "sys/module/kvm/parameters/min_timer_period_us": "200",
 }
 
@@ -34,7 +35,7 @@ def findings(root, changes):
         ("proc/self/mounts", "/dev/a /var ext4 rw,nodev 0 0", "store", "failure", "remount,dev,exec /var"),
         ("proc/self/mounts", "/dev/a / ext4 rw 0 0", "store", "note", "XFS"),
         ("sys/kernel/mm/ksm/run", "1", "KSM", "warning", "echo 2 >/sys/kernel/mm/ksm/run"),
-        ("proc/sys/kernel/numa_balancing", "1", "NUMA balancing", "warning", "echo 0"),
+        ("proc/sys/kernel/numa_balancing", "1", "NUMA balancing", "warning", "kernel.numa_balancing=0"),
         ("proc/swaps", "Filename\n/swap file 1", "swap", "warning", "swapoff"),
         ("proc/cmdline", "console=ttyS0", "host console", "note", "quiet"),
         (
@@ -45,12 +46,40 @@ def findings(root, changes):
             "gc_thresh3=4000",
         ),
         ("sys/module/kvm/parameters/min_timer_period_us", "50", "guest timers", "warning", "echo 200"),
+        ("sys/module/kvm/parameters/halt_poll_ns", "900000", "halt polling", "warning", "echo 200000"),
+        ("proc/self/mounts", "/dev/a /mnt ext4 rw 0 0\n" * 500, "mounts", "warning", "findmnt"),
     ],
 )
 def test_each_fault_is_found_with_its_effect_and_fix(tmp_path, path, text, check, level, fix):
     assert findings(tmp_path, {})[check].level == "ok"
     finding = findings(tmp_path, {path: text})[check]
     assert finding.level == level and finding.effect and fix in finding.fix
+
+
+def test_only_mending_changes_a_setting(tmp_path):
+    bad = {"sys/kernel/mm/ksm/run": "1", "proc/sys/net/ipv4/neigh/default/gc_thresh3": "128"}
+    mendable = [finding for finding in findings(tmp_path, bad).values() if finding.setting]
+    assert len(mendable) == 2 and (tmp_path / "sys/kernel/mm/ksm/run").read_text() == "1\n"
+    for finding in mendable:
+        mend(finding, tmp_path)
+    assert not any(finding.setting for finding in examine(parse_config({"density": 1000}), tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("system", "bcc", "headers"),
+    [
+        ("ID=debian", "apt install python3-bpfcc", "apt install linux-headers-6.12.9+bpo-amd64"),
+        ('ID="amzn"\nID_LIKE="fedora"', "dnf install python3-bcc", "dnf install 'kernel-devel"),
+    ],
+)
+def test_the_probes_needs_are_named_for_the_distribution(tmp_path, system, bcc, headers):
+    findings(tmp_path, {"etc/os-release": system})
+    assert examine_probes(tmp_path).fix == bcc
+    findings(tmp_path, {"usr/bin/python3": "#!/bin/sh"})
+    (tmp_path / "usr/bin/python3").chmod(0o755)
+    assert examine_probes(tmp_path).fix.startswith(headers)
+    findings(tmp_path, {"sys/kernel/kheaders.tar.xz": ""})
+    assert examine_probes(tmp_path).level == "ok"
 
 
 def test_a_kvm_device_alone_is_not_enough(tmp_path):
