@@ -2,10 +2,10 @@ BIN := .venv/bin
 # Runs what follows with the environment that points clients at the test host.
 AT_TESTHOST := exports=$$(tools/testhost env) && eval "$$exports" &&
 
-.PHONY: help demo check test test-placements test-trainers soak bench deb lock deps agent guest-assets clean
+.PHONY: help demo check test test-placements test-trainers test-packages soak bench deb rpm lock deps agent guest-assets clean
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-17s%s\n", $$1, $$2 }' Makefile
 
 demo: ## Boot the test host, grade HumanEval in microVMs and print the density table
 	@echo "This installs QEMU and build tools with apt (each is named first; it needs root or sudo) and Python"
@@ -58,7 +58,15 @@ bench: deps agent guest-assets ## Benchmark this machine's sandboxd if it runs, 
 deb: deps ## Build sandboxd and sandboxd-guest into dist/
 	tools/build deb
 
-lock: deps ## Pin the wheels that the deb bundles, anew
+rpm: ## Build the same two as rpms, for Amazon Linux 2023, into dist/
+	@tools/deps rpm
+	tools/build rpm
+
+test-packages: deb rpm guest-assets ## Lint the packages; install the rpms, a wheel and a git URL, and use each
+	@tools/deps linters
+	$(BIN)/pytest -m "not host" tests/packages
+
+lock: deps ## Pin the wheels that the packages bundle, anew
 	tools/build lock
 
 deps: ## Install the system packages and .venv

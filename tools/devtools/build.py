@@ -2,20 +2,40 @@
 
 import argparse
 import os
+from collections.abc import Callable
+from pathlib import Path
 
-from . import deb, guest, wheels
+from . import deb, documents, guest, rpm, wheels
+from .debian import recipe_output
 from .errors import say
 from .paths import CHECKOUT
+
+DIST = CHECKOUT / "dist"
+
+
+def _built(path: Path) -> None:
+    say(f"built {path.relative_to(CHECKOUT)}")
 
 
 def _debs() -> None:
     for package in (deb.daemon_package(), deb.guest_package()):
-        built = deb.build(package, CHECKOUT / "dist", zstd_level=9)
-        say(f"built {built.relative_to(CHECKOUT)}")
+        # Debian's archive tools take no zstd.
+        _built(deb.build(package, DIST, "xz", finish=documents.add_to_deb))
+
+
+def _rpms() -> None:
+    for path in rpm.build(DIST):
+        _built(path)
 
 
 def main() -> int:
-    targets = {"guest-assets": guest.assets, "deb": _debs, "lock": wheels.write_lock}
+    targets: dict[str, Callable[[], object]] = {
+        "guest-assets": guest.assets,
+        "deb": _debs,
+        "rpm": _rpms,
+        "lock": wheels.write_locks,
+        "rpm-test-root": lambda: print(recipe_output("rpm-test-root", "a root for the rpms") / "root.tar"),
+    }
     parser = argparse.ArgumentParser(prog="tools/build", description=__doc__)
     parser.add_argument("target", choices=targets)
     target = parser.parse_args().target

@@ -4,6 +4,7 @@ import os
 import runpy
 import shutil
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from string import Template
@@ -18,6 +19,7 @@ from .wheels import SITE, compile_tree, project, wheel_tree
 PACKAGING = CHECKOUT / "packaging/deb"
 LIB = "usr/lib/sandboxd"
 HOLDER = "sandboxd.host.launcher.server:main"
+MAINTAINER = "The sandboxd project <maintainers@sandboxd.example>"
 UNITS = ("sandboxd.service", "sandboxd-holder.service", "sandboxd.slice")
 
 
@@ -47,10 +49,10 @@ def version() -> str:
     return str(runpy.run_path(str(CHECKOUT / "sandboxd/version.py"))["__version__"])
 
 
-def launcher(entry_point: str, flags: str) -> str:
+def launcher(entry_point: str, flags: str, python: str = "python3") -> str:
     module, _, function = entry_point.partition(":")
     return (
-        f"#!/usr/bin/python3 {flags}\n"
+        f"#!/usr/bin/{python} {flags}\n"
         "import sys\n\n"
         f'sys.path.insert(0, "/{SITE}")\n'
         f"from {module} import {function}\n\n"
@@ -60,8 +62,18 @@ def launcher(entry_point: str, flags: str) -> str:
 
 def _control_files(name: str) -> dict[str, str]:
     files = {f"DEBIAN/{file.name}": file.read_text() for file in files_under(PACKAGING / name)}
-    control = Template(files["DEBIAN/control"]).substitute(version=version(), python=PYTHON)
+    control = Template(files["DEBIAN/control"]).substitute(
+        version=version(), python=PYTHON, maintainer=MAINTAINER
+    )
     return {**files, "DEBIAN/control": control}
+
+
+def launchers(python: str = "python3") -> dict[str, str]:
+    scripts = project()["scripts"].items()
+    return {
+        **{f"usr/bin/{name}": launcher(entry, "-I", python) for name, entry in scripts},
+        f"{LIB}/sandboxd-holder": launcher(HOLDER, "-IS", python),
+    }
 
 
 def daemon_package() -> Package:
@@ -79,8 +91,7 @@ def daemon_package() -> Package:
         copied[f"{LIB}/bpf"] = CHECKOUT / "bpf"
     written = {
         **_control_files("sandboxd"),
-        **{f"usr/bin/{name}": launcher(entry, "-I") for name, entry in project()["scripts"].items()},
-        f"{LIB}/sandboxd-holder": launcher(HOLDER, "-IS"),
+        **launchers(),
         "usr/share/doc/sandboxd/copyright": (PACKAGING / "sandboxd.copyright").read_text(),
     }
     return Package("sandboxd", copied, {SITE: wheel_tree()}, written, ("etc/sandboxd/conf.d",))
@@ -104,7 +115,7 @@ def stage(package: Package, root: Path) -> None:
         path.chmod(0o755 if executable else 0o644)
 
     for path, source in package.linked.items():
-        shutil.copytree(source, root / path, copy_function=os.link)
+        shutil.copytree(source, root / path, copy_function=os.link, dirs_exist_ok=True)
     for path, source in package.copied.items():
         for file in files_under(source):
             write(root / path / file.relative_to(source), file.read_bytes(), os.access(file, os.X_OK))
@@ -116,12 +127,16 @@ def stage(package: Package, root: Path) -> None:
         (root / path).mkdir(parents=True)
 
 
-def build(package: Package, directory: Path, zstd_level: int) -> Path:
+def build(
+    package: Package, directory: Path, compression: str, finish: Callable[[Package, Path], None] | None = None
+) -> Path:
     deb = directory / f"{package.name}_{version()}_amd64.deb"
     directory.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=CACHE, prefix="staging-") as scratch:
         root = Path(scratch, "root")
         stage(package, root)
-        options = ("--root-owner-group", "-Zzstd", f"-z{zstd_level}")
+        if finish:
+            finish(package, root)
+        options = ("--root-owner-group", f"-Z{compression}", "-z1")
         run("dpkg-deb", *options, "--build", root, deb, doing=f"build {deb.name}")
     return deb

@@ -5,6 +5,7 @@ import subprocess
 import threading
 from pathlib import Path
 
+from .cache import cached, digest
 from .errors import ToolError
 from .paths import RECIPES
 from .programs import run
@@ -37,6 +38,12 @@ def run_recipe(name: str, out: Path, doing: str) -> None:
     options = [f"--aptopt={line}" for line in settings if line.startswith(INHERITED)]
     script = RECIPES / f"{name}.sh"
     run(*_as_root(), "bash", script, out, *options, SUITE, out / "work/root", *sources(targets), doing=doing)
+
+
+def recipe_output(name: str, what: str) -> Path:
+    return cached(
+        name, digest(*recipe_inputs(name)), what, lambda out: run_recipe(name, out, f"build {what}")
+    )
 
 
 def _as_root() -> list[str]:

@@ -71,6 +71,6 @@ echo {key} >{stamp}
 """
     with tempfile.TemporaryDirectory(dir=CACHE, prefix="deb-") as scratch:
         # Under emulation, undoing the lightest compression costs less than copying the bytes that it saves.
-        built = deb.build(package, Path(scratch), zstd_level=1)
+        built = deb.build(package, Path(scratch), "zstd")
         ssh.script(host, steps, doing=f"install {package.name}", stdin=built)
     say(f"installed {package.name} in {time.monotonic() - started:.0f} s")

@@ -1,4 +1,4 @@
-"""The pinned wheels that the deb bundles, chosen and compiled for the target's Python."""
+"""The pinned wheels that the packages bundle, chosen and compiled for the target's Python."""
 
 import json
 import shutil
@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from . import guest
-from .cache import cached, digest
+from .cache import cached, digest, files_under
 from .debian import PYTHON
 from .errors import ToolError
 from .paths import CHECKOUT, VENV_PYTHON
 from .programs import pip, run
 
-LOCK = CHECKOUT / "packaging/requirements.lock"
+#: By extra. Debian has numpy for the target's Python, so only the rpm bundles the second.
+LOCKS = {"daemon": CHECKOUT / "packaging/requirements.lock", "sweep": CHECKOUT / "packaging/sweep.lock"}
 SITE = "usr/lib/sandboxd/site"
 SYSTEM_PYTHON = Path(f"/usr/bin/python{PYTHON}")
 TARGET = (
@@ -29,15 +30,21 @@ def project() -> dict[str, Any]:
     return dict(tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"])
 
 
-def _requirements() -> list[str]:
-    return sorted(project()["dependencies"] + project()["optional-dependencies"]["daemon"])
+def _requirements(extra: str) -> list[str]:
+    base = project()["dependencies"] if extra == "daemon" else []
+    return sorted(base + project()["optional-dependencies"][extra])
 
 
-def _lock_header() -> str:
-    return "".join(f"# {line}\n" for line in ["Written by `make lock`, for:", *_requirements()]) + "\n"
+def _lock_header(extra: str) -> str:
+    return "".join(f"# {line}\n" for line in ["Written by `make lock`, for:", *_requirements(extra)]) + "\n"
 
 
-def write_lock() -> None:
+def write_locks() -> None:
+    for extra in LOCKS:
+        write_lock(extra)
+
+
+def write_lock(extra: str) -> None:
     # pip judges a dependency's conditions by the Python that runs it, whatever --python-version says.
     if not SYSTEM_PYTHON.exists():
         raise ToolError(f"choosing the pins needs {SYSTEM_PYTHON}; run `make lock` on Debian 12")
@@ -50,7 +57,7 @@ def write_lock() -> None:
             SYSTEM_PYTHON,
             *resolve,
             *TARGET,
-            *_requirements(),
+            *_requirements(extra),
             doing="choose the pins",
         )
         chosen = json.loads(report.read_text())["install"]
@@ -59,7 +66,7 @@ def write_lock() -> None:
         f"--hash=sha256:{wheel['download_info']['archive_info']['hashes']['sha256']}\n"
         for wheel in chosen
     )
-    LOCK.write_text(_lock_header() + "".join(pins))
+    LOCKS[extra].write_text(_lock_header(extra) + "".join(pins))
 
 
 def _borrowed_python() -> list[str | Path]:
@@ -83,22 +90,31 @@ def compile_tree(directory: Path, installed_at: str, check_source: bool) -> None
     run(*python, "-I", "-m", "compileall", *options, directory, doing=f"compile {installed_at}")
 
 
-def _unpack_wheels(out: Path) -> None:
-    exactly_the_lock = ("--no-deps", "--require-hashes", "--requirement", str(LOCK))
+def _unpack_wheels(lock: Path, out: Path) -> None:
+    exactly_the_lock = ("--no-deps", "--require-hashes", "--requirement", str(lock))
     options = ("--no-compile", "--target", str(out), *TARGET, *exactly_the_lock)
     pip(VENV_PYTHON, "install", *options, doing="fetch the pinned wheels")
     shutil.rmtree(out / "bin", ignore_errors=True)
     # What only a compiler or a debugger reads is over half of the bytes.
-    for pattern in ("*.c", "*.h", "*.pyx", "*.pxd", "*.pxi", "*.pyi"):
+    for pattern in ("*.c", "*.h", "*.pyx", "*.pxd", "*.pxi", "*.pyi", "*.a"):
         for source in out.rglob(pattern):
             source.unlink()
-    run("strip", "--strip-debug", *out.rglob("*.so"), doing="strip the wheels' libraries")
+    # strip corrupts libraries whose paths were patched, as they are in a wheel that brings others along.
+    if not any(out.glob("*.libs")):
+        run("strip", "--strip-unneeded", *out.rglob("*.so"), doing="strip the wheels' libraries")
+    for tests in list(out.glob("numpy/**/tests")):
+        shutil.rmtree(tests)
+    for file in files_under(out):
+        file.chmod(0o644)
+        # They are only imported, and linters would take them for programs.
+        if file.suffix == ".py" and (text := file.read_bytes()).startswith(b"#!"):
+            file.write_bytes(b"# " + text[2:])
     compile_tree(out, f"/{SITE}", check_source=False)
 
 
-def wheel_tree() -> Path:
-    if not LOCK.read_text().startswith(_lock_header()):
-        raise ToolError(
-            "pyproject.toml's dependencies differ from packaging/requirements.lock; run `make lock`"
-        )
-    return cached("wheels", digest(LOCK, Path(__file__), PYTHON), "the bundled wheels", _unpack_wheels)
+def wheel_tree(extra: str = "daemon") -> Path:
+    lock = LOCKS[extra]
+    if not lock.read_text().startswith(_lock_header(extra)):
+        raise ToolError(f"pyproject.toml's dependencies differ from packaging/{lock.name}; run `make lock`")
+    key = digest(lock, Path(__file__), PYTHON)
+    return cached("wheels", key, "the bundled wheels", lambda out: _unpack_wheels(lock, out))
