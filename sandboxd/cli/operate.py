@@ -37,7 +37,9 @@ def doctor(path: Path | None, fix: bool, as_json: bool) -> None:
         if finding.setting:
             mend(finding)
             output.note(f"done: {finding.fix}")
-    findings = [*examine(config), _probes(f"unix://{config.socket}")]
+    findings = examine(config)
+    if config.backend == "firecracker":
+        findings.append(_probes(f"unix://{config.socket}"))
     if as_json:
         output.print_json(findings)
     else:

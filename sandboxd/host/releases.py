@@ -159,7 +159,9 @@ def _copy(source: str, target: BinaryIO) -> bool:
         if isinstance(error, urllib.error.HTTPError) and error.code in (403, 404):
             return False
         cause = error.reason if type(error) is urllib.error.URLError else error
-        raise HostError(f"cannot fetch {source}: {cause}", "try again, or take it from a mirror") from None
+        raise HostError(
+            f"cannot fetch {source}: {cause}", "try again, or name a mirror with --from"
+        ) from None
     return True
 
 

@@ -41,7 +41,7 @@ def test_it_grades_humaneval(folder, source):
         run(programs / "pip", "wheel", "--no-deps", CHECKOUT)
         wanted = f"{next(folder.glob('*.whl'))}[daemon,sweep]"
     else:
-        wanted = f"sandboxd[daemon,sweep] @ git+{CHECKOUT.as_uri()}"
+        wanted = f"sandboxd[daemon,sweep] @ git+file://localhost{CHECKOUT}"
     run(programs / "pip", "install", "--no-compile", wanted)
 
     config = folder / "sandboxd.toml"

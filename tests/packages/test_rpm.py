@@ -24,7 +24,8 @@ MAIN_JOB = """
 sandboxd 2>/tmp/log &
 until sandboxctl status >/dev/null 2>&1; do kill -0 $! || { cat /tmp/log; exit 1; }; sleep 0.2; done
 sandboxctl run -- python3 -c 'print(6 * 7)'
-labsweep run --densities 1,2 --rounds 3 --out /tmp/sweep >/dev/null && ls /tmp/sweep/report.html
+labsweep run --densities 1,2 --rounds 3 --out /tmp/sweep >/dev/null
+ls /tmp/sweep/report.html
 kill $! && wait $!
 """
 
