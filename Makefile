@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Runs what follows with the environment that points clients at the test host.
 AT_TESTHOST := exports=$$(tools/testhost env) && eval "$$exports" &&
 
-.PHONY: help demo check test test-placements test-trainers test-packages soak bench deb rpm lock deps agent guest-assets clean
+.PHONY: help demo check test test-placements test-trainers test-packages test-k8s soak bench deb rpm image lock deps agent guest-assets clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-17s%s\n", $$1, $$2 }' Makefile
@@ -62,9 +62,16 @@ rpm: ## Build the same two as rpms, for Amazon Linux 2023, into dist/
 	@tools/deps rpm
 	tools/build rpm
 
-test-packages: deb rpm guest-assets ## Lint the packages; install the rpms, a wheel and a git URL, and use each
+test-packages: deb rpm guest-assets ## Lint the packages; install the deb, the rpms, a wheel and a git URL, and use each
 	@tools/deps linters
 	$(BIN)/pytest -m "not host" tests/packages
+	tools/testhost watch -- $(BIN)/pytest -x -m host tests/packages
+
+image: deps ## Build the container image into dist/, as an OCI archive
+	tools/build image
+
+test-k8s: image ## Install the chart on a real control plane, with the test host as its node
+	tools/testhost watch -- $(BIN)/pytest -x -s --timeout 3600 tests/k8s
 
 lock: deps ## Pin the wheels that the packages bundle, anew
 	tools/build lock

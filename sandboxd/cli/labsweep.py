@@ -92,6 +92,7 @@ def report(paths: Sequence[Path], out: Path | None, as_json: bool, **options: An
     sudo labsweep apply results/mine
     sudo labsweep apply results/mine --auto
     labsweep apply results/mine --print > conf.d/50-labsweep.toml
+    labsweep apply results/mine --helm > density.yaml
     """
 )
 @click.argument("path", type=PATH)
@@ -102,6 +103,7 @@ def report(paths: Sequence[Path], out: Path | None, as_json: bool, **options: An
     help='Start density = "auto" from the recommendation, or fix it there.  [default: as the config has it]',
 )
 @click.option("--print", "only_print", is_flag=True, help="Print the drop-in, and change nothing.")
+@click.option("--helm", is_flag=True, help="Print values for the Helm chart, and change nothing.")
 @click.option(
     "--config",
     type=PATH,
@@ -117,6 +119,7 @@ def apply(
     use: str | None,
     auto: bool | None,
     only_print: bool,
+    helm: bool,
     config: Path,
     no_reload: bool,
     as_json: bool,
@@ -130,7 +133,8 @@ def apply(
     density = settings["auto_density.start"] = settings["density"]
     if auto or (auto is None and _is_auto(config)):
         settings["density"] = "auto"
-    text = dropin.drop_in(findings, settings)
+    text = (dropin.helm_values if helm else dropin.drop_in)(findings, settings)
+    only_print |= helm
     for caveat in findings.caveats:
         output.note(caveat)
     if not (only_print or config.exists()):
@@ -142,7 +146,8 @@ def apply(
         with dropin.installed(config, text, settings) as written:
             reloaded = not no_reload and _reload(settings["density"])
     if as_json:
-        output.print_json({"settings": settings, "path": written, "reloaded": reloaded, "toml": text})
+        form = "yaml" if helm else "toml"
+        output.print_json({"settings": settings, "path": written, "reloaded": reloaded, form: text})
     elif only_print:
         sys.stdout.write(text)
     else:

@@ -1,4 +1,4 @@
-"""Turn a recommendation into a config drop-in."""
+"""Turn a recommendation into a config drop-in, or into values for the Helm chart."""
 
 import json
 import shutil
@@ -27,15 +27,33 @@ def recommended_settings(findings: Findings, name: str | None) -> dict[str, Sett
     return {"density": config.recommended_density, **config.settings}
 
 
-def drop_in(findings: Findings, settings: Mapping[str, Setting]) -> str:
+def _origin(findings: Findings) -> list[str]:
     origin = [f"Written by `labsweep apply`, from {findings.source}."]
     origin += [f"{name}: {text}" for name, text in wording.setting(findings)]
-    lines = [f"# {printable(line)}" for line in origin]
-    for key, value in settings.items():
-        if key.startswith("templates."):  # a template's name may hold dots
-            template, _, field = key.removeprefix("templates.").rpartition(".")
-            key = f"templates.{json.dumps(template)}.{field}"
-        lines.append(f"{key} = {json.dumps(value)}")
+    return [f"# {printable(line)}" for line in origin]
+
+
+def _parts(key: str) -> list[str]:
+    if key.startswith("templates."):  # a template's name may hold dots
+        template, _, field = key.removeprefix("templates.").rpartition(".")
+        return ["templates", json.dumps(template), field]
+    return key.split(".")
+
+
+def drop_in(findings: Findings, settings: Mapping[str, Setting]) -> str:
+    lines = [f"{'.'.join(_parts(key))} = {json.dumps(value)}" for key, value in settings.items()]
+    return "\n".join([*_origin(findings), *lines]) + "\n"
+
+
+def helm_values(findings: Findings, settings: Mapping[str, Setting]) -> str:
+    lines, opened = _origin(findings), set()
+    for key in sorted(settings, key=_parts):
+        *tables, name = ["config", *_parts(key)]
+        for depth, table in enumerate(tables):
+            if (path := tuple(tables[: depth + 1])) not in opened:
+                opened.add(path)
+                lines.append(f"{'  ' * depth}{table}:")
+        lines.append(f"{'  ' * len(tables)}{name}: {json.dumps(settings[key])}")
     return "\n".join(lines) + "\n"
 
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from . import deb, documents, guest, rpm, wheels
+from . import container, deb, documents, guest, rpm, wheels
 from .debian import recipe_output
 from .errors import say
 from .paths import CHECKOUT
@@ -33,6 +33,7 @@ def main() -> int:
         "guest-assets": guest.assets,
         "deb": _debs,
         "rpm": _rpms,
+        "image": lambda: _built(container.build(DIST)),
         "lock": wheels.write_locks,
         "rpm-test-root": lambda: print(recipe_output("rpm-test-root", "a root for the rpms") / "root.tar"),
     }

@@ -7,7 +7,8 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -104,6 +105,25 @@ def run(
         if not _connected():
             raise HostLost(f"dropped ssh or was silent for {SILENCE_SECONDS} s")
     return status
+
+
+@contextmanager
+def forwarded(machine: Machine, port: int) -> Iterator[None]:
+    """Meanwhile, that port of the test host's loopback leads to the same port of this machine's."""
+    connect(machine)
+
+    def ask(verb: str) -> int:
+        *ssh, target = _ssh(machine)
+        return subprocess.run(
+            [*ssh, "-O", verb, "-R", f"127.0.0.1:{port}:127.0.0.1:{port}", target]
+        ).returncode
+
+    if ask("forward"):
+        raise ToolError(f"could not forward port {port} from the test host")
+    try:
+        yield
+    finally:
+        ask("cancel")
 
 
 def script(machine: Machine, text: str, doing: str, stdin: Path = Path(os.devnull)) -> str:

@@ -1,0 +1,1 @@
+"""sandboxd in a Kubernetes pod: what systemd's units and `sandboxctl setup` do on a plain host."""
