@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from sandboxd.engine.ledger import Ledger
-from sandboxd.host.pressure import runnable_per_cpu, stall_seconds
+from sandboxd.host.pressure import longest_run_queue, stall_seconds
 from sandboxd.trace.observer import Meter, Watch
 
 # A long command reports this often, so that a node full of them is not judged by silence.
@@ -91,12 +91,16 @@ class _Crowd:
     def lost(self) -> float:
         if not self._sampling:
             self._sampling, self._rate = True, 0.0
-            self._at, self._stall, self._runnable = time.monotonic(), stall_seconds("cpu"), runnable_per_cpu()
+            self._at, self._stall, self._runnable = (
+                time.monotonic(),
+                stall_seconds("cpu"),
+                longest_run_queue(),
+            )
             asyncio.get_running_loop().call_later(_SAMPLE, self._sample)
         return self._total + self._rate * (time.monotonic() - self._at)
 
     def _sample(self) -> None:
-        now, stall, runnable = time.monotonic(), stall_seconds("cpu"), runnable_per_cpu()
+        now, stall, runnable = time.monotonic(), stall_seconds("cpu"), longest_run_queue()
         seconds = max(now - self._at, 1e-6)
         crowd = max(1 + min(1.0, (stall - self._stall) / seconds), (runnable + self._runnable) / 2)
         self._rate = 1 - 1 / crowd

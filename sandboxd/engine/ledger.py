@@ -143,9 +143,12 @@ class Ledger:
             return None
         ready, grants = Counter(warm), []
 
-        def preference(node: int) -> tuple[float, int]:
-            load = self._by_node[node]["vcpus"] / self.capacity.nodes[node].cpus
-            return load + (0 if ready[node] > 0 else _COLD_HANDICAP), -ready[node]
+        def preference(node: int) -> tuple[float, float, int]:
+            cpus = self.capacity.nodes[node].cpus
+            load = self._by_node[node]["vcpus"] / cpus
+            # Limits keep loads unequal. By load alone, a group and so its bursts would fall on one node.
+            members = (warm.get(node, 0) - ready[node]) / cpus if self.limits else 0.0
+            return members, load + (0 if ready[node] > 0 else _COLD_HANDICAP), -ready[node]
 
         for _ in range(count):
             node = min((n for n in self.capacity.nodes if self._node_room(n, need)[0]), key=preference)

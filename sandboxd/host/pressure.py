@@ -1,5 +1,6 @@
 """How hard the whole host is pressed, from /proc."""
 
+import math
 import os
 import time
 from collections.abc import Iterable, Mapping
@@ -17,10 +18,10 @@ def stall_seconds(resource: str) -> float:
         return 0.0
 
 
-def runnable_per_cpu() -> float:
-    """At this instant, the caller left out."""
+def longest_run_queue() -> int:
+    """The tasks on the fullest CPU at this instant, were they spread evenly. The caller is left out."""
     runnable = int(Path("/proc/loadavg").read_bytes().split()[3].partition(b"/")[0])
-    return (runnable - 1) / (os.cpu_count() or 1)
+    return math.ceil((runnable - 1) / (os.cpu_count() or 1))
 
 
 @dataclass(frozen=True)

@@ -144,3 +144,12 @@ async def test_a_reserve_is_there_for_its_template_past_the_queue():
     await third
     assert not blocked.done()
     blocked.cancel()
+
+
+def test_under_moving_limits_a_group_is_spread_over_the_nodes_with_room():
+    ledger = Ledger(capacity(density="auto"))
+    ledger.limits = {0: 100, 1: 0, 2: 0}
+    assert ledger.take(SMALL, 101, {}) is None and ledger.take(SMALL, 90, {})
+    ledger.limits = {0: 100, 1: 50, 2: 2}
+    assert sorted(grant.node for grant in ledger.take(SMALL, 10, {1: 32})) == [0] * 4 + [1] * 4 + [2] * 2
+    assert ledger.ceiling(SMALL)[0] > ledger.density == 152
