@@ -48,6 +48,7 @@ def _children(context: click.Context) -> Iterator[click.Context]:
 
 def page(context: click.Context, date: str) -> str:
     command, name = context.command, _name(context)
+    about = "\n\n".join(inspect.cleandoc(text) for text in (command.help, command.epilog) if text)
     lines = [
         f'.TH {escape(name.upper())} {SECTION} {date} "sandboxd {__version__}" "sandboxd manual"',
         ".nh\n.ad l",
@@ -57,12 +58,12 @@ def page(context: click.Context, date: str) -> str:
         ".SH DESCRIPTION",
         "\n.PP\n".join(
             _verbatim(part.removeprefix("\b\n")) if part.startswith("\b") else escape(part)
-            for part in inspect.cleandoc(command.help or "").split("\n\n")
+            for part in about.split("\n\n")
         ),
         ".SH OPTIONS",
     ]
     for parameter in command.get_params(context):
-        if record := parameter.get_help_record(context):
+        if isinstance(parameter, click.Option) and (record := parameter.get_help_record(context)):
             lines += [f".TP\n\\fB{escape(record[0])}\\fR", escape(record[1])]
     if children := list(_children(context)):
         lines.append(".SH COMMANDS")
