@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Runs what follows with the environment that points clients at the test host.
 AT_TESTHOST := exports=$$(tools/testhost env) && eval "$$exports" &&
 
-.PHONY: help demo check test test-placements test-trainers test-packages test-k8s soak bench deb rpm image lock deps agent guest-assets clean
+.PHONY: help demo check test test-fleet test-placements test-trainers test-packages test-k8s soak bench deb rpm image lock deps agent guest-assets clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-17s%s\n", $$1, $$2 }' Makefile
@@ -30,6 +30,9 @@ test: deps agent ## Every test; a test host booted for them is taken down again
 test-placements: ## Read every placement back in a test host of eight CPUs, then restore its default shape
 	trap 'tools/testhost up --cpus 2 --threads 1' EXIT; \
 	tools/testhost up --cpus 8 --threads 2 && $(AT_TESTHOST) $(BIN)/pytest -s tests/host/test_placement.py
+
+test-fleet: deps agent guest-assets ## Three bubblewrap daemons at full size, while they die and restart
+	$(BIN)/pytest -s tests/fleet
 
 # Their dependencies are large and clash, so each has an environment of its own. Harbor needs Python 3.12.
 TRAINERS_PYTHON ?= python3

@@ -123,6 +123,12 @@ class SandboxLost(SandboxdError):
     retryable = True
 
 
+class NodeLost(SandboxLost):
+    """The sandbox's node has been out of the fleet's reach for `fleet.lost_after`."""
+
+    code = "node_lost"
+
+
 class HostOverloaded(SandboxdError):
     """The host had no room before the deadline, or took too much time from a command."""
 

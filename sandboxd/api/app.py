@@ -7,12 +7,16 @@ from importlib import import_module
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from sandboxd.api.across import in_fleet
 from sandboxd.api.fronts import Fronts
-from sandboxd.api.routes import MAX_BODY, ROUTES, Route, Scope, json_response
+from sandboxd.api.peer import PEER_ROUTES
+from sandboxd.api.relay import refuse_misdirected
+from sandboxd.api.routes import FLEET, MAX_BODY, ROUTES, Route, Scope, json_response
 from sandboxd.config.schema import Tokens
 from sandboxd.engine import Engine
 from sandboxd.engine.background import as_error
 from sandboxd.errors import Forbidden, HostOverloaded, InvalidRequest, NotFound, SandboxdError, Unauthorized
+from sandboxd.fleet import Fleet
 from sandboxd.model.status import ErrorBody
 
 #: Importing each registers its routes.
@@ -25,6 +29,7 @@ MODULES = (
     "admin",
     "recording",
     "diagnosis",
+    "fleet",
     "metrics",
     "openapi",
 )
@@ -32,17 +37,19 @@ MODULES = (
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
-def make_app(engine: Engine, fronts: Fronts, *, trusted: bool) -> web.Application:
+def make_app(engine: Engine, fronts: Fronts, fleet: Fleet | None, *, trusted: bool) -> web.Application:
     """A `trusted` listener is the Unix socket, whose file mode has done the checking."""
     for module in MODULES:
         import_module(f"{__package__}.{module}")
 
     def handler(entry: Route) -> _Handler:
+        serve = in_fleet(fleet, entry) if fleet else entry.serve
+
         async def handle(request: web.Request) -> web.StreamResponse:
             try:
                 if not trusted:
                     authorise(request.headers.get("Authorization", ""), entry.scope, engine.config.api.tokens)
-                return await entry.serve(engine, request)
+                return await serve(engine, request)
             except (HttpProcessingError, web.RequestPayloadError):
                 return error_response(InvalidRequest("the request's body is broken"))
             except Exception as error:
@@ -56,7 +63,10 @@ def make_app(engine: Engine, fronts: Fronts, *, trusted: bool) -> web.Applicatio
         )
 
     app = web.Application(client_max_size=MAX_BODY)
-    for entry in ROUTES:
+    if fleet:
+        app[FLEET] = fleet
+        app.middlewares.append(refuse_misdirected)
+    for entry in ROUTES + (PEER_ROUTES if fleet else []):
         app.router.add_route(entry.method, entry.path, handler(entry))
     fronts.add_routes(app, trusted=trusted)
     app.router.add_route("*", "/{rest:(?s:.*)}", unknown)

@@ -8,14 +8,15 @@ from aiohttp import web
 from sandboxd.api.e2b import E2bFront
 from sandboxd.api.run_code import RunCodeFront
 from sandboxd.engine import Engine
+from sandboxd.fleet import Fleet
 
 _DRAIN_SECONDS = 3.0
 _DRAIN_STEP = 0.02
 
 
 class Fronts:
-    def __init__(self, engine: Engine) -> None:
-        self._run_code = RunCodeFront(engine)
+    def __init__(self, engine: Engine, fleet: Fleet | None) -> None:
+        self._run_code = RunCodeFront(engine, fleet)
         self._e2b = E2bFront(engine)
 
     def add_routes(self, app: web.Application, *, trusted: bool) -> None:

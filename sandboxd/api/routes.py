@@ -1,7 +1,7 @@
 """Routes as typed functions. One signature gives the parsing, the checks and the OpenAPI entry.
 
-`engine` and `request` are passed by name, `body` is the JSON body, a name in the path's braces comes from
-there, and every other parameter comes from the query.
+`engine`, `fleet` and `request` are passed by name, `body` is the JSON body, a name in the path's braces comes
+from there, and every other parameter comes from the query.
 """
 
 import inspect
@@ -15,6 +15,7 @@ from aiohttp import web
 
 from sandboxd.engine import Engine
 from sandboxd.errors import InvalidRequest, LimitExceeded
+from sandboxd.fleet import Fleet
 from sandboxd.model.text import suggest
 from sandboxd.model.units import MIB, format_size
 
@@ -23,6 +24,8 @@ Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
 MAX_BODY = 64 * MIB
 BYTES = "application/octet-stream"
+#: Set only in a fleet.
+FLEET = web.AppKey("fleet", Fleet)
 
 _encoder = msgspec.json.Encoder()
 
@@ -58,15 +61,18 @@ class Route:
         self.query = {
             name: Parameter(name, hints[name], parameter.default is parameter.empty)
             for name, parameter in parameters.items()
-            if name not in ("engine", "request", "body", *self.path_names)
+            if name not in ("engine", "fleet", "request", "body", *self.path_names)
         }
         self._wants = [name for name in ("engine", "request") if name in parameters]
+        self._wants_fleet = "fleet" in parameters
         self._decoder = msgspec.json.Decoder(self.body) if self.body else None
 
     async def serve(self, engine: Engine, request: web.Request) -> web.StreamResponse:
         given = {"engine": engine, "request": request}
         arguments: dict[str, object] = {name: given[name] for name in self._wants}
         arguments.update(request.match_info)
+        if self._wants_fleet:
+            arguments["fleet"] = request.app[FLEET]
         if self.query or request.query_string:
             arguments.update(self._read_query(request))
         if self._decoder:

@@ -14,14 +14,17 @@ from aiohttp import web
 from sandboxd.api.app import make_app
 from sandboxd.api.fronts import Fronts
 from sandboxd.api.listeners import BACKLOG, open_listeners
+from sandboxd.api.tls import Certificate
 from sandboxd.engine import Engine
 from sandboxd.errors import HostOverloaded
+from sandboxd.fleet import Fleet
 from sandboxd.model.status import ErrorBody
 
 # What takes longer is cut off, and its client sends it again to the next daemon.
 _FINISH_SECONDS = 3.0
 _IDLE_SECONDS = 600.0
 _FIRST_REQUEST_SECONDS = 30.0
+_HANDSHAKE_SECONDS = 20.0
 _REFUSED_LINGER = 1.0
 # From Python 3.13, closing a server would unlink the socket that systemd still holds.
 _KEEP_FILE: dict[str, Any] = {"cleanup_socket": False} if sys.version_info >= (3, 13) else {}
@@ -51,15 +54,19 @@ class _Refusal(asyncio.Protocol):
 async def serving(engine: Engine) -> AsyncIterator[None]:
     # aiohttp would log each malformed request with its bytes, which may hold a token.
     logging.getLogger("aiohttp").setLevel(logging.CRITICAL)
+    api = engine.config.api
+    certificate = Certificate(api.tls_cert, api.tls_key) if api.tls_cert and api.tls_key else None
     unix, tcp = open_listeners(engine.config)
     async with AsyncExitStack() as stack:
+        if fleet := Fleet(engine) if engine.config.fleet.enabled else None:
+            stack.push_async_callback(fleet.close)
         runners: list[web.AppRunner] = []
         stack.push_async_callback(lambda: asyncio.gather(*(runner.cleanup() for runner in runners)))
-        fronts = Fronts(engine)
+        fronts = Fronts(engine, fleet)
         stack.push_async_callback(fronts.drain, lambda: any(map(_awaits_a_first_request, runners)))
         for sock in filter(None, (unix, tcp)):
             runner = web.AppRunner(
-                make_app(engine, fronts, trusted=sock is unix),
+                make_app(engine, fronts, fleet, trusted=sock is unix),
                 access_log=None,
                 handler_cancellation=True,
                 auto_decompress=False,
@@ -70,7 +77,9 @@ async def serving(engine: Engine) -> AsyncIterator[None]:
             )
             await runner.setup()
             runners.append(runner)
-            stack.callback((await _accept(engine, runner, sock)).close)
+            stack.callback((await _accept(engine, runner, sock, certificate)).close)
+        if fleet:
+            stack.callback(fleet.load.stop)
         yield
 
 
@@ -90,7 +99,9 @@ def _close_if_unused(connection: web.RequestHandler) -> None:
         connection.force_close()
 
 
-async def _accept(engine: Engine, runner: web.AppRunner, sock: socket.socket) -> asyncio.AbstractServer:
+async def _accept(
+    engine: Engine, runner: web.AppRunner, sock: socket.socket, certificate: Certificate | None
+) -> asyncio.AbstractServer:
     loop, server = asyncio.get_running_loop(), runner.server
     assert server
 
@@ -105,4 +116,17 @@ async def _accept(engine: Engine, runner: web.AppRunner, sock: socket.socket) ->
 
     if sock.family == socket.AF_UNIX:
         return await loop.create_unix_server(protocol, sock=sock, backlog=BACKLOG, **_KEEP_FILE)
-    return await loop.create_server(protocol, sock=sock, backlog=BACKLOG)
+    if certificate is None:
+        return await loop.create_server(protocol, sock=sock, backlog=BACKLOG)
+
+    def under_tls() -> asyncio.BaseProtocol:
+        certificate.refresh()
+        return protocol()
+
+    return await loop.create_server(
+        under_tls,
+        sock=sock,
+        backlog=BACKLOG,
+        ssl=certificate.context,
+        ssl_handshake_timeout=_HANDSHAKE_SECONDS,
+    )

@@ -24,6 +24,8 @@ from sandboxd.model.template import (
     template_name,
 )
 
+Wait = Annotated[float, Meta(ge=0, le=3600)]
+
 
 @route("GET", "/v1/templates")
 async def list_templates(engine: Engine) -> TemplateList:
@@ -45,9 +47,7 @@ async def prefetch(engine: Engine, body: PrefetchRequest) -> TemplateList:
 
 
 @route("GET", "/v1/templates/{name}")
-async def get_template(
-    engine: Engine, name: str, wait: Annotated[float, Meta(ge=0, le=3600)] = 0
-) -> TemplateInfo:
+async def get_template(engine: Engine, name: str, wait: Wait = 0) -> TemplateInfo:
     """Describe a template, after waiting up to `wait` seconds for its build to end."""
     return engine.describe(await engine.catalog.settled(template_name(name), wait))
 

@@ -127,7 +127,7 @@ async def _run(folder: Path, options: Mapping[str, Any]) -> None:
 
     if task := asyncio.current_task():
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-    async with AsyncClient() as client:
+    async with AsyncClient(local=True) as client:
         if options["resume"]:
             current = _resumed(folder)
         else:

@@ -67,6 +67,7 @@ _filter_option = click.option(
 @click.option("-e", "--env", type=output.PAIR, multiple=True, help="Set a variable for every command.")
 @network_option
 @click.option("--checkpoint", metavar="NAME", help="Start from this checkpoint, in place of the template.")
+@click.option("--group", "key", metavar="KEY", help="In a fleet, go to the node of the others with this key.")
 @wait_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON: an object, or with --count a list.")
 def create(
@@ -78,6 +79,7 @@ def create(
     env: Pairs,
     network: str | list[str] | None,
     checkpoint: str | None,
+    key: str | None,
     wait: float | None,
     as_json: bool,
 ) -> None:
@@ -95,6 +97,7 @@ def create(
         network=network,
         checkpoint=checkpoint,
         image=image,
+        group=key,
     )
     if as_json:
         output.print_json([sandbox.info for sandbox in group] if count else group[0].info)

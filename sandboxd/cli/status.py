@@ -6,6 +6,7 @@ from collections import Counter
 import click
 
 from sandboxd.cli import output
+from sandboxd.cli.fleet import show_fleet
 from sandboxd.cli.sandboxctl import connect
 from sandboxd.cli.templates import print_templates
 from sandboxd.model.status import Status
@@ -18,11 +19,16 @@ from sandboxd.model.units import format_cpu_list, format_duration, format_size
     examples="""
         sandboxctl status
         sandboxctl status --json | jq .counters
+        sandboxctl status --fleet
     """,
 )
+@click.option("--fleet", is_flag=True, help="Show every node of the fleet, a line each.")
 @output.json_option
-def status(as_json: bool) -> None:
+def status(fleet: bool, as_json: bool) -> None:
     """Show the daemon, its load and its templates."""
+    if fleet:
+        show_fleet(as_json)
+        return
     state = connect().status()
     if as_json:
         output.print_json(state)

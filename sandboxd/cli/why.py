@@ -12,6 +12,7 @@ import click
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl import connect
 from sandboxd.model.diagnosis import Diagnosis
+from sandboxd.model.fleet import NodeDiagnosis
 from sandboxd.model.text import printable
 from sandboxd.model.units import format_duration, parse_duration
 
@@ -24,6 +25,7 @@ _DEFAULT_SECONDS = 300.0
 # A bare number from here up is Unix time, not thirty years ago.
 _UNIX_TIME = 1e9
 _LEAST_SHARE = 0.01
+_NO_MATCH = "the history has no operation that matches; try an earlier --since"
 
 
 def parse_moment(text: str, now: datetime | None = None) -> float:
@@ -76,10 +78,12 @@ def select(
         sandboxctl why
         sandboxctl why --since 02:00 --until 02:30
         sandboxctl why --label step=412 --rollouts
+        sandboxctl why --fleet --label step=412
     """,
 )
 @selection_options
 @click.option("--rollouts", is_flag=True, help="Compare whole sandboxes, not single creates and commands.")
+@click.option("--fleet", is_flag=True, help="Ask every node, and explain the one with the worst tail.")
 @output.json_option
 def why(
     since: float | None,
@@ -87,19 +91,57 @@ def why(
     labels: Sequence[tuple[str, str]],
     sandbox: str | None,
     rollouts: bool,
+    fleet: bool,
     as_json: bool,
 ) -> None:
     """Say why the slowest operations were slow.
 
     It looks at the last 5 minutes, or with a label or a SANDBOX, at the whole history.
     """
-    diagnosis = connect().why(rollouts=rollouts, **select(since, until, labels, sandbox))
+    selection = select(since, until, labels, sandbox)
+    if fleet:
+        nodes = connect().fleet_why(rollouts=rollouts, **selection)
+        if as_json:
+            output.print_json(nodes)
+        else:
+            _compare(nodes)
+        return
+    diagnosis = connect().why(rollouts=rollouts, **selection)
     if as_json:
         output.print_json(diagnosis)
     elif not diagnosis.count:
-        raise click.ClickException("the history has no operation that matches; try an earlier --since")
+        raise click.ClickException(_NO_MATCH)
     else:
         _explain(diagnosis)
+
+
+def _compare(nodes: Sequence[NodeDiagnosis]) -> None:
+    found = {it.node: it.diagnosis for it in nodes if it.diagnosis and it.diagnosis.count}
+    for it in nodes:
+        if it.problem:
+            output.note(f"node {it.node} is left out: {it.problem}")
+    if not found:
+        raise click.ClickException(_NO_MATCH)
+    output.print_table(
+        ["NODE", "COUNT", "P50", "P99", "SIDE", "CAUSE", "CULPRIT"],
+        [
+            (
+                node,
+                it.count,
+                *(format_duration(seconds or 0.0) for seconds in (it.p50, it.p99)),
+                *(
+                    (None,) * 3
+                    if it.verdict == "none"
+                    else (it.verdict, it.causes[0].cause, it.causes[0].culprit)
+                ),
+            )
+            for node, it in found.items()
+        ],
+        right={"COUNT", "P50", "P99"},
+    )
+    worst = max(found, key=lambda node: (found[node].verdict != "none", found[node].slow or 0.0))
+    click.echo(f"\nOn {printable(worst)}:")
+    _explain(found[worst])
 
 
 def _clock(moment: float | None) -> str:

@@ -32,6 +32,7 @@ from sandboxd.errors import (
     DaemonUnavailable,
     HostError,
     HostOverloaded,
+    NodeLost,
     SandboxdError,
     SandboxNotFound,
     TemplateError,
@@ -39,6 +40,7 @@ from sandboxd.errors import (
 from sandboxd.model.checkpoint import CheckpointInfo
 from sandboxd.model.command import ExecResult, Output
 from sandboxd.model.diagnosis import Activity, Diagnosis, Latency, Operations
+from sandboxd.model.fleet import FleetStatus, NodeDiagnosis
 from sandboxd.model.recording import Recorded
 from sandboxd.model.sandbox import MemoryUse, SandboxInfo
 from sandboxd.model.status import Setting, Status
@@ -78,10 +80,18 @@ class Creating(Coroutine[Any, Any, Held]):
 
 
 class AsyncClient:
-    def __init__(self, url: str | None = None, token: str | None = None, *, retry_for: float = 60.0) -> None:
-        self._transport = AsyncTransport(find_endpoint(url, token), retry_for)
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        retry_for: float = 60.0,
+        ca: PathLike | None = None,
+        local: bool = False,
+    ) -> None:
+        self._transport = AsyncTransport(find_endpoint(url, token, ca, local), retry_for)
         # A forwarded port runs on threads.
-        self._blocking = partial(Client, url, token, retry_for=retry_for)
+        self._blocking = partial(Client, url, token, retry_for=retry_for, ca=ca, local=local)
 
     async def __aenter__(self) -> Self:
         return self
@@ -132,6 +142,14 @@ class AsyncClient:
 
     async def status(self) -> Status:
         return await self._send(calls.status())
+
+    async def fleet_status(self) -> FleetStatus:
+        return await self._send(calls.fleet_status())
+
+    async def fleet_why(
+        self, *, rollouts: bool = False, **select: Unpack[Select]
+    ) -> builtins.list[NodeDiagnosis]:
+        return (await self._send(diagnosis.fleet_why(rollouts, select))).nodes
 
     async def topology(self) -> Topology:
         return await self._send(calls.topology())
@@ -226,7 +244,7 @@ class AsyncSandbox(Leased):
 
     async def __aexit__(self, *_: object) -> None:
         # The block's results stand, and the lease will expire by itself.
-        with suppress(DaemonUnavailable):
+        with suppress(DaemonUnavailable, NodeLost):
             await self.destroy()
 
     def _start_renewing(self) -> None:
@@ -325,7 +343,7 @@ class AsyncGroup(list[AsyncSandbox]):
         for sandbox in self._held:
             sandbox._stop_renewing()
         # One wait for a daemon that is gone, not one for each member.
-        with suppress(DaemonUnavailable):
+        with suppress(DaemonUnavailable, NodeLost):
             for sandbox in self._held:
                 await sandbox.destroy()
 

@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import aiohttp
@@ -42,6 +43,7 @@ class AsyncTransport:
                 delay = retries.next_delay(began) if call.repeatable and self._has_connected else None
                 if delay is None:
                     raise
+                call = replace(call, first_try=False)
                 await asyncio.sleep(delay)
 
     async def receive(self, call: Call[T]) -> AsyncIterator[bytes]:
@@ -86,7 +88,7 @@ class AsyncTransport:
                     URL(self._base + call.target, encoded=True),
                     data=source
                     or (_Source(_once(call.body)) if call.body and len(call.body) > 1 << 20 else call.body),
-                    headers={"Content-Type": call.content_type},
+                    headers=call.headers,
                     allow_redirects=False,
                 )
             except _NOT_CONNECTED:
@@ -98,11 +100,12 @@ class AsyncTransport:
     def _open(self) -> aiohttp.ClientSession:
         if self._session is None:
             path = self._endpoint.socket_path
+            tls = self._endpoint.tls_context if self._endpoint.tls else True
             self._session = aiohttp.ClientSession(
                 connector=(
                     aiohttp.UnixConnector(path, limit=_NO_LIMIT)
                     if path
-                    else aiohttp.TCPConnector(limit=_NO_LIMIT, socket_factory=_tcp_socket)
+                    else aiohttp.TCPConnector(limit=_NO_LIMIT, socket_factory=tcp_socket, ssl=tls)
                 ),
                 headers=self._endpoint.headers,
                 timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT),
@@ -137,7 +140,7 @@ async def _once(data: bytes) -> AsyncIterator[bytes]:
     yield data
 
 
-def _tcp_socket(address: tuple[Any, ...]) -> socket.socket:
+def tcp_socket(address: tuple[Any, ...]) -> socket.socket:
     connection = socket.socket(*address[:3])
     keep_alive(connection)
     return connection

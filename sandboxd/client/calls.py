@@ -12,6 +12,7 @@ import msgspec
 
 from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError, TemplateError, error_from_code
 from sandboxd.model.command import CommandStarted, ExecResult, Output, SignalRequest, TerminalSize
+from sandboxd.model.fleet import FIRST_TRY_HEADER, FleetStatus
 from sandboxd.model.sandbox import Destroyed, FileWritten, MemoryUse, SandboxInfo, SandboxList
 from sandboxd.model.status import ErrorBody, OverrideRequest, Setting, Status
 from sandboxd.model.template import Recipe, RootUploaded, TemplateInfo, TemplateList
@@ -38,6 +39,8 @@ class CreateOptions(TypedDict, total=False):
     checkpoint: str | None
     #: Start from this image, in place of the template, where the host allows its registry.
     image: str | None
+    #: In a fleet, creates with the same key go to the same node.
+    group: str | None
 
 
 class ExecOptions(TypedDict, total=False):
@@ -83,6 +86,12 @@ class Call(Generic[T]):
     repeatable: bool = True
     content_type: str = "application/json"
     patient: bool = True
+    #: A create that has not been sent before.
+    first_try: bool = False
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Content-Type": self.content_type, **({FIRST_TRY_HEADER: "1"} if self.first_try else {})}
 
     def decode(self, status: int, data: bytes) -> T:
         if status >= 300:
@@ -183,11 +192,13 @@ def _create_body(template: str, options: CreateOptions, **more: int) -> bytes:
 
 
 def create(template: str, options: CreateOptions) -> Call[SandboxInfo]:
-    return Call("POST", "/v1/sandboxes", SandboxInfo, _create_body(template, options))
+    return Call("POST", "/v1/sandboxes", SandboxInfo, _create_body(template, options), first_try=True)
 
 
 def create_group(template: str, count: int, options: CreateOptions) -> Call[SandboxList]:
-    return Call("POST", "/v1/groups", SandboxList, _create_body(template, options, count=count))
+    return Call(
+        "POST", "/v1/groups", SandboxList, _create_body(template, options, count=count), first_try=True
+    )
 
 
 def list_sandboxes(labels: Labels | None) -> Call[SandboxList]:
@@ -236,7 +247,8 @@ def execute(sandbox_id: str, command_id: str, command: CommandLine, options: Exe
 
 
 def run(command: CommandLine, options: RunOptions) -> Call[ExecResult]:
-    return Call("POST", "/v1/run", ExecResult, _command_body(new_id(), command, options, RunOptions))
+    body = _command_body(new_id(), command, options, RunOptions)
+    return Call("POST", "/v1/run", ExecResult, body, first_try=True)
 
 
 def start(sandbox_id: str, command: CommandLine, options: StartOptions) -> Call[CommandStarted]:
@@ -290,6 +302,10 @@ def read(sandbox_id: str, path: PathLike) -> Call[bytes]:
 
 def status() -> Call[Status]:
     return Call("GET", "/v1/status", Status)
+
+
+def fleet_status() -> Call[FleetStatus]:
+    return Call("GET", "/v1/fleet/status", FleetStatus)
 
 
 def topology() -> Call[Topology]:

@@ -4,6 +4,7 @@ from typing import TypedDict
 
 from sandboxd.client.calls import Call, Labels, target
 from sandboxd.model.diagnosis import Activity, Diagnosis, Latencies, Operations
+from sandboxd.model.fleet import FleetDiagnosis
 
 
 class Select(TypedDict, total=False):
@@ -20,6 +21,12 @@ def _target(path: str, select: Select, **query: object) -> str:
 
 def why(rollouts: bool, select: Select) -> Call[Diagnosis]:
     return Call("GET", _target("/v1/why", select, rollouts="true" if rollouts else None), Diagnosis)
+
+
+def fleet_why(rollouts: bool, select: Select) -> Call[FleetDiagnosis]:
+    return Call(
+        "GET", _target("/v1/fleet/why", select, rollouts="true" if rollouts else None), FleetDiagnosis
+    )
 
 
 def operations(select: Select) -> Call[Operations]:

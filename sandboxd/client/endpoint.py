@@ -7,12 +7,16 @@ import ssl
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from urllib.parse import urlsplit
 
 from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError
+from sandboxd.model.fleet import ANY_NODE, NODE_HEADER
 
 DEFAULT_URL = "unix:///run/sandboxd/sandboxd.sock"
 CONNECT_TIMEOUT = 10.0
+# What http.client and aiohttp raise when the other end hangs up without a word.
+_DROPPED = ("RemoteDisconnected", "ServerDisconnectedError")
 
 
 @dataclass(frozen=True)
@@ -26,8 +30,21 @@ class Endpoint:
     tls: bool = False
     prefix: str = ""
     headers: dict[str, str] = field(default_factory=dict, repr=False)
+    #: A PEM file to trust, in place of the system's CAs.
+    ca: str | None = None
+
+    @cached_property
+    def tls_context(self) -> ssl.SSLContext:
+        try:
+            return ssl.create_default_context(cafile=self.ca)
+        except OSError as error:
+            cause = "it holds no certificate" if isinstance(error, ssl.SSLError) else error.strerror
+            raise InvalidRequest(
+                f"cannot load the CA {self.ca!r}: {cause}", "set SANDBOXD_CA to the path of a PEM file"
+            ) from None
 
     def unreachable(self, error: BaseException) -> DaemonUnavailable:
+        error = getattr(error, "certificate_error", error)
         number = getattr(error, "errno", None)
         cause = str(error) or type(error).__name__
         # TLS and name look-ups have numbers of their own.
@@ -35,8 +52,13 @@ class Endpoint:
             cause = os.strerror(number)
         if isinstance(error.__cause__ or error, PermissionError):
             fix = "use sudo, or join the group sandboxd"
+        elif isinstance(error, ssl.SSLCertVerificationError):
+            cause = f"its certificate is not trusted ({error.verify_message.rstrip('.')})"
+            fix = "set SANDBOXD_CA to its CA's file, and use a name that is in the certificate"
         elif isinstance(error, ssl.SSLError):
-            fix = "check the proxy's certificate, or use http:// if there is no TLS proxy"
+            fix = "use http:// if it has no TLS"
+        elif not (self.tls or self.socket_path) and type(error).__name__ in _DROPPED:
+            fix = "check that it is running, and use https:// if it has TLS"
         else:
             fix = "start it with `systemctl start sandboxd`, or point SANDBOXD_URL at it"
         return DaemonUnavailable(f"cannot reach sandboxd at {self.url}: {cause}", fix)
@@ -45,12 +67,17 @@ class Endpoint:
         return SandboxdError(f"what answers at {self.url} does not speak HTTP", "check SANDBOXD_URL")
 
 
-def find_endpoint(url: str | None, token: str | None) -> Endpoint:
+def find_endpoint(
+    url: str | None, token: str | None, ca: str | os.PathLike[str] | None = None, local: bool = False
+) -> Endpoint:
     url = (url or os.environ.get("SANDBOXD_URL") or DEFAULT_URL).strip()
     token = (token or os.environ.get("SANDBOXD_TOKEN") or "").strip()
     if not (token.isascii() and token.isprintable()):
         raise InvalidRequest("the token has characters that no token has", "copy it again from api.tokens")
     headers = {"Authorization": f"Bearer {token}"} if token else {}
+    if local:
+        headers[NODE_HEADER] = ANY_NODE
+    ca_file = os.fspath(ca or os.environ.get("SANDBOXD_CA", "")) or None
     if url.startswith(("unix:", "/", "./", "../")):
         if (path := url.removeprefix("unix:").removeprefix("//")) and path.isprintable():
             return Endpoint(url, path, headers=headers)
@@ -61,7 +88,7 @@ def find_endpoint(url: str | None, token: str | None) -> Endpoint:
             host = (parts.hostname or "").encode("idna").decode()
             if re.fullmatch(r"[\w.:%-]+", host) and parts.scheme in ("http", "https") and parts.port != 0:
                 port = parts.port or (443 if tls else 80)
-                return Endpoint(url, None, host, port, tls, parts.path.rstrip("/"), headers)
+                return Endpoint(url, None, host, port, tls, parts.path.rstrip("/"), headers, ca_file)
     raise InvalidRequest(f"{url!r} is not an address of sandboxd", "use http://HOST:PORT or unix:///PATH")
 
 

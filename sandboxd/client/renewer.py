@@ -1,4 +1,4 @@
-"""One thread that keeps a blocking client's leases alive."""
+"""Keep a blocking client's leases alive."""
 
 import math
 import os
@@ -8,10 +8,36 @@ from collections.abc import Callable
 
 from sandboxd.client.handles import renewal_delay
 from sandboxd.errors import DaemonUnavailable, HostError, HostOverloaded, SandboxdError
+from sandboxd.model.ids import tag_of
 from sandboxd.model.sandbox import SandboxInfo
 
 
 class Renewer:
+    """A thread for each node, so that the wait for one that is down costs no other node's leases."""
+
+    def __init__(self, renew: Callable[[str], SandboxInfo]) -> None:
+        self._renew = renew
+        self._nodes: dict[str | None, _NodeRenewer] = {}
+
+    def add(self, info: SandboxInfo) -> None:
+        self._of(info.id).add(info)
+
+    def update(self, info: SandboxInfo) -> None:
+        self._of(info.id).update(info)
+
+    def remove(self, sandbox_id: str) -> None:
+        self._of(sandbox_id).remove(sandbox_id)
+
+    def close(self) -> None:
+        for renewer in list(self._nodes.values()):
+            renewer.close()
+
+    def _of(self, sandbox_id: str) -> "_NodeRenewer":
+        tag = tag_of(sandbox_id)
+        return self._nodes.get(tag) or self._nodes.setdefault(tag, _NodeRenewer(self._renew))
+
+
+class _NodeRenewer:
     def __init__(self, renew: Callable[[str], SandboxInfo]) -> None:
         self._renew = renew
         self._reset()

@@ -26,10 +26,11 @@ from sandboxd.client.forward import Forward
 from sandboxd.client.handles import CHUNK, Leased
 from sandboxd.client.renewer import Renewer
 from sandboxd.client.transport import Transport
-from sandboxd.errors import DaemonUnavailable, SandboxdError, SandboxNotFound, TemplateError
+from sandboxd.errors import DaemonUnavailable, NodeLost, SandboxdError, SandboxNotFound, TemplateError
 from sandboxd.model.checkpoint import CheckpointInfo
 from sandboxd.model.command import ExecResult, Output
 from sandboxd.model.diagnosis import Activity, Diagnosis, Latency, Operations
+from sandboxd.model.fleet import FleetStatus, NodeDiagnosis
 from sandboxd.model.recording import Recorded
 from sandboxd.model.sandbox import MemoryUse, SandboxInfo
 from sandboxd.model.status import Setting, Status
@@ -43,10 +44,19 @@ class Client:
     """Talks to `url`, else SANDBOXD_URL, else the local socket, with `token` or SANDBOXD_TOKEN.
 
     When the connection breaks, calls that are safe to repeat are sent again for `retry_for` seconds.
+    `ca`, or SANDBOXD_CA, is a PEM file to trust for https. A `local` client leaves out the rest of a fleet.
     """
 
-    def __init__(self, url: str | None = None, token: str | None = None, *, retry_for: float = 60.0) -> None:
-        self._transport = Transport(find_endpoint(url, token), retry_for)
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        retry_for: float = 60.0,
+        ca: PathLike | None = None,
+        local: bool = False,
+    ) -> None:
+        self._transport = Transport(find_endpoint(url, token, ca, local), retry_for)
         self._renewer = Renewer(lambda sandbox_id: self._send(calls.renew(sandbox_id, None)))
 
     def __enter__(self) -> Self:
@@ -97,6 +107,14 @@ class Client:
 
     def status(self) -> Status:
         return self._send(calls.status())
+
+    def fleet_status(self) -> FleetStatus:
+        """Each node's state and status. `status` is of the one that answers."""
+        return self._send(calls.fleet_status())
+
+    def fleet_why(self, *, rollouts: bool = False, **select: Unpack[Select]) -> builtins.list[NodeDiagnosis]:
+        """`why`, of each node."""
+        return self._send(diagnosis.fleet_why(rollouts, select)).nodes
 
     def topology(self) -> Topology:
         return self._send(calls.topology())
@@ -204,7 +222,7 @@ class Sandbox(Leased):
 
     def __exit__(self, *_: object) -> None:
         # The block's results stand, and the lease will expire by itself.
-        with suppress(DaemonUnavailable):
+        with suppress(DaemonUnavailable, NodeLost):
             self.destroy()
 
     def exec(self, command: CommandLine, **options: Unpack[ExecOptions]) -> ExecResult:
@@ -299,7 +317,7 @@ class Group(list[Sandbox]):
         for sandbox in self._held:
             sandbox._client._renewer.remove(sandbox.id)
         # One wait for a daemon that is gone, not one for each member.
-        with suppress(DaemonUnavailable):
+        with suppress(DaemonUnavailable, NodeLost):
             for sandbox in self._held:
                 sandbox.destroy()
 

@@ -4,10 +4,12 @@ import http.client
 import os
 import select
 import socket
+import ssl
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import TypeVar
 
 from sandboxd.client.calls import Call, error_in
@@ -16,6 +18,7 @@ from sandboxd.client.handles import CHUNK
 from sandboxd.errors import DaemonUnavailable
 
 T = TypeVar("T")
+_HUNG_UP = (BrokenPipeError, ConnectionResetError, ssl.SSLEOFError, ssl.SSLZeroReturnError)
 
 
 class Transport:
@@ -39,6 +42,7 @@ class Transport:
                 delay = retries.next_delay(began) if call.repeatable and self._has_connected else None
                 if delay is None:
                     raise
+                call = replace(call, first_try=False)
                 time.sleep(delay)
 
     def receive(self, call: Call[T]) -> Iterator[bytes]:
@@ -88,11 +92,11 @@ class Transport:
     def _request(
         self, connection: http.client.HTTPConnection, call: Call[T], chunks: Iterable[bytes] | None
     ) -> None:
-        headers = {**self._endpoint.headers, "Content-Type": call.content_type}
+        headers = {**self._endpoint.headers, **call.headers}
         if chunks is not None:
             headers["Transfer-Encoding"] = "chunked"
         # On a broken pipe the daemon may have refused early, and its reply says why.
-        with self._network(), suppress(BrokenPipeError, ConnectionResetError):
+        with self._network(), suppress(*_HUNG_UP):
             connection.request(call.method, self._endpoint.prefix + call.target, call.body, headers)
         if chunks is None:
             return
@@ -102,7 +106,7 @@ class Transport:
         self._send_chunk(connection, b"")
 
     def _send_chunk(self, connection: http.client.HTTPConnection, chunk: bytes) -> bool:
-        with self._network(), suppress(BrokenPipeError, ConnectionResetError):
+        with self._network(), suppress(*_HUNG_UP):
             connection.send(b"%x\r\n%b\r\n" % (len(chunk), chunk))
             return True
         return False
@@ -132,8 +136,13 @@ class Transport:
 
     def _connect(self) -> http.client.HTTPConnection:
         endpoint = self._endpoint
-        kind = http.client.HTTPSConnection if endpoint.tls else http.client.HTTPConnection
-        connection = kind(endpoint.host, endpoint.port, timeout=CONNECT_TIMEOUT)
+        connection = (
+            http.client.HTTPSConnection(
+                endpoint.host, endpoint.port, timeout=CONNECT_TIMEOUT, context=endpoint.tls_context
+            )
+            if endpoint.tls
+            else http.client.HTTPConnection(endpoint.host, endpoint.port, timeout=CONNECT_TIMEOUT)
+        )
         try:
             if endpoint.socket_path:
                 connection.sock = socket.socket(socket.AF_UNIX)

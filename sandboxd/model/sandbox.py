@@ -28,6 +28,8 @@ class CreateRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fie
     checkpoint: str | None = None
     #: Start from this image, in place of `template`, where images.registries allows it.
     image: str | None = None
+    #: In a fleet, creates with the same key go to the same node.
+    group: Annotated[str, Meta(max_length=1024)] | None = None
     idempotency_key: RequestId | None = None
 
 

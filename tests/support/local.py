@@ -30,6 +30,8 @@ def free_port():
 class LocalDaemon:
     """Its launcher stands apart, as the holder does, so sandboxes outlive `restart`."""
 
+    program = (BIN / "sandboxd",)
+
     def __init__(self, drop_in="", store=None):
         assert ROOTFS.exists() and AGENT.exists(), "run `make agent guest-assets` first"
         # Not pytest's folder, whose path is too long for a socket.
@@ -94,7 +96,7 @@ class LocalDaemon:
             )
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                [BIN / "sandboxd", "--config", self.config],
+                [*self.program, "--config", self.config],
                 stderr=log,
                 env={**os.environ, "SANDBOXD_HOLDER": holder, "RUNTIME_DIRECTORY": f"{self.folder}/run"},
             )

@@ -10,6 +10,7 @@ from msgspec import Meta
 from sandboxd.api.e2b.calls import Refusal, page, read_body, route, unsupported
 from sandboxd.api.e2b.names import find_template, our_name, their_name
 from sandboxd.api.e2b.sandboxes import DEFAULT_LIFETIME, WAIT, Terms, describe, find
+from sandboxd.api.relay import fleet_for
 from sandboxd.api.routes import json_response
 from sandboxd.errors import InvalidRequest
 from sandboxd.model.checkpoint import CheckpointInfo, CheckpointRequest, ForkRequest
@@ -67,9 +68,11 @@ async def create_snapshot(front: "E2bFront", request: web.Request) -> web.Stream
 @route("GET", "/snapshots")
 async def list_snapshots(front: "E2bFront", request: web.Request) -> web.StreamResponse:
     sandbox, name = request.query.get("sandboxID"), request.query.get("name")
+    fleet = fleet_for(request)
+    found = await fleet.checkpoints() if fleet else front.engine.branching.checkpoints()
     entries = [
         (it.created_at, it.name, _snapshot(it))
-        for it in front.engine.branching.checkpoints()
+        for it in found
         if sandbox in (None, it.sandbox) and (name is None or our_name(name) == it.name)
     ]
     return page(request, entries)

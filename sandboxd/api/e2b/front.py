@@ -11,7 +11,9 @@ from aiohttp.http import HttpProcessingError
 from sandboxd.api.e2b import connect
 from sandboxd.api.e2b.builds import Builds
 from sandboxd.api.e2b.calls import ROUTES, Handler, Refusal, Scope, access_token, gone, unsupported
+from sandboxd.api.e2b.owners import pass_on
 from sandboxd.api.e2b.processes import Processes
+from sandboxd.api.relay import fleet_for
 from sandboxd.api.routes import json_response
 from sandboxd.engine import Engine
 from sandboxd.engine.background import as_error
@@ -84,6 +86,9 @@ class E2bFront:
     async def _handle(self, scope: Scope, handler: Handler, request: web.Request) -> web.StreamResponse:
         try:
             self.require(request, scope)
+            fleet = fleet_for(request)
+            if fleet and (response := await pass_on(self, fleet, scope, request)) is not None:
+                return response
             return await handler(self, request)
         except Exception as error:
             refusal = _as_refusal(error, scope)

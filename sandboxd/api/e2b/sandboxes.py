@@ -24,6 +24,8 @@ from sandboxd.api.e2b.calls import (
 from sandboxd.api.e2b.guest import BASE, TEMPLATE_VARIABLE
 from sandboxd.api.e2b.names import build_id, find_template, our_name, their_name
 from sandboxd.api.e2b.network import NetworkOptions, default_policy, policy_of
+from sandboxd.api.e2b.owners import catch_up
+from sandboxd.api.relay import fleet_for
 from sandboxd.api.routes import json_response
 from sandboxd.engine import Engine
 from sandboxd.errors import CheckpointNotFound, HostOverloaded, InvalidRequest, SandboxCrashed, SandboxLost
@@ -88,8 +90,14 @@ async def create(front: "E2bFront", request: web.Request) -> web.StreamResponse:
         network=policy_of(options, default_policy(engine)),
         idempotency_key=hashlib.sha256(key.encode(errors="replace")).hexdigest() if key else None,
     )
+    fleet = fleet_for(request)
     try:
-        (lease,) = await engine.branching.create(_with_origin(engine, body, wanted), 1)
+        await catch_up(request, body.template)
+        wanted = _with_origin(engine, body, wanted)
+        if fleet:
+            (info,) = await fleet.creates.create(wanted, 1, first_try=False)
+        else:
+            info = (await engine.branching.create(wanted, 1))[0].info
     except CheckpointNotFound:
         raise Refusal(404, f"the template {body.template!r} does not exist") from None
     except HostOverloaded as error:
@@ -97,11 +105,14 @@ async def create(front: "E2bFront", request: web.Request) -> web.StreamResponse:
         busy = "the host is busy, or at its maximum number of concurrent sandboxes"
         raise Refusal(429, f"{busy}: {error}") from None
     try:
-        body.check(lease.info.vcpus, lease.info.memory)
+        body.check(info.vcpus, info.memory)
     except Refusal:
-        engine.leases.destroy(lease.id)
+        if fleet:
+            await fleet.destroy(info.id)
+        else:
+            engine.leases.destroy(info.id)
         raise
-    return json_response(describe(engine, lease.info), 201)
+    return json_response(describe(engine, info), 201)
 
 
 @route("POST", "/v2/sandboxes/{id}/connect", "/sandboxes/{id}/connect", "/sandboxes/{id}/resume")
@@ -122,7 +133,8 @@ async def list_sandboxes(front: "E2bFront", request: web.Request) -> web.StreamR
     engine, query = front.engine, request.query
     # The SDK quotes each key and value twice.
     pairs = parse_qsl(query.get("metadata", ""), keep_blank_values=True)
-    infos = engine.leases.describe_all({unquote(key): unquote(value) for key, value in pairs})
+    labels, fleet = {unquote(key): unquote(value) for key, value in pairs}, fleet_for(request)
+    infos = await fleet.sandboxes(labels) if fleet else engine.leases.describe_all(labels)
     if states := query.get("state"):
         infos = [info for info in infos if info.state in states.split(",")]
     if reference := query.get("template"):

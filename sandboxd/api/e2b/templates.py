@@ -14,7 +14,9 @@ from sandboxd.api.e2b.calls import Refusal, read_body, route, timestamp, unsuppo
 from sandboxd.api.e2b.guest import BASE
 from sandboxd.api.e2b.names import DEFAULT_TAG, build_id, find_template, our_name, tags_of
 from sandboxd.api.e2b.network import default_policy
+from sandboxd.api.e2b.owners import catch_up, spread
 from sandboxd.api.e2b.recipes import DEFAULTS, Definition, recipe_of
+from sandboxd.api.relay import fleet_for
 from sandboxd.api.routes import json_response
 from sandboxd.engine import Engine
 from sandboxd.errors import CheckpointNotFound, InvalidRequest
@@ -45,6 +47,7 @@ def _missing(name: str) -> Refusal:
 @route("GET", "/templates/aliases/{name}")
 async def look_up(front: "E2bFront", request: web.Request) -> web.StreamResponse:
     reference = request.match_info["name"]
+    await catch_up(request, reference)
     template = find_template(front.engine, reference)
     usable = template and (template.image or template.state != "failed")
     if not (usable or (":" not in reference and tags_of(front.engine, reference).keys() - {DEFAULT_TAG})):
@@ -54,6 +57,7 @@ async def look_up(front: "E2bFront", request: web.Request) -> web.StreamResponse
 
 @route("GET", "/templates/{name}/tags")
 async def list_tags(front: "E2bFront", request: web.Request) -> web.StreamResponse:
+    await catch_up(request, request.match_info["name"])
     if not (tags := tags_of(front.engine, request.match_info["name"])):
         raise _missing(request.match_info["name"])
     now = timestamp(time.time())  # the SDK needs a time, and the store keeps none
@@ -67,8 +71,12 @@ async def delete(front: "E2bFront", request: web.Request) -> web.StreamResponse:
     """The SDK deletes snapshots here too."""
     engine, reference = front.engine, request.match_info["name"]
     with suppress(CheckpointNotFound):
-        engine.branching.remove_checkpoint(our_name(reference))
+        if fleet := fleet_for(request):
+            await fleet.remove_checkpoint(our_name(reference))
+        else:
+            engine.branching.remove_checkpoint(our_name(reference))
         return web.Response(status=204)
+    await catch_up(request, reference)
     name, _, tag = reference.partition(":")
     if not (doomed := [it for its_tag, it in tags_of(engine, name).items() if tag in ("", its_tag)]):
         raise _missing(reference)
@@ -76,6 +84,7 @@ async def delete(front: "E2bFront", request: web.Request) -> web.StreamResponse:
     for template in doomed:
         await engine.catalog.remove(template)
         front.builds.started.pop(build_id(template), None)
+    await spread(request)
     return web.Response(status=204)
 
 
@@ -97,6 +106,8 @@ async def order(front: "E2bFront", request: web.Request) -> web.StreamResponse:
 @route("GET", "/templates/{name}/files/{hash}", scope="admin")
 async def upload_link(front: "E2bFront", request: web.Request) -> web.StreamResponse:
     ticket = secrets.token_hex(24)
+    if tag := front.engine.config.fleet.tag:  # the upload may arrive at any node
+        ticket = f"{tag}-{ticket}"
     front.builds.tickets[ticket] = request.match_info["hash"]
     scheme = "https" if request.headers.get("X-Forwarded-Proto") == "https" else request.scheme
     return json_response(
@@ -119,6 +130,7 @@ async def start(front: "E2bFront", request: web.Request) -> web.StreamResponse:
         raise Refusal(404, "the build was not found; the daemon may have restarted, so build again")
     if definition.start_cmd and not engine.backend.capabilities.snapshots:
         raise unsupported(f"a start command on the {engine.backend.name} backend", "use firecracker")
+    await catch_up(request, definition.from_template or BASE)
     recipe = recipe_of(definition, _sized(_starting_point(engine, definition), wanted), front.builds.uploads)
     if any(instruction.type == "RUN" for instruction in definition.steps):
         recipe = replace(recipe, setup_network=default_policy(engine))
@@ -138,6 +150,8 @@ async def status(front: "E2bFront", request: web.Request) -> web.StreamResponse:
             build = Build(state, template.error)
         elif wanted in front.builds.ordered:
             build = Build("waiting")
+    if build.status == "ready":
+        await spread(request)
     offset = request.query.get("logsOffset", "0")
     if not (offset.isascii() and offset.isdigit() and len(offset) < 10):
         raise InvalidRequest("logsOffset is not a whole number")

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import hmac
+import math
 import socket
 import struct
 from contextlib import suppress
@@ -11,12 +12,16 @@ from functools import partial
 import msgspec
 from aiohttp import web
 
+from sandboxd.api.relay import fleet_for
 from sandboxd.api.routes import json_response, parse_labels, read_bytes
-from sandboxd.api.run_code.program import Reply, choose, read_program
+from sandboxd.api.run_code.program import Program, Reply, choose, read_program
 from sandboxd.api.run_code.runs import Runs
+from sandboxd.api.run_code.spread import WAITED_HEADER, Spread, short_key
+from sandboxd.config.languages import all_languages
 from sandboxd.engine import Engine
 from sandboxd.engine.background import as_error
 from sandboxd.errors import InvalidRequest, SandboxdError, Unauthorized
+from sandboxd.fleet import Fleet
 from sandboxd.host import journal
 from sandboxd.model.sandbox import Labels
 
@@ -30,9 +35,13 @@ _TCP_INFO = struct.Struct("52xI")
 
 
 class RunCodeFront:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, fleet: Fleet | None) -> None:
         self._engine = engine
         self._runs = Runs(engine)
+        self._fleet = fleet
+        self._spread = Spread(fleet) if fleet else None
+        if fleet:
+            fleet.parked = lambda: map(short_key, self._runs.parked())
         self._stopping = False
         #: Requests that have no answer yet.
         self.pending = 0
@@ -44,6 +53,8 @@ class RunCodeFront:
     async def stop(self) -> None:
         """From here on, every request is told to try again."""
         self._stopping = True
+        if self._spread:
+            self._spread.stop()
         await self._runs.close()
 
     async def _handle(self, trusted: bool, request: web.Request) -> web.Response:
@@ -82,10 +93,32 @@ class RunCodeFront:
         if self._stopping:
             return self._defer(_STOPPING)
         program, labels = read_program(body), _labels(request)
-        choose(self._engine, program)  # a request that can never run does not stand in line
-        self._engine.counters["run_code_requests"] += 1
         patience = program.compile_timeout + program.run_timeout + _PATIENCE
         key = hashlib.sha256(msgspec.json.encode(labels) + body).digest()
+        if self._spread is None:
+            return await self._run(program, labels, key, arrived, patience)
+        language = all_languages(self._engine.config.run_code.languages).get(program.language)
+
+        async def here() -> web.Response:
+            if self._fleet and language:
+                await self._fleet.recipes.install(language.template)
+            if self._stopping:
+                return self._defer(_STOPPING)
+            return await self._run(program, labels, key, arrived - _waited(request), patience)
+
+        if not (language and fleet_for(request)):
+            return await here()
+        period = arrived, arrived + patience
+        response = await self._spread.run(language.template, key, body, labels, period, here)
+        if response is None:
+            return self._defer(_STOPPING if self._stopping else "no node of the fleet has answered")
+        return response
+
+    async def _run(
+        self, program: Program, labels: dict[str, str], key: bytes, arrived: float, patience: float
+    ) -> web.Response:
+        choose(self._engine, program)  # a request that can never run does not stand in line
+        self._engine.counters["run_code_requests"] += 1
         run = self._runs.join(key, program, labels, _TTL_IN_PATIENCES * patience)
         try:
             await asyncio.wait([run.task], timeout=arrived + patience - asyncio.get_running_loop().time())
@@ -120,6 +153,13 @@ def _labels(request: web.Request) -> dict[str, str]:
         return msgspec.convert(parse_labels(request.query.getall("label", [])), Labels)
     except (SandboxdError, ValueError):
         raise InvalidRequest("the URL has a bad label", "write label=KEY=VALUE, once for each key") from None
+
+
+def _waited(request: web.Request) -> float:
+    with suppress(ValueError):
+        if 0 < (seconds := float(request.headers.get(WAITED_HEADER, 0))) < math.inf:
+            return seconds
+    return 0.0
 
 
 def _seconds_unread(request: web.Request) -> float:

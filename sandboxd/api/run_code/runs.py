@@ -43,6 +43,9 @@ class Runs:
         run.task = self._work.start(self._run(run, program, labels, ttl))
         return run
 
+    def parked(self) -> list[bytes]:
+        return list(self._parked)
+
     def park(self, run: Run) -> None:
         def give_up() -> None:
             self._unpark(run)

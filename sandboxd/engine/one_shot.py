@@ -1,0 +1,31 @@
+"""A sandbox that is leased for one command."""
+
+from sandboxd.config import Config
+from sandboxd.engine.command import crashed_result
+from sandboxd.engine.deadline import Deadline
+from sandboxd.engine.lease import Lease
+from sandboxd.engine.leases import Leases
+from sandboxd.errors import SandboxCrashed
+from sandboxd.model.command import ExecResult, RunRequest
+from sandboxd.model.sandbox import CreateRequest
+
+
+def sandbox_for(run: RunRequest, config: Config) -> CreateRequest:
+    deadline = Deadline.of(run.timeout or config.commands.timeout, config.commands.max_host_delay)
+    # Nobody renews this lease. It runs out only if the daemon dies and the caller never comes back.
+    return CreateRequest(
+        template=run.template,
+        image=run.image,
+        labels=run.labels,
+        ttl=deadline.backstop + config.leases.ttl,
+        idempotency_key=run.id,
+    )
+
+
+async def run_once(leases: Leases, lease: Lease, run: RunRequest) -> ExecResult:
+    try:
+        return await lease.commands.run(run)
+    except SandboxCrashed:
+        return crashed_result()
+    finally:
+        leases.destroy(lease.id)

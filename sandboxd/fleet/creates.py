@@ -1,0 +1,168 @@
+"""The path of a create through the fleet: offers to one node after another, until one leases it."""
+
+import asyncio
+import secrets
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from msgspec import structs
+
+from sandboxd.client.calls import Call, encode, new_id, target
+from sandboxd.engine import Engine
+from sandboxd.engine.background import Background
+from sandboxd.engine.one_shot import sandbox_for
+from sandboxd.errors import (
+    DaemonUnavailable,
+    HostError,
+    HostOverloaded,
+    LimitExceeded,
+    NodeLost,
+    SandboxdError,
+    SandboxLost,
+    TemplateNotFound,
+    error_from_code,
+)
+from sandboxd.fleet.line import Line, wish_of
+from sandboxd.fleet.load import Load
+from sandboxd.fleet.peer import Peer
+from sandboxd.fleet.peers import Peers
+from sandboxd.fleet.placement import PATIENCE, Choice, choose
+from sandboxd.fleet.wire import PATH, Answer, Holdings, Offer
+from sandboxd.model.command import ExecResult, RunRequest
+from sandboxd.model.sandbox import CreateRequest, SandboxInfo
+
+# Each move loses its place in line.
+_MOST_MOVES = 3
+# A fault may be the create's own, and must not be tried on the whole fleet.
+_MOST_FAULTS = 3
+_ABSENT = (DaemonUnavailable, NodeLost)
+_UNABLE = (LimitExceeded, TemplateNotFound)
+_FAULTS = (HostError, HostOverloaded, SandboxLost)
+
+
+class Creates:
+    def __init__(self, engine: Engine, peers: Peers, load: Load, line: Line, work: Background) -> None:
+        self._engine = engine
+        self._peers = peers
+        self._load = load
+        self._line = line
+        self._work = work
+
+    async def create(self, request: CreateRequest, count: int, *, first_try: bool) -> list[SandboxInfo]:
+        return (await self._lease(Offer(request=request, count=count, wait=True), first_try)).sandboxes
+
+    async def run(self, run: RunRequest, *, first_try: bool) -> ExecResult:
+        """If its node goes away, it runs again on another. It has no network, so that leaves no trace."""
+        offer = Offer(request=sandbox_for(run, self._engine.config), count=1, wait=True, run=run)
+        answer = await self._lease(offer, first_try)
+        if answer.failure:
+            raise error_from_code(answer.failure.code, answer.failure.message, answer.failure.hint)
+        assert answer.result
+        return answer.result
+
+    async def _lease(self, offer: Offer, first_try: bool) -> Answer:
+        key, checkpoint = None if first_try else offer.request.idempotency_key, offer.request.checkpoint
+        offer.request.idempotency_key = offer.request.idempotency_key or new_id()
+        holder = await self.holder(key, checkpoint) if key or checkpoint else None
+        if checkpoint is not None:
+            return await self._offer(holder or self._peers.name, offer, patient=True)
+        failed: dict[str, SandboxdError] = {}
+        if holder:
+            try:
+                return await self._offer(holder, offer, patient=False)
+            except _ABSENT as error:
+                failed[holder] = error
+        return await self._place(offer, failed)
+
+    def holdings(self, key: str | None, checkpoint: str | None) -> Holdings:
+        names = (it.name for it in self._engine.branching.checkpoints()) if checkpoint else ()
+        return Holdings(key=self._line.has_key(key), checkpoint=checkpoint in names)
+
+    async def holder(self, key: str | None, checkpoint: str | None, *, wait: bool = True) -> str | None:
+        """The node that has the key's sandboxes, or else the checkpoint."""
+        found = {self._peers.name: self.holdings(key, checkpoint)}
+        call = Call("GET", target(f"{PATH}/holdings", key=key, checkpoint=checkpoint), Holdings)
+
+        async def ask(peer: Peer, patient: bool) -> None:
+            with suppress(*_ABSENT):
+                found[peer.name] = await peer.send(call, patient=patient)
+
+        def holder() -> str | None:
+            name = max(sorted(found), key=lambda name: (found[name].key, found[name].checkpoint))
+            return name if found[name].key or found[name].checkpoint else None
+
+        if not holder():
+            await asyncio.gather(*(ask(peer, False) for peer in self._peers.up()))
+        if checkpoint and wait and not holder():  # no other node can stand in for one that is restarting
+            await asyncio.gather(*(ask(peer, True) for peer in self._peers if peer.name not in found))
+        return holder()
+
+    async def _place(self, first: Offer, failed: dict[str, SandboxdError]) -> Answer:
+        request = first.request
+        wish, seed, began = wish_of(request, first.count), secrets.token_hex(8), time.monotonic()
+        timeout = self._engine.config.timeouts.create if request.timeout is None else request.timeout
+        full: set[str] = set()
+        moves, instead = 0, None
+        while True:
+            waited = time.monotonic() - began
+            left = max(0.0, timeout - waited)
+            errors = [error for error in failed.values() if not isinstance(error, _ABSENT)]
+            faults = [error for error in errors if isinstance(error, _FAULTS)]
+            nodes = [
+                replace(node, room=0) if node.name in full else node
+                for node in self._load.candidates(wish.template)
+                # With no time left for it, another build would only spread the image.
+                if node.name not in failed and (left or not faults or node.holds)
+            ]
+            if len(faults) >= _MOST_FAULTS or (errors and not nodes):
+                raise (faults or errors)[0]
+            if timeout <= PATIENCE:
+                waited = PATIENCE
+            if not nodes:  # this node says why it takes nothing, or takes it after all
+                choice = Choice(self._peers.name, wait=True)
+            elif instead and any(node.name == instead for node in nodes):
+                choice = Choice(instead, wait=False)
+            else:
+                choice = choose(nodes, wish, seed, waited)
+            offer = structs.replace(
+                first,
+                request=structs.replace(request, timeout=left),
+                wait=choice.wait,
+                movable=moves < _MOST_MOVES,
+                waited=waited,
+            )
+            try:
+                answer = await self._offer(choice.node, offer, patient=False)
+            except (*_ABSENT, *_UNABLE, *_FAULTS) as error:
+                if not nodes:
+                    raise
+                failed[choice.node], instead = error, None
+                continue
+            if answer.sandboxes:
+                return answer
+            if instead := answer.instead:
+                moves, full = moves + 1, set()
+            full.add(choice.node)
+
+    async def _withdraw(self, peer: Peer, key: str | None) -> None:
+        """It may have leased the sandboxes before it went away, and nobody knows their ids."""
+        with suppress(SandboxdError):
+            await peer.send(Call("DELETE", target(f"{PATH}/offers", key=key), type(None)), patient=True)
+
+    async def _offer(self, node: str, offer: Offer, *, patient: bool) -> Answer:
+        if (peer := self._peers.named(node)) is None:
+            return await self._line.take(offer)
+        template = wish_of(offer.request, offer.count).template
+        call = Call("POST", f"{PATH}/offers", Answer, encode(offer))
+        offered = peer.offered
+        offered[template] += offer.count
+        try:
+            answer = await peer.send(call, patient=patient)
+        except _ABSENT:
+            self._work.start(self._withdraw(peer, offer.request.idempotency_key))
+            raise
+        finally:
+            offered[template] -= offer.count
+        peer.report.templates[template], peer.report.queued = answer.stock, answer.queued
+        return answer

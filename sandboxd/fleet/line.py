@@ -1,0 +1,137 @@
+"""Creates that are offered to this node. Those that stand in line are handed back once a peer has room."""
+
+import asyncio
+import secrets
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from sandboxd.engine import Engine
+from sandboxd.engine.lease import Lease
+from sandboxd.engine.one_shot import run_once
+from sandboxd.errors import SandboxdError
+from sandboxd.fleet.load import Load
+from sandboxd.fleet.peers import Peers
+from sandboxd.fleet.placement import PATIENCE, Wish, choose
+from sandboxd.fleet.recipes import Recipes
+from sandboxd.fleet.wire import Answer, Offer
+from sandboxd.model.reference import parse_reference
+from sandboxd.model.sandbox import CreateRequest
+from sandboxd.model.status import ErrorBody
+from sandboxd.model.template import template_name
+
+_LOOK_EVERY = 0.1
+# Placements for each look, which commands in flight wait for.
+_MOST_LOOKED_AT = 32
+
+
+def wish_of(request: CreateRequest, count: int) -> Wish:
+    name = template_name(request.template) if request.image is None else str(parse_reference(request.image))
+    return Wish(name, count, request.group)
+
+
+@dataclass(eq=False)
+class _Movable:
+    wish: Wish
+    since: float
+    scope: asyncio.Timeout
+    instead: str | None = None
+
+
+class Line:
+    def __init__(self, engine: Engine, peers: Peers, load: Load, recipes: Recipes) -> None:
+        self._engine = engine
+        self._peers = peers
+        self._load = load
+        self._recipes = recipes
+        self._movable: dict[object, _Movable] = {}
+        self._keys: Counter[str | None] = Counter()
+
+    def has_key(self, key: str | None) -> bool:
+        return key is not None and (key in self._keys or bool(self._engine.leases.made_with(key)))
+
+    async def take(self, offer: Offer) -> Answer:
+        wish, key = wish_of(offer.request, offer.count), offer.request.idempotency_key
+        leases: list[Lease] = []
+        instead = result = failure = None
+        await self._recipes.install(wish.template)
+        if offer.wait or self.has_key(key) or self._has_room(wish):
+            self._keys[key] += 1
+            try:
+                leases, instead = await self._create(offer, wish)
+            finally:
+                self._keys[key] -= 1
+                if not self._keys[key]:
+                    del self._keys[key]
+        if leases and offer.run:
+            try:
+                result = await run_once(self._engine.leases, leases[0], offer.run)
+            except SandboxdError as error:  # the caller must hear of it, so it is no reason to try elsewhere
+                failure = ErrorBody(code=error.code, message=error.message, hint=error.hint)
+        return Answer(
+            sandboxes=[lease.info for lease in leases],
+            instead=instead,
+            result=result,
+            failure=failure,
+            stock=self._load.stock(wish.template),
+            queued=self._engine.admission.queued,
+        )
+
+    def withdraw(self, key: str) -> None:
+        for lease in self._engine.leases.made_with(key):
+            self._engine.leases.destroy(lease.id)
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_EVERY)
+            if self._movable and self._engine.admission.queued:
+                self._hand_back()
+
+    def _has_room(self, wish: Wish) -> bool:
+        recipe = self._engine.catalog.find(wish.template).recipe
+        return self._load.accepting and self._load.stock(wish.template, recipe).room >= wish.count
+
+    async def _create(self, offer: Offer, wish: Wish) -> tuple[list[Lease], str | None]:
+        task = asyncio.current_task()
+        entry = _Movable(wish, time.monotonic() - offer.waited, asyncio.timeout(None))
+        try:
+            async with entry.scope:
+                if offer.movable:
+                    self._movable[task] = entry
+                leases = await self._engine.branching.create(offer.request, offer.count)
+        except TimeoutError:
+            if not entry.scope.expired():
+                raise
+            return [], entry.instead
+        finally:
+            self._movable.pop(task, None)
+        return leases, None
+
+    def _hand_back(self) -> None:
+        roomy = [peer.report for peer in self._peers.up() if peer.report.accepting]
+        if not any(it.room for report in roomy for it in (report.other, *report.templates.values())):
+            return
+        now, stuck = time.monotonic(), set()
+        # The last in line first: they have the longest wait ahead, and the least to lose.
+        for task in reversed(self._engine.admission.tasks_in_line()):
+            if (entry := self._movable.get(task)) is None:
+                continue
+            wish, waited = entry.wish, now - entry.since
+            kind = (wish.template, wish.count, waited >= PATIENCE)
+            if kind in stuck or (wish.group is not None and waited < PATIENCE):
+                continue
+            others = [
+                replace(node, room=0) if node.name == self._peers.name else node
+                for node in self._load.candidates(wish.template)
+            ]
+            choice = choose(others, wish, secrets.token_hex(8), waited)
+            if choice.wait or not (peer := self._peers.named(choice.node)):
+                stuck.add(kind)
+                if len(stuck) >= _MOST_LOOKED_AT:
+                    return
+                continue
+            for stock in (peer.report.other, *peer.report.templates.values()):  # until its next report
+                stock.room = max(0, stock.room - wish.count)
+            entry.instead = peer.name
+            entry.scope.reschedule(0)
+            del self._movable[task]

@@ -1,0 +1,97 @@
+"""What daemons say to each other. The version is in the path, and fields may be added."""
+
+from typing import Annotated
+
+from msgspec import Meta, Raw, Struct
+
+from sandboxd.model.command import ExecResult, RunRequest
+from sandboxd.model.sandbox import CreateRequest, SandboxInfo
+from sandboxd.model.status import ErrorBody
+
+PATH = "/v1/peer"
+#: The status for a request that was meant for another node.
+MISDIRECTED = 421
+
+
+class Stock(Struct, kw_only=True):
+    """What a node has for one template. placement.Candidate explains the fields."""
+
+    room: int
+    ceiling: int
+    warm: int = 0
+    holds: bool = False
+    unfit: bool = False
+
+
+class Report(Struct, kw_only=True):
+    name: str
+    #: New with each start of the daemon.
+    instance: str
+    #: Whether it takes new work.
+    accepting: bool
+    capacity: Annotated[int, Meta(ge=1)]
+    queued: int
+    templates: dict[str, Stock]
+    #: For any other template, by a guess at its size.
+    other: Stock
+    #: Equal on nodes that know the same recipes.
+    recipes: str
+    #: The number of its last change to them.
+    changes: int
+    #: The keys of the /run_code programs whose callers will come back.
+    parked: frozenset[str] = frozenset()
+
+
+class Offer(Struct, kw_only=True):
+    """A create. One that may `wait` stands in line, and if `movable` is handed back for room elsewhere."""
+
+    request: CreateRequest
+    count: Annotated[int, Meta(ge=1)]
+    wait: bool
+    movable: bool = False
+    waited: float = 0.0
+    #: Run this in the sandbox, and destroy it.
+    run: RunRequest | None = None
+
+
+class Answer(Struct, kw_only=True):
+    """Without `sandboxes` the offer was declined, perhaps for the node `instead`."""
+
+    sandboxes: list[SandboxInfo] = []
+    instead: str | None = None
+    #: One of them, for an offer with `run`.
+    result: ExecResult | None = None
+    failure: ErrorBody | None = None
+    stock: Stock
+    queued: int
+
+
+class Holdings(Struct, kw_only=True):
+    key: bool
+    checkpoint: bool
+
+
+class Mark(Struct, frozen=True, order=True, array_like=True):
+    """A version of a recipe. The greatest wins, and a pin alone does not make a recipe newer."""
+
+    #: In nanoseconds.
+    at: int
+    #: Of the recipe without its pin, and empty for a removal.
+    hash: str
+    pin: str = ""
+
+
+class Change(Struct):
+    name: str
+    mark: Mark
+    #: As JSON, so that a node can pass on a recipe that only later versions understand.
+    recipe: Raw
+
+
+class Changes(Struct):
+    changes: list[Change]
+    #: Whose numbering this is.
+    instance: str
+    #: The number of the last change in this page.
+    upto: int
+    more: bool
