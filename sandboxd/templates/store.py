@@ -64,6 +64,7 @@ class Store:
         self.recipes = Recipes(recipes)
         self._abandoned = list(self._work.iterdir())
         self._digests: dict[str, str] = {}
+        self._hashing = asyncio.Lock()
 
     async def clear_abandoned_work(self) -> None:
         while self._abandoned:
@@ -106,9 +107,9 @@ class Store:
             if rootfs.startswith(DIGEST_PREFIX):
                 return rootfs
             if identity not in self._digests:
-                self._digests[identity] = DIGEST_PREFIX + await asyncio.to_thread(
-                    self._remembered_digest, path, identity
-                )
+                async with self._hashing:  # templates may share a file, and its note has one writer
+                    digest = await asyncio.to_thread(self._remembered_digest, path, identity)
+                self._digests[identity] = DIGEST_PREFIX + digest
         except OSError as error:
             raise TemplateError(
                 f"cannot read the root files {path}: {error.strerror}",
