@@ -70,10 +70,9 @@ class Commands:
 
     async def _run_in_turn(self, request: ExecRequest, timeout: float) -> Command:
         lease = self._lease
-        # The sandboxes of one create or fork share its key.
-        ticket = Ticket(
-            lease.grant.node, lease.idempotency_key or lease.id, partial(demand_of, lease.clone.watch)
-        )
+        # The sandboxes of one create or fork share its idempotency key.
+        group = lease.terms.group or lease.idempotency_key or lease.id
+        ticket = Ticket(lease.grant.node, group, partial(demand_of, lease.clone.watch))
         await lease.gate.enter(ticket)
         try:
             await lease.thawed()

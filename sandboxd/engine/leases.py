@@ -150,6 +150,7 @@ class Leases:
             idempotency_key=request.idempotency_key,
             request_digest=digest,
             partial=partial,
+            group=request.group,
         )
         record = records.Record(self.folder / clone.id)
         record.write(terms)

@@ -31,6 +31,8 @@ class Leased(Struct, tag=True, kw_only=True):
     request_digest: str = ""
     #: The rest of its group has no records yet.
     partial: bool = False
+    #: The create's `group` key.
+    group: str | None = None
 
 
 class Renewed(Struct, tag=True):
