@@ -12,6 +12,7 @@ CLEANED = Path("/tmp/cleaned")
 _CLEANER = {
     "name": "sandboxd",
     "args": ["clean"],
+    "lifecycle": None,
     "startupProbe": None,
     "livenessProbe": None,
     "readinessProbe": {"httpGet": None, "exec": {"command": ["test", "-e", str(CLEANED)]}},

@@ -60,6 +60,11 @@ spec:
           ports:
             - name: api
               containerPort: {{ .Values.port }}
+          lifecycle:
+            # The Service drops a pod only as it is told to stop, and connections would be refused meanwhile.
+            preStop:
+              exec:
+                command: [sleep, "5"]
           securityContext:
             privileged: true
           resources: {{ toJson .Values.resources }}
