@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -41,6 +42,12 @@ _UNABLE = (LimitExceeded, TemplateNotFound)
 _FAULTS = (HostError, HostOverloaded, SandboxLost)
 
 
+def _holder(found: Mapping[str, Holdings]) -> str | None:
+    """The node that has the key's sandboxes, or else the checkpoint."""
+    name = max(sorted(found), key=lambda name: (found[name].key, found[name].checkpoint))
+    return name if found[name].key or found[name].checkpoint else None
+
+
 class Creates:
     def __init__(self, engine: Engine, peers: Peers, load: Load, line: Line, work: Background) -> None:
         self._engine = engine
@@ -61,26 +68,34 @@ class Creates:
         assert answer.result
         return answer.result
 
-    async def _lease(self, offer: Offer, first_try: bool) -> Answer:
-        key, checkpoint = None if first_try else offer.request.idempotency_key, offer.request.checkpoint
-        offer.request.idempotency_key = offer.request.idempotency_key or new_id()
-        holder = await self.holder(key, checkpoint) if key or checkpoint else None
-        if checkpoint is not None:
-            return await self._offer(holder or self._peers.name, offer, patient=True)
-        failed: dict[str, SandboxdError] = {}
-        if holder:
-            try:
-                return await self._offer(holder, offer, patient=False)
-            except _ABSENT as error:
-                failed[holder] = error
-        return await self._place(offer, failed)
-
     def holdings(self, key: str | None, checkpoint: str | None) -> Holdings:
         names = (it.name for it in self._engine.branching.checkpoints()) if checkpoint else ()
         return Holdings(key=self._line.has_key(key), checkpoint=checkpoint in names)
 
-    async def holder(self, key: str | None, checkpoint: str | None, *, wait: bool = True) -> str | None:
-        """The node that has the key's sandboxes, or else the checkpoint."""
+    async def node_with_checkpoint(self, name: str) -> str | None:
+        return _holder(await self._search(None, name, wait=False))
+
+    async def _lease(self, offer: Offer, first_try: bool) -> Answer:
+        key, checkpoint = None if first_try else offer.request.idempotency_key, offer.request.checkpoint
+        offer.request.idempotency_key = offer.request.idempotency_key or new_id()
+        if key is None and checkpoint is None:
+            return await self._place(offer, {})
+        found = await self._search(key, checkpoint, wait=True)
+        if checkpoint is not None:
+            return await self._offer(_holder(found) or self._peers.name, offer, patient=True)
+        if holder := _holder(found):
+            try:
+                return await self._offer(holder, offer, patient=False)
+            except _ABSENT:
+                del found[holder]
+        # An earlier try may be on any of these. A create's sandboxes may be in use, but never a run's.
+        absent = [peer for peer in self._peers if peer.name not in found]
+        for peer in absent if offer.run else ():
+            self._work.start(self._withdraw(peer, key))
+        return await self._place(offer, {peer.name: DaemonUnavailable("it is down") for peer in absent})
+
+    async def _search(self, key: str | None, checkpoint: str | None, *, wait: bool) -> dict[str, Holdings]:
+        """By node, of those that answered. For a checkpoint it can `wait` for those that are down."""
         found = {self._peers.name: self.holdings(key, checkpoint)}
         call = Call("GET", target(f"{PATH}/holdings", key=key, checkpoint=checkpoint), Holdings)
 
@@ -88,15 +103,11 @@ class Creates:
             with suppress(*_ABSENT):
                 found[peer.name] = await peer.send(call, patient=patient)
 
-        def holder() -> str | None:
-            name = max(sorted(found), key=lambda name: (found[name].key, found[name].checkpoint))
-            return name if found[name].key or found[name].checkpoint else None
-
-        if not holder():
+        if not _holder(found):
             await asyncio.gather(*(ask(peer, False) for peer in self._peers.up()))
-        if checkpoint and wait and not holder():  # no other node can stand in for one that is restarting
+        if checkpoint and wait and not _holder(found):
             await asyncio.gather(*(ask(peer, True) for peer in self._peers if peer.name not in found))
-        return holder()
+        return found
 
     async def _place(self, first: Offer, failed: dict[str, SandboxdError]) -> Answer:
         request = first.request
@@ -137,6 +148,8 @@ class Creates:
             except (*_ABSENT, *_UNABLE, *_FAULTS) as error:
                 if not nodes:
                     raise
+                if isinstance(error, _ABSENT) and (peer := self._peers.named(choice.node)):
+                    self._work.start(self._withdraw(peer, request.idempotency_key))
                 failed[choice.node], instead = error, None
                 continue
             if answer.sandboxes:
@@ -159,9 +172,6 @@ class Creates:
         offered[template] += offer.count
         try:
             answer = await peer.send(call, patient=patient)
-        except _ABSENT:
-            self._work.start(self._withdraw(peer, offer.request.idempotency_key))
-            raise
         finally:
             offered[template] -= offer.count
         peer.report.templates[template], peer.report.queued = answer.stock, answer.queued

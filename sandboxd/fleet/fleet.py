@@ -112,7 +112,7 @@ class Fleet:
 
     async def refuse_taken_checkpoint(self, name: str, owner: Peer | None) -> None:
         """`owner` is about to make it, and checks its own."""
-        holder = await self.creates.holder(None, name, wait=False)
+        holder = await self.creates.node_with_checkpoint(name)
         if holder and holder != (owner or self.peers).name:
             raise Conflict(
                 f"checkpoint {name!r} exists, on node {holder}", "remove it, or choose another name"

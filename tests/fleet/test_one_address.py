@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import e2b
+import msgspec
 import pytest
 import requests
 
@@ -347,3 +348,22 @@ def test_a_new_node_gets_every_recipe(local_daemon):
             wait_for(lambda: len(client.templates()) == 1201, step=0.5)
             old.stop()
             assert word(client, "t1199") == b"x"
+
+
+@LONG
+def test_a_checkpoint_is_found_on_the_node_that_has_it(fleet, client):
+    """Bubblewrap saves nothing, so this is a manifest alone, and its node's refusal shows the routing."""
+    holder, box = fleet.nodes[2], on(fleet.nodes[1], client)
+    (folder := holder.store / "checkpoints/kept").mkdir()
+    rest = {"env": {}, "recipe": {}, "commands": [], "saved_at": 0, "seconds": 0, "needs": {"moon": "full"}}
+    (folder / "saved.json").write_bytes(msgspec.json.encode({"version": 1, "info": box.info, **rest}))
+    holder.restart()
+    assert [it.name for it in client.checkpoints()] == ["kept"]
+    with pytest.raises(Conflict, match="it needs the moon"):
+        client.create(checkpoint="kept")
+    with pytest.raises(Conflict, match="exists, on node node-2"):
+        box.checkpoint("kept")
+    client.remove_checkpoint("kept")
+    assert not folder.exists()
+    with pytest.raises(CheckpointNotFound):
+        client.remove_checkpoint("kept")

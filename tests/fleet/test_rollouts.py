@@ -129,5 +129,6 @@ def test_restarting_each_in_turn_fails_no_one_shot_request(local_daemon, number)
                 stop.set()
         for caller in callers:
             caller.result()
-        print(f"\n{number.name}: {dict(Counter(answered))} answered, and none failed")
+        # Those of one-shots that a kill cut off would stay for twenty minutes.
         wait_for(lambda: not [box for box in client.list() if box.info.ttl > 300], "the one-shots' sandboxes")
+        print(f"\n{number.name}: {dict(Counter(answered))} answered, and none failed")

@@ -108,7 +108,7 @@ class Balancer:
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()))
 
     def withdraw(self, node):
-        """As Kubernetes does before it stops a pod. Its open connections stay."""
+        """Before it is stopped. Its open connections stay."""
         self.ready.remove(node)
         wait_for(lambda: not self._opening[node], "the connections that are being opened")
 
