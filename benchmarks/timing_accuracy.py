@@ -93,14 +93,15 @@ def slow_disk(bench: Bench) -> Measured:
             )
 
 
-def slow_faults(bench: Bench) -> Measured:
-    """As for the disk, with the snapshot evicted."""
+def slow_faults(bench: Bench, rate: int = 2 * _DISK_RATE) -> Measured:
+    """As for the disk, with the snapshot evicted. Read-ahead goes on while the guest computes, so bytes over
+    rate is the delay only where it far exceeds the command's own time."""
     with injections.evictable_snapshot(bench), _sandbox(bench) as box:
         injections.evict_snapshot(bench, box)
-        with injections.throttled_disk(bench, 8 * _DISK_RATE):
+        with injections.throttled_disk(bench, rate):
             before = _bytes_read(bench, box)
             result = box.exec(["python3", "-c", "pass"])
-            known = (_bytes_read(bench, box) - before) / (8 * _DISK_RATE)
+            known = (_bytes_read(bench, box) - before) / rate
     return Measured(known, result.timing["page_fault"], result)
 
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -38,7 +39,11 @@ def test_waiting_agrees_with_schedstat(bench):
     assert min(result.timing["run_queue"], result.timing["throttled"]) > 0.1
 
 
-@pytest.mark.parametrize("measure", [timing_accuracy.slow_disk, timing_accuracy.slow_faults])
+@pytest.mark.parametrize(
+    "measure",
+    [timing_accuracy.slow_disk, partial(timing_accuracy.slow_faults, rate=8 << 20)],
+    ids=["device", "faults"],
+)
 def test_a_wait_for_the_disk_is_not_idleness(bench, measure):
     with bench.overriding({"pool.size": 1}):
         _, shown, result = measure(bench)
