@@ -32,6 +32,8 @@ _CLONE_NEWNET = 0x40000000
 _CGROUP = "/sys/fs/cgroup/benchmark-baseline"
 _FIRST_UID = 1_800_000_000
 _PATIENCE = 60.0
+# Has no effect, except that a guest which has dropped the connection says so.
+_NUDGE = struct.pack("<IIQQ", 8, 5, 0, 0)
 _LOAD = json.dumps(
     {
         "snapshot_path": "vmstate",
@@ -80,7 +82,7 @@ def reply(sock: socket.socket) -> bytes:
 
 def ask_agent(path: str, vmm: subprocess.Popen[bytes], frames: bytes) -> int:
     """The command's exit code. Just after a restore, a connection may close or hang; a resend is safe."""
-    give_up, patience = time.monotonic() + _PATIENCE, 0.5
+    give_up, patience = time.monotonic() + _PATIENCE, 1.0
     while time.monotonic() < give_up:
         with connect(path, vmm) as sock, suppress(ConnectionError):
             sock.sendall(b"CONNECT 1024\n")
@@ -89,6 +91,10 @@ def ask_agent(path: str, vmm: subprocess.Popen[bytes], frames: bytes) -> int:
             elif sock.recv(32).startswith(b"OK"):
                 sock.settimeout(_PATIENCE)
                 sock.sendall(frames)
+                pause = 0.02
+                while pause < _PATIENCE and not select.select([sock], [], [], pause)[0]:
+                    sock.sendall(_NUDGE)
+                    pause *= 2
                 reply(sock)
                 return int(struct.unpack_from("<II", reply(sock))[1])
     raise Lost("the agent did not answer")

@@ -7,6 +7,8 @@ from typing import cast
 
 from sandboxd.guestlink import wire
 
+_FIRST_NUDGE = 0.02
+
 
 class Connection(asyncio.Protocol):
     def __init__(
@@ -19,12 +21,14 @@ class Connection(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._greeting: asyncio.Future[wire.Reply] = asyncio.get_running_loop().create_future()
         self._established = False
+        self._nudge: asyncio.TimerHandle | None = None
 
     async def greet(self, sock: socket.socket, link_id: int) -> None:
         """Take over the socket and shake hands. Raises OSError or Garbage."""
         try:
             await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=sock)
             self.write(wire.frame(wire.Kind.HELLO, 0, wire.encode_hello(link_id)))
+            self._nudge_after(_FIRST_NUDGE)
             version = wire.decode_greeting(await self._greeting)
             if version != wire.VERSION:
                 raise wire.Garbage(f"protocol version {version}, where this daemon speaks {wire.VERSION}")
@@ -35,7 +39,19 @@ class Connection(asyncio.Protocol):
             if not self._greeting.cancel() and not self._greeting.cancelled():
                 self._greeting.exception()
             raise
+        finally:
+            if self._nudge:
+                self._nudge.cancel()
         self._established = True
+
+    def _nudge_after(self, seconds: float) -> None:
+        """A restored guest may reset this connection in silence, and says so only when more arrives on it."""
+
+        def nudge() -> None:
+            self.write(wire.NUDGE)
+            self._nudge_after(2 * seconds)
+
+        self._nudge = asyncio.get_running_loop().call_later(seconds, nudge)
 
     def write(self, data: bytes) -> None:
         if self._transport is not None and not self._transport.is_closing():

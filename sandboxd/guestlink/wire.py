@@ -105,6 +105,10 @@ def frame(kind: int, serial: int, body: bytes) -> bytes:
     return HEADER.pack(len(body), kind, serial) + body
 
 
+#: Cancels a request that never was, so it has no effect and no answer.
+NUDGE = frame(Kind.CANCEL, 0, _U64.pack(0))
+
+
 class ReplyDecoder:
     """Cuts a stream into replies. It holds at most one unfinished frame."""
 

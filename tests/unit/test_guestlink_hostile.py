@@ -23,7 +23,7 @@ def progress(serial, *, complete=True, code=0, at=0, stdout=b"", size=None):
 
 
 @asynccontextmanager
-async def fake_agent(answer, *, greetings=(), patience=60):
+async def fake_agent(answer, *, greetings=(), patience=60, on_nudge=bytes):
     """`answer(kind, serial)` gives the bytes to send. The first connections get `greetings`."""
     greetings, tasks = iter(greetings), []
 
@@ -33,7 +33,10 @@ async def fake_agent(answer, *, greetings=(), patience=60):
             while True:
                 size, kind, serial = wire.HEADER.unpack(await reader.readexactly(wire.HEADER.size))
                 await reader.readexactly(size)
-                reply = next(greetings, GREETING) if kind == Kind.HELLO else answer(kind, serial)
+                if kind == Kind.HELLO:
+                    reply = next(greetings, GREETING)
+                else:
+                    reply = answer(kind, serial) if serial else on_nudge()
                 if reply is None:
                     break
                 writer.write(reply)
@@ -91,6 +94,13 @@ async def test_handshakes_that_close_or_hang_are_tried_again():
     async with fake_agent(agree, greetings=[None, b"", GREETING[:9], None], patience=10) as link:
         await link.ping()
         assert link.reconnects == 0
+
+
+async def test_a_silent_handshake_is_nudged_into_showing_that_it_is_dead():
+    nudges = []
+    async with fake_agent(agree, greetings=[b""], on_nudge=lambda: nudges.append(1)) as link:
+        await link.ping()
+    assert nudges
 
 
 async def test_a_connection_that_dies_in_silence_is_replaced():
