@@ -5,7 +5,7 @@ AT_TESTHOST := exports=$$(tools/testhost env) && eval "$$exports" &&
 .PHONY: help demo check test test-fleet test-placements test-trainers test-packages test-k8s soak bench deb rpm image lock deps agent guest-assets clean
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-17s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-17s%s\n", $$1, $$2 }' Makefile
 
 demo: ## Boot the test host, grade HumanEval in microVMs and print the density table
 	@echo "This installs QEMU and build tools with apt (each is named first; it needs root or sudo) and Python"

@@ -137,12 +137,14 @@ def test_the_holders_memory_limit_costs_one_sandbox_and_not_the_host(testhost, c
     limit = "systemctl set-property --runtime sandboxd-holder MemoryMax="
     assert int(testhost.run(f"cat {HOLDER}/memory.max")) < client.status().host.memory
     with client.create("python") as box:
+        assert box.exec("dd if=/dev/zero of=/dev/null bs=180M count=1").ok
+        command = box.start(["sleep", "600"])
         wait_for_full_pool(client)
-        # Only memory that cannot be dropped counts, so the limit is set just above that.
+        # Under what cannot be dropped. Just over it, the kernel would thrash for a time that varies.
         kinds = dict(map(str.split, testhost.run(f"cat {HOLDER}/memory.stat").splitlines()))
         try:
-            testhost.run(f"{limit}{int(kinds['anon']) + int(kinds['kernel']) + (120 << 20)}")
+            testhost.run(f"{limit}{int(kinds['anon']) + int(kinds['kernel']) - (20 << 20)}")
             with pytest.raises(SandboxLost, match="signal 9"):
-                box.exec("dd if=/dev/zero of=/dev/null bs=180M count=1")
+                command.wait()
         finally:
             testhost.run(f"{limit}90%")
