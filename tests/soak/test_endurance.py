@@ -1,3 +1,4 @@
+import queue
 import random
 import threading
 import time
@@ -40,18 +41,22 @@ def test_cycles_leak_nothing(daemon):
 
 def test_kills_lose_nothing_acknowledged(daemon):
     dice, done = random.Random(5), threading.Event()
-    handed_out, victims, losses, working = [], set(), {}, {}
+    handed_out, victims, losses = [], set(), {}
+    wanted, volunteers = threading.Semaphore(0), queue.SimpleQueue()
 
     def work():
         while not done.is_set():
             with client.create("python") as box:
                 handed_out.append(box.id)
-                working[box.id] = box.info.pid
                 try:
                     rollout(box, turns=3)
+                    if wanted.acquire(blocking=False):  # it works on until the kill lands
+                        volunteers.put(box.info.pid)
+                        while not done.is_set():
+                            assert box.exec(["rm", "turns"]).ok
+                            rollout(box)
                 except SandboxLost as error:
                     losses[box.info.pid] = error
-                del working[box.id]
 
     # The probes' compiler would take most of each short life of the daemon.
     daemon.configure("trace.probes = false\npool.size = 1")
@@ -62,12 +67,9 @@ def test_kills_lose_nothing_acknowledged(daemon):
         try:
             for _ in range(SCALE):
                 time.sleep(dice.uniform(0, pace))
-                # One that is leased, and the holder's own child at this moment.
-                kill = f"pkill -e -KILL -P {daemon.pids()[1]} -s %d || true"
-                while True:
-                    victims.add(pid := dice.choice(wait_for(lambda: list(working.values()), step=0.01)))
-                    if daemon.run(kill % pid):
-                        break
+                wanted.release()
+                victims.add(pid := volunteers.get(timeout=300))
+                daemon.run(f"kill -KILL {pid}")
                 time.sleep(dice.uniform(0, pace))
                 daemon.crash()
                 assert not any(worker.done() and worker.result() for worker in workers)
