@@ -106,8 +106,12 @@ def guest_package() -> Package:
     return Package("sandboxd-guest", linked=linked, written=written)
 
 
-def stage(package: Package, root: Path) -> None:
-    """Lays the package out under `root`, which must be on the cache's file system."""
+def stage(package: Package, root: Path, link: bool = False) -> None:
+    """Lays the package out under `root`.
+
+    `link` is quicker, but for one build at a time: tar fails on a file that another links meanwhile.
+    """
+    copy = os.link if link else shutil.copy
 
     def write(path: Path, content: bytes, executable: bool) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -115,7 +119,7 @@ def stage(package: Package, root: Path) -> None:
         path.chmod(0o755 if executable else 0o644)
 
     for path, source in package.linked.items():
-        shutil.copytree(source, root / path, copy_function=os.link, dirs_exist_ok=True)
+        shutil.copytree(source, root / path, copy_function=copy, dirs_exist_ok=True)
     for path, source in package.copied.items():
         for file in files_under(source):
             write(root / path / file.relative_to(source), file.read_bytes(), os.access(file, os.X_OK))
@@ -134,7 +138,7 @@ def build(
     directory.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=CACHE, prefix="staging-") as scratch:
         root = Path(scratch, "root")
-        stage(package, root)
+        stage(package, root, link=not finish)
         if finish:
             finish(package, root)
         options = ("--root-owner-group", f"-Z{compression}", "-z1")
