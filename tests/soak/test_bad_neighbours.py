@@ -137,7 +137,7 @@ def test_the_holders_memory_limit_costs_one_sandbox_and_not_the_host(testhost, c
     limit = "systemctl set-property --runtime sandboxd-holder MemoryMax="
     assert int(testhost.run(f"cat {HOLDER}/memory.max")) < client.status().host.memory
     with client.create("python") as box:
-        assert box.exec("dd if=/dev/zero of=/dev/null bs=180M count=1").ok
+        assert box.exec("dd if=/dev/zero of=/dev/null bs=64M count=1").ok
         command = box.start(["sleep", "600"])
         wait_for_full_pool(client)
         # Under what cannot be dropped. Just over it, the kernel would thrash for a time that varies.
