@@ -30,7 +30,7 @@ def pytest_collection_modifyitems(config, items):
         if item.path.parent.name == "host":
             item.add_marker(pytest.mark.host)
         if item.get_closest_marker("host"):
-            # The emulator loses about one guest in a thousand. The summary counts these reruns.
+            # The emulator can lose a guest. The summary counts these reruns.
             lost = ["SandboxLost", "SandboxNotRunningException"]  # ours, and the E2B SDK's
             item.add_marker(pytest.mark.flaky(reruns=1, only_rerun=lost))
 
