@@ -1,4 +1,4 @@
-"""Programs that Debian lacks, from conda-forge's packages, pinned by hash. No conda is needed."""
+"""Programs that Debian lacks, from conda-forge's packages, pinned by hash."""
 
 import hashlib
 import os
@@ -13,7 +13,6 @@ from .errors import ToolError
 from .programs import run
 
 CHANNEL_VARIABLE = "CONDA_FORGE_URL"
-CHANNEL = "https://conda.anaconda.org/conda-forge"
 
 
 @dataclass(frozen=True)
@@ -52,16 +51,40 @@ PINS = (
 )
 
 
-def _download(pin: Pin, archive: Path) -> None:
-    url = f"{os.environ.get(CHANNEL_VARIABLE, CHANNEL).rstrip('/')}/linux-64/{pin.file}"
+def _from_mirror(mirror: str, pin: Pin, archive: Path) -> None:
+    url = f"{mirror.rstrip('/')}/linux-64/{pin.file}"
     try:
         with urllib.request.urlopen(url, timeout=120) as response, archive.open("wb") as file:
             shutil.copyfileobj(response, file)
     except OSError as error:
-        raise ToolError(f"could not fetch {url}: {error}; set {CHANNEL_VARIABLE} to a mirror") from None
+        raise ToolError(f"could not fetch {url}: {error}; correct {CHANNEL_VARIABLE}") from None
+
+
+def _with_micromamba(pin: Pin, archive: Path) -> None:
+    if not shutil.which("micromamba"):
+        raise ToolError(
+            f"{pin.programs[0]} comes from conda-forge; install micromamba, "
+            f"or set {CHANNEL_VARIABLE} to that channel's URL"
+        )
+    root = archive.parent / "micromamba"
+    wanted = "=".join(pin.file.removesuffix(".conda").removesuffix(".tar.bz2").rsplit("-", 2))
+    run(
+        *("micromamba", "create", "--yes", "--download-only", "--no-deps", "--name", "unused"),
+        *("--root-prefix", root, "--override-channels", "--channel", "conda-forge", wanted),
+        doing=f"fetch {pin.file}",
+        env={"CONDA_PKGS_DIRS": str(root / "pkgs")},
+    )
+    next(root.rglob(pin.file)).rename(archive)
+
+
+def _download(pin: Pin, archive: Path) -> None:
+    if mirror := os.environ.get(CHANNEL_VARIABLE):
+        _from_mirror(mirror, pin, archive)
+    else:
+        _with_micromamba(pin, archive)
     with archive.open("rb") as downloaded:
         if hashlib.file_digest(downloaded, "sha256").hexdigest() != pin.sha256:
-            raise ToolError(f"{url} has the wrong hash; set {CHANNEL_VARIABLE} to another mirror")
+            raise ToolError(f"{pin.file} has the wrong hash; set {CHANNEL_VARIABLE} to another mirror")
 
 
 def program(name: str) -> Path:
