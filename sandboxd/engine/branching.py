@@ -187,6 +187,8 @@ class Branching:
             raise
 
     async def _save(self, lease: Lease, folder: Path) -> Saved:
+        # What is on its way to the agent must be in the copy too, or output that was read would come again.
+        await lease.ask(lease.clone.machine.link.ping())
         began, clone = time.monotonic(), lease.clone
         commands = lease.commands.heirloom()
         patience = self._patience(lease)

@@ -74,8 +74,8 @@ def read_program(body: bytes) -> Program:
 
 
 def memory_for(limit: int) -> int:
-    """A guest of this size has `limit` left after its kernel, its page tables and the agent."""
-    return limit + limit // 16 + 96 * MIB
+    """A guest of this size has `limit` left after its kernel, page tables, watermarks and agent."""
+    return limit + 5 * limit // 32 + 96 * MIB
 
 
 def choose(engine: Engine, program: Program) -> tuple[Language, str]:
