@@ -125,7 +125,7 @@ def test_a_full_disk_fails_loudly_and_damages_nothing(testhost, client):
             with pytest.raises(HostOverloaded, match="too full to save"):
                 box.checkpoint("too-large")
             with pytest.raises(HostOverloaded, match="is full"):
-                box.exec("dd if=/dev/zero of=big bs=1M count=30 conv=fsync")
+                box.exec("dd if=/dev/zero of=big bs=1M count=1000 conv=fsync")
         finally:
             testhost.run(f"rm {filler}")
     assert not client.checkpoints()
@@ -133,9 +133,10 @@ def test_a_full_disk_fails_loudly_and_damages_nothing(testhost, client):
         rollout(box)
 
 
-def test_the_holders_memory_limit_costs_one_sandbox_and_not_the_host(testhost, client):
+def test_the_holders_memory_limit_costs_a_sandbox_and_not_the_holder(testhost, client):
     limit = "systemctl set-property --runtime sandboxd-holder MemoryMax="
     assert int(testhost.run(f"cat {HOLDER}/memory.max")) < client.status().host.memory
+    pids = testhost.pids()
     with client.create("python") as box:
         assert box.exec("dd if=/dev/zero of=/dev/null bs=64M count=1").ok
         command = box.start(["sleep", "600"])
@@ -148,3 +149,4 @@ def test_the_holders_memory_limit_costs_one_sandbox_and_not_the_host(testhost, c
                 command.wait()
         finally:
             testhost.run(f"{limit}90%")
+    assert testhost.pids() == pids
