@@ -59,7 +59,7 @@ def _run_all(boxes: Sequence[Sandbox], jobs: Sequence[Job], *, keep_busy: bool) 
 
 
 def _batch(bench: Bench, turns: Sequence[Turn]) -> Row:
-    cpus = sum(len(node.cpus) for node in bench.client.topology().usable())
+    cpus = bench.usable_cpus
     with bench.client.create_group("python", cpus) as boxes:
         bench.wait_for_pool()
         alone = _run_all(boxes, [(turn, 600.0, False) for turn in turns], keep_busy=False)

@@ -65,6 +65,10 @@ class Bench(ExitStack):
         return self.enter_context(Shell())
 
     @cached_property
+    def usable_cpus(self) -> int:
+        return sum(len(node.cpus) for node in self.client.topology().usable())
+
+    @cached_property
     def emulated(self) -> bool:
         return self.client.status().host.virtualisation == "emulated"
 

@@ -12,6 +12,7 @@ from statistics import fmean, stdev
 
 from benchmarks.frame import Bench, Report, Row, Table, Target
 from benchmarks.humaneval import humaneval
+from benchmarks.recycle.script import busy_in
 from sandboxd.model.recording import Turn
 from sandboxd.sweep.tasks import exec_options, verdict
 
@@ -20,7 +21,6 @@ _PAIRS = 8
 _T = 2.365
 _ROLLOUTS_PER_CPU = 3
 _LIMIT = 0.02
-_TICKS_PER_SECOND = 100
 
 
 def _block(bench: Bench, turns: Sequence[Turn], workers: int) -> float:
@@ -43,11 +43,10 @@ def _kernel_figures(bench: Bench) -> tuple[float, int, float]:
     """The probes' seconds and runs, and the host's busy seconds."""
     lines = bench.shell.run("cat /proc/$(pgrep -f '[b]pf/loader.py')/fdinfo/* /proc/stat").splitlines()
     fields = [line.split() for line in lines if line.strip()]
-    user, nice, system, _, _, irq, softirq = next(map(int, f[1:8]) for f in fields if f[0] == "cpu")
     return (
         sum(int(f[1]) for f in fields if f[0] == "run_time_ns:") / 1e9,
         sum(int(f[1]) for f in fields if f[0] == "run_cnt:"),
-        (user + nice + system + irq + softirq) / _TICKS_PER_SECOND,
+        busy_in(next(line for line in lines if line.startswith("cpu "))),
     )
 
 

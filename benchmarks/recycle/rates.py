@@ -17,7 +17,7 @@ _MORE_ON_HARDWARE = 20
 
 def run(bench: Bench) -> Report:
     ways, tasks = Ways(bench), humaneval()
-    scale = ways.cpus * (1 if bench.emulated else _MORE_ON_HARDWARE)
+    scale = bench.usable_cpus * (1 if bench.emulated else _MORE_ON_HARDWARE)
     names = {"echo": [BARE, JAILED, SHARED], "HumanEval": [BARE, JAILED, *ways.containers]}
 
     def take(step: tuple[int, bool]) -> Row:
@@ -30,7 +30,7 @@ def run(bench: Bench) -> Report:
                 for way in [OURS] if ours else names[work][:: -1 if number % 2 else 1]:
                     if ours:
                         bench.wait_for_probes()
-                    row[f"{work}/{way}"] = ways.sustained(way, turns, _WORKERS_PER_CPU * ways.cpus)
+                    row[f"{work}/{way}"] = ways.sustained(way, turns, _WORKERS_PER_CPU * bench.usable_cpus)
         return row
 
     rows = bench.steps([(n, bool((n + half) % 2)) for n in range(_ROUNDS) for half in (0, 1)], take)

@@ -32,10 +32,9 @@ def _durations(boxes: Sequence[Sandbox], command: str) -> list[float]:
 
 
 def run(bench: Bench) -> Report:
-    cpus = sum(len(node.cpus) for node in bench.client.topology().usable())
     bench.wait_for_probes()
     bench.enter_context(bench.overriding({"pool.size": 0}))
-    boxes = bench.enter_context(bench.client.create_group("python", cpus))
+    boxes = bench.enter_context(bench.client.create_group("python", bench.usable_cpus))
     trial = [box.exec(_LOOP.format(5000)).duration for _ in range(2) for box in boxes]
     command = _LOOP.format(round(5000 * _COMMAND_SECONDS / min(trial)))
 

@@ -47,10 +47,15 @@ class Lost(Exception):
     pass
 
 
+def busy_in(line: str) -> float:
+    """The seconds of work in the first line of /proc/stat."""
+    user, nice, system, _, _, irq, softirq = map(int, line.split()[1:8])
+    return (user + nice + system + irq + softirq) / 100
+
+
 def busy_seconds() -> float:
     with open("/proc/stat") as stat:
-        user, nice, system, _, _, irq, softirq = map(int, stat.readline().split()[1:8])
-    return (user + nice + system + irq + softirq) / 100
+        return busy_in(stat.readline())
 
 
 def connect(path: str, vmm: subprocess.Popen[bytes]) -> socket.socket:

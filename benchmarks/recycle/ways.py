@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.frame import Bench, Row, wait_until
+from benchmarks.recycle.script import busy_in
 from sandboxd import ExecResult
 from sandboxd.engine.launches import argv_of, environment
 from sandboxd.guestlink import Launch, wire
@@ -37,9 +38,7 @@ def p99(values: Sequence[float]) -> float:
 
 def busy_seconds(bench: Bench) -> float:
     """Of the whole host, so that no process of ours is left out."""
-    words = bench.shell.run('read line </proc/stat; echo "$line"').split()
-    user, nice, system, _, _, irq, softirq = map(int, words[1:8])
-    return (user + nice + system + irq + softirq) / 100
+    return busy_in(bench.shell.run('read line </proc/stat; echo "$line"'))
 
 
 def wait_until_quiet(bench: Bench) -> None:
@@ -59,7 +58,6 @@ class Ways:
         self._nodes = [
             {"id": node.id, "cpus": sorted(node.cpus)} for node in bench.client.topology().usable()
         ]
-        self.cpus = sum(len(node.cpus) for node in bench.client.topology().usable())
         bench.wait_for_pool()
         bench.wait_for_probes()
         self._jailer = bench.shell.run("command -v jailer")
