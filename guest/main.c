@@ -19,6 +19,7 @@
 #include "machine.h"
 #include "prepare.h"
 #include "processes.h"
+#include "spawner.h"
 #include "tools.h"
 #include "waiters.h"
 
@@ -73,6 +74,9 @@ int main(int argc, char **argv)
 		perror("cannot start /run/firecracker");
 		return 127;
 	}
+	/* The number is the protocol's: a launcher outlives upgrades. */
+	if (argc == 2 && !strcmp(argv[1], "--spawner-1"))
+		return serve_spawns();
 	if (getpid() != 1)
 		run_tool(argc, argv);
 	/* The kernel passes init the boot arguments that it does not know, so those are no error. */

@@ -7,10 +7,11 @@ from pathlib import Path
 from statistics import median
 
 import msgspec
+import psutil
 
 from benchmarks.frame import Bench, Report, Row, Table, Target, wait_until
 from benchmarks.recycle.ways import spread
-from tests.support.local import LocalDaemon
+from tests.support.local import AGENT, LocalDaemon
 
 NATIVE = True
 
@@ -31,7 +32,9 @@ class Caller:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.connect(daemon.url.removeprefix("unix://"))
         self._replies = self._socket.makefile("rb")
-        self._pids = daemon.pids()
+        server, launcher = daemon.pids()
+        spawners = [each.pid for each in psutil.Process(launcher).children() if each.name() == AGENT.name]
+        self._pids = [server], [launcher, *spawners]
 
     def close(self) -> None:
         self._replies.close()
@@ -52,8 +55,10 @@ class Caller:
         return seconds, reply
 
     def cpu_seconds(self) -> list[float]:
-        """Of the daemon, and of the launcher."""
-        tasks = (Path(f"/proc/{pid}/task").glob("*/schedstat") for pid in self._pids)
+        """Of the daemon, and of the launcher with its spawner."""
+        tasks = (
+            [p for pid in own for p in Path(f"/proc/{pid}/task").glob("*/schedstat")] for own in self._pids
+        )
         return [sum(int(path.read_text().split()[0]) for path in own) / 1e9 for own in tasks]
 
 

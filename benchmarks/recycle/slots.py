@@ -122,7 +122,7 @@ async def _rig() -> AsyncIterator[Rig]:
         }
     )
     try:
-        async with open_launcher(folder, []) as launcher:
+        async with open_launcher(folder, [], AGENT) as launcher:
             slots = Slots(launcher, read_topology(), config.host.first_uid, taps=True)
             yield Rig(Site(config, launcher, slots))
     finally:

@@ -212,7 +212,7 @@ async def open_engine(path: Path, config: Config) -> AsyncIterator[Engine]:
             config.runtime_dir.mkdir(mode=0o755, parents=True, exist_ok=True)
             stack.enter_context(locked(config.runtime_dir))
         leftovers = [jails_folder(config), records_folder(config.runtime_dir)]
-        launcher = await stack.enter_async_context(open_launcher(config.runtime_dir, leftovers))
+        launcher = await stack.enter_async_context(open_launcher(config.runtime_dir, leftovers, config.agent))
         topology = reserve(read_topology(), config.host.reserved_cpus, os.sched_getaffinity(launcher.pid))
         engine = Engine(path, config, topology, launcher)
         set_halt_polling(config.host.halt_poll_ns, config.runtime_dir)

@@ -90,7 +90,7 @@ async def open_rig(folder, shared):
     """The image is built once, in the folder `shared`."""
     assert AGENT.exists() and ROOT_FILES.exists(), "run `make agent guest-assets` first"
     config = Config(backend="bubblewrap", store=folder, runtime_dir=folder, agent=AGENT)
-    async with open_launcher(folder, [jails_folder(config)]) as launcher:
+    async with open_launcher(folder, [jails_folder(config)], config.agent) as launcher:
         rig = Rig(Site(config, launcher, Slots(launcher, _topology(), 0, taps=False)))
         if shared not in _images:
             root = shared / "agent-root"

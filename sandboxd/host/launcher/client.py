@@ -161,8 +161,8 @@ class Launcher:
         known = (await self.call("ending", name=name))["ending"]
         return Ending(known["code"], known["console"]) if known else None
 
-    async def greet(self, leftovers: Sequence[Path]) -> None:
-        hello = await self.call("hello", leftovers=[str(path) for path in leftovers])
+    async def greet(self, leftovers: Sequence[Path], agent: Path | None = None) -> None:
+        hello = await self.call("hello", leftovers=list(map(str, leftovers)), agent=agent and str(agent))
         if hello["version"] != PROTOCOL_VERSION:
             raise HostError(
                 f"the running holder speaks protocol {hello['version']}, and this daemon {PROTOCOL_VERSION}",
@@ -202,8 +202,13 @@ def _gone() -> HostError:
 
 
 @asynccontextmanager
-async def open_launcher(runtime_dir: Path, leftovers: Sequence[Path]) -> AsyncIterator[Launcher]:
-    """Join the holder's launcher, or start a private one. It deletes `leftovers` when it stops."""
+async def open_launcher(
+    runtime_dir: Path, leftovers: Sequence[Path], agent: Path | None = None
+) -> AsyncIterator[Launcher]:
+    """Join the holder's launcher, or start a private one. It deletes `leftovers` when it stops.
+
+    Given the guest `agent`, it has that fork for it.
+    """
     async with AsyncExitStack() as stack:
         path = os.environ.get(HOLDER_VARIABLE)
         private = path is None
@@ -215,7 +220,7 @@ async def open_launcher(runtime_dir: Path, leftovers: Sequence[Path]) -> AsyncIt
         stack.callback(writer.close)
         launcher = Launcher(reader, writer, private=private)
         stack.callback(launcher.listening.cancel)
-        await launcher.greet(leftovers)
+        await launcher.greet(leftovers, agent)
         yield launcher
 
 

@@ -16,6 +16,7 @@ from typing import Any
 
 from sandboxd.host.launcher import PROTOCOL_VERSION
 from sandboxd.host.launcher.spawn import new_network_namespace, spawn
+from sandboxd.host.launcher.spawner import Spawner
 
 Message = dict[str, Any]
 
@@ -59,6 +60,7 @@ class Server:
         # Deaths that nobody asked for. One may fall between two daemons.
         self._endings: dict[str, Message] = {}
         self._leftovers: set[str] = set()
+        self._spawner: Spawner | None = None
         self._daemon: socket.socket | None = None
         self._inbox = b""
         self._outbox = bytearray()
@@ -196,6 +198,12 @@ class Server:
 
     def op_hello(self, request: Message) -> Message:
         self._leftovers.update(request["leftovers"])
+        if self._spawner:
+            self._spawner.close()
+        try:
+            self._spawner = Spawner(request["agent"]) if request.get("agent") else None
+        except OSError:
+            self._spawner = None
         return {
             "version": PROTOCOL_VERSION,
             "pid": os.getpid(),
@@ -215,7 +223,8 @@ class Server:
         namespace = self._namespaces[request["namespace"]] if request.get("namespace") else None
         console, child_end = os.pipe2(os.O_CLOEXEC)
         try:
-            child = Child(request["name"], spawn(request, namespace, child_end), console)
+            pid = self._spawner.spawn(request, namespace, child_end) if self._spawner else None
+            child = Child(request["name"], pid or spawn(request, namespace, child_end), console)
         except BaseException:
             os.close(console)
             raise
