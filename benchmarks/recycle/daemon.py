@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import median
 
@@ -25,6 +25,18 @@ _EMPTY = ("GET", "/healthz")
 _ECHO = b'{"command": "echo ok", "id": "%d"}'
 
 
+def with_spawner(launcher: int) -> list[int]:
+    return [
+        launcher,
+        *(each.pid for each in psutil.Process(launcher).children() if each.name() == AGENT.name),
+    ]
+
+
+def cpu_seconds(pids: Iterable[int]) -> float:
+    paths = (path for pid in pids for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+    return sum(int(path.read_text().split()[0]) for path in paths) / 1e9
+
+
 class Caller:
     """As thin as a client can be: a real one's own time would flatter every ratio."""
 
@@ -33,8 +45,7 @@ class Caller:
         self._socket.connect(daemon.url.removeprefix("unix://"))
         self._replies = self._socket.makefile("rb")
         server, launcher = daemon.pids()
-        spawners = [each.pid for each in psutil.Process(launcher).children() if each.name() == AGENT.name]
-        self._pids = [server], [launcher, *spawners]
+        self._pids = [server], with_spawner(launcher)
 
     def close(self) -> None:
         self._replies.close()
@@ -56,10 +67,7 @@ class Caller:
 
     def cpu_seconds(self) -> list[float]:
         """Of the daemon, and of the launcher with its spawner."""
-        tasks = (
-            [p for pid in own for p in Path(f"/proc/{pid}/task").glob("*/schedstat")] for own in self._pids
-        )
-        return [sum(int(path.read_text().split()[0]) for path in own) / 1e9 for own in tasks]
+        return list(map(cpu_seconds, self._pids))
 
 
 def _latencies(caller: Caller, settle: Callable[[], None]) -> Row:

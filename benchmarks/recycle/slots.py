@@ -8,22 +8,25 @@ import os
 import struct
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from unittest.mock import patch
 
+import uvloop
+
 from benchmarks.frame import Bench, Report, Row, Table, Target
+from benchmarks.recycle.daemon import cpu_seconds, with_spawner
 from benchmarks.recycle.ways import spread
 from sandboxd import HostError
 from sandboxd.backends.base import Image, Site, Stages
 from sandboxd.backends.firecracker import backend, snapshot
 from sandboxd.backends.firecracker.api import Vmm
-from sandboxd.backends.firecracker.jail import ROOT_DISK, SCRATCH_DISK, SHARED_BINARY
 from sandboxd.config import parse_config
 from sandboxd.host.cgroups import Limits
 from sandboxd.host.files import remove_tree
+from sandboxd.host.jail import ROOT_DISK, SCRATCH_DISK, SHARED_BINARY
 from sandboxd.host.launcher.client import open_launcher
 from sandboxd.host.slots import Slot, Slots
 from sandboxd.host.topology import read_topology
@@ -38,6 +41,7 @@ _ROUNDS = 3
 _CYCLES = 60
 _FEW, _MANY = 10, 500
 _STAGES = ("slot", "spawn", "load", "reap")
+_CPU = ("CPU: daemon", "CPU: restorer", "CPU: launcher")
 _RECIPE = Recipe(rootfs="none", memory=64 * MIB)
 
 
@@ -53,7 +57,7 @@ class Rig:
         self.site = site
         # This guest needs no hardware virtualisation, which the backend insists on.
         with patch.object(backend, "_check_host"):
-            self._backend = backend.FirecrackerBackend(site)
+            self.backend = backend.FirecrackerBackend(site)
         self._image = Image("tiny", "tiny", site.config.store / "image", _RECIPE)
         self._node = read_topology().usable()[0]
         self._started = 0
@@ -64,15 +68,15 @@ class Rig:
         return await self.site.slots.acquire(self._node.id, limits)
 
     async def build(self) -> None:
-        folder, jail, slot = self._image.path, self._backend._jail("build"), await self._slot()
+        folder, jail, slot = self._image.path, self.backend._jail("build"), await self._slot()
         folder.mkdir()
         for name in (ROOT_DISK, SCRATCH_DISK):
             (folder / name).write_bytes(bytes(4096))
-        binary = self._backend._firecracker
+        binary = self.backend._firecracker
         jail.furnish({ROOT_DISK: folder / ROOT_DISK, SHARED_BINARY: binary}, folder / SCRATCH_DISK, slot.uid)
         (jail.root / "vmlinux").write_bytes(_kernel())
         (jail.root / "initramfs").write_bytes(bytes(4096))
-        process = await self._backend._spawn("build", slot, binary)
+        process = await self.backend._spawn("build", slot, binary)
         vmm = Vmm(jail, process)
         await snapshot.boot(vmm, _RECIPE, self.site.config)
         await snapshot.save(vmm)
@@ -84,13 +88,13 @@ class Rig:
         self._started += 1
         slot = await self._slot()
         stages.lap("slot")
-        await self._backend.launch(self._image, slot, name := f"vm{self._started}", stages)
+        await self.backend.launch(self._image, slot, name := f"vm{self._started}", stages)
         self.alive.append((name, slot))
 
     async def stop(self) -> None:
         name, slot = self.alive.pop(0)
         await self.site.launcher.stop(name)
-        await self._backend.clean(name)
+        await self.backend.clean(name)
         self.site.slots.release(slot)
 
     async def measure(self, alive: int, *, share_binary: bool = True) -> Row:
@@ -100,13 +104,22 @@ class Rig:
             await self.start(Stages())
         while len(self.alive) >= alive:
             await asyncio.gather(*(self.stop() for _ in range(min(32, len(self.alive) - alive + 1))))
-        samples = []
+        samples, before = [], self._cpu_seconds()
         for _ in range(_CYCLES):
             await self.start(stages := Stages())
             await self.stop()
             stages.lap("reap")
             samples.append(stages.seconds)
-        return {stage: median(sample[stage] for sample in samples) for stage in _STAGES}
+        cpu = {name: (seconds - before[name]) / _CYCLES for name, seconds in self._cpu_seconds().items()}
+        return {stage: median(sample[stage] for sample in samples) for stage in _STAGES} | cpu
+
+    def _cpu_seconds(self) -> Row:
+        pids = (
+            [os.getpid()],
+            [self.backend.restorers[self._node.id].pid],
+            with_spawner(self.site.launcher.pid),
+        )
+        return dict(zip(_CPU, map(cpu_seconds, pids), strict=True))
 
 
 @asynccontextmanager
@@ -124,7 +137,8 @@ async def _rig() -> AsyncIterator[Rig]:
     try:
         async with open_launcher(folder, [], AGENT) as launcher:
             slots = Slots(launcher, read_topology(), config.host.first_uid, taps=True)
-            yield Rig(Site(config, launcher, slots))
+            with closing((rig := Rig(Site(config, launcher, slots))).backend):
+                yield rig
     finally:
         remove_tree(folder)
 
@@ -143,10 +157,11 @@ async def _rounds() -> list[dict[str, Row]]:
 def run(_: Bench) -> Report:
     if os.geteuid() or not os.path.exists("/dev/kvm"):
         raise HostError("this benchmark needs root and /dev/kvm")
-    rounds = asyncio.run(_rounds())
+    rounds = uvloop.run(_rounds())
     columns = {"few": f"{_FEW} SLOTS", "many": f"{_MANY} SLOTS", "copied": f"{_FEW}, BINARY COPIED"}
     lines = [
-        [stage, *(spread([1e3 * r[key][stage] for r in rounds]) for key in columns)] for stage in _STAGES
+        [stage, *(spread([1e3 * r[key][stage] for r in rounds]) for key in columns)]
+        for stage in (*_STAGES, *_CPU)
     ]
     ratios = {stage: [r["many"][stage] / r["few"][stage] for r in rounds] for stage in _STAGES}
     targets = [

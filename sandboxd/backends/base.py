@@ -75,8 +75,8 @@ class Stages:
     seconds: dict[str, float] = field(default_factory=dict)
     _last: float = field(default_factory=time.monotonic)
 
-    def lap(self, name: str) -> None:
-        now = time.monotonic()
+    def lap(self, name: str, at: float | None = None) -> None:
+        now = at or time.monotonic()
         self.seconds[name] = now - self._last
         self._last = now
 
@@ -125,6 +125,9 @@ class Backend(Protocol):
 
     async def clean(self, sandbox_id: str) -> None:
         """Delete whatever a sandbox left, now that its process is gone. Safe to repeat."""
+
+    def close(self) -> None:
+        """End its own helpers. The sandboxes run on."""
 
     def leftovers(self) -> list[str]:
         """The ids of all sandboxes that have files under `Site.jails`."""

@@ -249,7 +249,8 @@ class Command:
 
     def _log(self, result: ExecResult) -> None:
         flags = [name for name in ("timed_out", "oom_killed", "crashed") if getattr(result, name)]
-        self._lease.counters.update(["commands", *(f"commands_{flag}" for flag in flags)])
+        for name in ("commands", *(f"commands_{flag}" for flag in flags)):
+            self._lease.counters[name] += 1
         # Its arguments may hold secrets.
         journal.log(
             "info",

@@ -215,6 +215,7 @@ async def open_engine(path: Path, config: Config) -> AsyncIterator[Engine]:
         launcher = await stack.enter_async_context(open_launcher(config.runtime_dir, leftovers, config.agent))
         topology = reserve(read_topology(), config.host.reserved_cpus, os.sched_getaffinity(launcher.pid))
         engine = Engine(path, config, topology, launcher)
+        stack.callback(engine.backend.close)
         set_halt_polling(config.host.halt_poll_ns, config.runtime_dir)
         stack.callback(set_halt_polling, None, config.runtime_dir)
         await engine.observer.start()

@@ -152,10 +152,11 @@ class Leases:
             partial=partial,
             group=request.group,
         )
-        record = records.Record(self.folder / clone.id)
+        record = records.Record(f"{self.folder}/{clone.id}")
         record.write(terms)
         clone.watch.leased(info)
-        self.counters.update(("creates", "pool_hits" if hit else "pool_misses"))
+        self.counters["creates"] += 1
+        self.counters["pool_hits" if hit else "pool_misses"] += 1
         source = "from the pool" if hit else "restored on demand"
         journal.log(
             "info",

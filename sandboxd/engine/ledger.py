@@ -113,14 +113,15 @@ class Ledger:
 
     def room(self, need: Need) -> tuple[int, str]:
         """How many more would fit now, and what runs out first."""
-        totals, amounts = self._totals(), need.amounts()
         fits = [
-            (_times(totals[kind] - self._host[kind], amounts[kind]), kind) for kind in ("density", "disk")
+            (_times(self.density - self._host["density"], 1), "density"),
+            (_times(self.capacity.disk - self._host["disk"], need.disk), "disk"),
         ]
         on_nodes = [self._node_room(node, need) for node in self.capacity.nodes]
         fits.append((sum(count for count, _ in on_nodes), min(on_nodes)[1]))
         if self.capacity.reserves:
-            for kind, total in totals.items():
+            amounts = need.amounts()
+            for kind, total in self._totals().items():
                 if math.isfinite(total):
                     kept = self._kept_from(need.template, kind, total)
                     fits.append((_times(total - self._host[kind] - kept, amounts[kind]), "reserve"))
@@ -141,7 +142,7 @@ class Ledger:
         """All or none. `warm` counts each node's ready clones."""
         if self.room(need)[0] < count:
             return None
-        ready, grants = Counter(warm), []
+        ready, grants = defaultdict(int, warm), []
 
         def preference(node: int) -> tuple[float, float, int]:
             cpus = self.capacity.nodes[node].cpus
@@ -159,16 +160,10 @@ class Ledger:
 
     def enter(self, grant: Grant) -> None:
         """Count a grant whether it fits or not, as for a sandbox that is running already."""
-        amounts = grant.need.amounts()
-        for account in self._accounts(grant):
-            account.update(amounts)
-        self._seats[grant.node].update(grant.seats)
+        self._count(grant, 1)
 
     def give_back(self, grant: Grant) -> None:
-        amounts = grant.need.amounts()
-        for account in self._accounts(grant):
-            account.subtract(amounts)
-        self._seats[grant.node].subtract(grant.seats)
+        self._count(grant, -1)
         if not self._by_template[grant.need.template]["density"]:
             del self._by_template[grant.need.template]
 
@@ -178,8 +173,13 @@ class Ledger:
             totals["density"] = self.density
         return totals
 
-    def _accounts(self, grant: Grant) -> tuple[Counter[str], ...]:
-        return self._host, self._by_node[grant.node], self._by_template[grant.need.template]
+    def _count(self, grant: Grant, sign: int) -> None:
+        amounts = grant.need.amounts().items()
+        for account in (self._host, self._by_node[grant.node], self._by_template[grant.need.template]):
+            for kind, amount in amounts:
+                account[kind] += sign * amount
+        for seat in grant.seats:
+            self._seats[grant.node][seat] += sign
 
     def _kept_from(self, template: str, kind: str, total: float) -> float:
         return sum(

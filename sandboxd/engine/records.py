@@ -83,7 +83,7 @@ _later_line: msgspec.json.Decoder[Change] = msgspec.json.Decoder(Change)
 
 
 class Record:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: str | Path) -> None:
         self._path = str(path)
         self.changes = 0
 

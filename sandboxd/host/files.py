@@ -2,44 +2,15 @@
 
 import asyncio
 import ctypes
-import errno
-import fcntl
 import hashlib
 import os
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
-_FICLONE = 0x40049409
-_COPY_CHUNK = 1 << 20
-
-
-def clone_file(source: Path, target: Path, *, owner: int) -> None:
-    """Copy by reflink where the file system can, and else only the parts that are not holes."""
-    with source.open("rb", buffering=0) as reader, target.open("xb", buffering=0) as writer:
-        os.fchown(writer.fileno(), owner, owner)
-        try:
-            fcntl.ioctl(writer, _FICLONE, reader.fileno())
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.ENOTTY, errno.EXDEV, errno.EINVAL):
-                raise
-            _copy_sparse(reader.fileno(), writer.fileno())
-
-
-def _copy_sparse(source: int, target: int) -> None:
-    os.ftruncate(target, os.fstat(source).st_size)
-    offset = 0
-    while True:
-        try:
-            offset = os.lseek(source, offset, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno == errno.ENXIO:  # only a hole is left
-                return
-            raise
-        end = os.lseek(source, offset, os.SEEK_HOLE)
-        while offset < end:
-            offset += os.pwrite(target, os.pread(source, min(_COPY_CHUNK, end - offset), offset), offset)
+T = TypeVar("T")
 
 
 def file_digest(path: Path) -> str:
@@ -104,11 +75,15 @@ def sync_files(folder: Path) -> None:
 
 
 async def to_its_end(work: Callable[..., object], *arguments: object) -> None:
-    """Run it on a worker thread. A cancelled caller waits too, or its clean-up would race the thread."""
-    future = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
+    """Run it on a worker thread."""
+    await finishing(asyncio.get_running_loop().run_in_executor(None, work, *arguments))
+
+
+async def finishing(work: asyncio.Future[T]) -> T:
+    """A cancelled caller waits too, or its clean-up would race the work."""
     try:
-        await asyncio.shield(future)
+        return await asyncio.shield(work)
     except asyncio.CancelledError:
-        await asyncio.wait([future])
-        future.exception()
+        await asyncio.wait([work])
+        work.exception()
         raise

@@ -2,10 +2,13 @@
 
 import asyncio
 import itertools
+import os
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+from sandboxd.errors import HostError
 from sandboxd.host.cgroups import Cgroup, Limits
 from sandboxd.host.launcher.client import Ending, Launcher
 from sandboxd.host.network import make_tap
@@ -33,7 +36,7 @@ class Slot:
 class Slots:
     def __init__(self, launcher: Launcher, topology: Topology, first_uid: int, *, taps: bool) -> None:
         self._launcher = launcher
-        self._nodes = {node.id: node for node in topology.usable()}
+        self.nodes = {node.id: node for node in topology.usable()}
         self._first_uid = first_uid
         self._taps = taps
         self._root = Cgroup(launcher.cgroup) if launcher.cgroup else None
@@ -80,12 +83,23 @@ class Slots:
 
     async def run_on_node(self, node: int, argv: Sequence[str]) -> Ending:
         """Run a host program whose page cache lands on `node`, charged to a long-lived cgroup."""
-        cpus, path = self._nodes[node].cpus, None
+        cpus, path = self.nodes[node].cpus, None
         if self._root:
             cgroup = self._node_cgroup(self._root, node).child("cache")
-            cgroup.confine(cpus, {self._nodes[node].memory_node})
+            cgroup.confine(cpus, {self.nodes[node].memory_node})
             path = cgroup.path
         return await self._launcher.run(argv, cgroup=path, cpus=cpus)
+
+    def move_to_node(self, node: int, pid: int) -> None:
+        """For a process that restores sandboxes there. One that cannot be moved works where it is."""
+        with suppress(OSError, HostError):
+            os.sched_setaffinity(pid, self.nodes[node].cpus)
+        with suppress(OSError, HostError):
+            if self._root:
+                cgroup = self._node_cgroup(self._root, node).child("restorer")
+                # All of the node's creates wait for it, so it goes before any one sandbox.
+                cgroup.write("cpu.weight", "1000")
+                cgroup.write("cgroup.procs", str(pid))
 
     def _node_cgroup(self, root: Cgroup, node: int) -> Cgroup:
         if node not in self._node_cgroups:

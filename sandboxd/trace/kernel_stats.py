@@ -122,5 +122,8 @@ def read_process_tree(pid: int) -> Stats:
 
 
 def _slurp(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read()
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 4096)
+    finally:
+        os.close(descriptor)

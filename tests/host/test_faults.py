@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandboxd import SandboxCrashed, SandboxLost
+from tests.support.testhost import HOLDER
 from tests.support.waiting import wait_for, wait_for_full_pool
 
 
@@ -62,3 +63,18 @@ def test_output_is_whole_when_the_daemon_is_slow_to_take_it(testhost, client):
             assert box.read("data") == data
             assert box.exec(["cat", "data"]).stdout == data
         stuttering.result()
+
+
+def test_each_node_has_a_restorer_whose_death_costs_no_sandbox(testhost, client):
+    def restorers():
+        return testhost.run(f"cat {HOLDER}/node*/restorer/cgroup.procs").split()
+
+    wait_for_full_pool(client)
+    with client.create("python") as old:
+        before = restorers()
+        allowed = [testhost.run(f"grep Cpus_allowed_list /proc/{pid}/status").split()[1] for pid in before]
+        assert allowed == [node.cpus for node in client.status().nodes]
+        testhost.run(f"kill -KILL {' '.join(before)}")
+        with client.create_group("python", 2 * len(before) + 1) as boxes:
+            assert all(box.exec(["true"]).ok for box in (old, *boxes))
+    wait_for(lambda: len(set(restorers()) - set(before)) == len(before))

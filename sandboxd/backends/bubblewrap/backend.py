@@ -105,14 +105,22 @@ class BubblewrapBackend:
         return self.attach(process)
 
     def attach(self, process: Process) -> Machine:
-        init = self._inits.setdefault(process.name, Init(str(self._jails / process.name / SOCKET_NAME)))
+        init = self._inits.setdefault(process.name, Init(f"{self._jails}/{process.name}/{SOCKET_NAME}"))
         return Machine(process, GuestLink(init.dial, patience=self._site.config.timeouts.guest))
 
     async def clean(self, sandbox_id: str) -> None:
         if init := self._inits.pop(sandbox_id, None):
             await init.stop()
-        with suppress(FileNotFoundError):
-            shutil.rmtree(self._jails / sandbox_id)
+        folder = f"{self._jails}/{sandbox_id}"
+        try:
+            os.unlink(f"{folder}/{SOCKET_NAME}")
+            os.rmdir(folder)
+        except OSError:
+            with suppress(FileNotFoundError):
+                shutil.rmtree(folder)
+
+    def close(self) -> None:
+        """It has no helpers."""
 
     def leftovers(self) -> list[str]:
         return [path.name for path in self._jails.glob("*")]

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import msgspec
 
-from sandboxd.backends.firecracker.jail import Jail
 from sandboxd.errors import SandboxLost
+from sandboxd.host.jail import Jail
 from sandboxd.host.launcher.client import Process
 
 _MAX_REPLY = 1 << 16
@@ -17,15 +17,21 @@ class Refused(SandboxLost):
     """A request failed, and the VMM lives."""
 
 
+def request(method: str, path: str, body: Mapping[str, object]) -> str:
+    data = msgspec.json.encode(body)
+    return f"{method} {path} HTTP/1.1\r\nContent-Length: {len(data)}\r\n\r\n{data.decode()}"
+
+
+def check(answer: str, what: str) -> None:
+    if not answer.startswith("HTTP/1.1 2"):
+        head, _, fault = answer.partition("\r\n\r\n")
+        raise Refused(f"Firecracker refused {what}: {fault or head}")
+
+
 class Vmm:
     def __init__(self, jail: Jail, process: Process) -> None:
         self._jail = jail
         self._process = process
-        self._connection: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
-
-    async def wait_until_listening(self) -> None:
-        """The next request uses the connection that this makes."""
-        self._connection = await self._connect()
 
     async def put(self, path: str, body: Mapping[str, object]) -> None:
         await self._request("PUT", path, body)
@@ -34,30 +40,23 @@ class Vmm:
         await self._request("PATCH", path, body)
 
     async def _request(self, method: str, path: str, body: Mapping[str, object]) -> None:
-        data = msgspec.json.encode(body)
-        reader, writer = self._connection or await self._connect()
-        self._connection = None
+        reader, writer = await self._connect()
         try:
-            writer.write(f"{method} {path} HTTP/1.1\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data)
+            writer.write(request(method, path, body).encode())
             head = await reader.readuntil(b"\r\n\r\n")
-            if head.startswith(b"HTTP/1.1 2"):
-                return
             length = re.search(rb"(?i)content-length: *(\d{1,4})", head)
-            fault = await reader.readexactly(int(length[1])) if length else head
+            answer = head + await reader.readexactly(int(length[1]) if length else 0)
         except (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
             raise SandboxLost(f"Firecracker {await self._process.stop()}") from None
         finally:
             writer.close()
-        raise Refused(f"Firecracker refused {method} {path}: {fault.decode(errors='replace')}")
+        check(answer.decode(errors="replace"), f"{method} {path}")
 
     async def _connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        # Firecracker signals nothing when it listens. Short steps at first keep a fast host fast.
-        delay = 0.001
         while not self._process.ended.done():
             try:
                 with self._jail.socket(Jail.API_SOCKET) as path:
                     return await asyncio.open_unix_connection(path, limit=_MAX_REPLY)
             except (FileNotFoundError, ConnectionRefusedError):
-                await asyncio.sleep(delay)
-                delay = min(delay * 1.5, 0.025)
+                await asyncio.sleep(0.02)
         raise SandboxLost(f"Firecracker {self._process.ended.result()}")

@@ -6,13 +6,18 @@ import re
 import shutil
 import socket
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 
 from sandboxd.backends.base import Build, Capabilities, Image, Machine, Site, Stages
 from sandboxd.backends.firecracker import capture, disks, snapshot
-from sandboxd.backends.firecracker.api import Refused, Vmm
+from sandboxd.backends.firecracker.api import Refused, Vmm, check
 from sandboxd.backends.firecracker.guest_kernel import GuestKernel
-from sandboxd.backends.firecracker.jail import (
+from sandboxd.errors import HostError, SandboxLost, TemplateError
+from sandboxd.guestlink import GuestLink, dial_vsock
+from sandboxd.host.facts import cpu_facts
+from sandboxd.host.files import file_digest, file_identity, to_its_end
+from sandboxd.host.jail import (
     BINARY,
     MEMORY,
     ROOT_DISK,
@@ -20,13 +25,11 @@ from sandboxd.backends.firecracker.jail import (
     SHARED_BINARY,
     VM_STATE,
     Jail,
+    vcpu_threads,
 )
-from sandboxd.errors import HostError, SandboxLost, TemplateError
-from sandboxd.guestlink import GuestLink, dial_vsock
-from sandboxd.host.facts import cpu_facts
-from sandboxd.host.files import file_digest, file_identity, to_its_end
 from sandboxd.host.launcher.client import Process
 from sandboxd.host.programs import find_program, run_program
+from sandboxd.host.restorer.client import Restorer
 from sandboxd.host.slots import Slot
 from sandboxd.host.versions import firecracker_version, guest_kernel_version, known_fault
 from sandboxd.model.units import MIB
@@ -61,6 +64,8 @@ class FirecrackerBackend:
         self._jails = site.jails / BINARY
         self._kernel = GuestKernel.find(config.kernel)
         self._memory_files: dict[tuple[Path, int], asyncio.Task[Path]] = {}
+        self.restorers = {node: Restorer(site.slots, node) for node in site.slots.nodes}
+        self._launched: dict[str, tuple[Jail, Restorer]] = {}
         self.version = firecracker_version(self._firecracker, config.firecracker.binary)
         if fault := known_fault(self.version, guest_kernel_version(config.kernel)):
             raise fault
@@ -132,29 +137,41 @@ class FirecrackerBackend:
         return vmm, process
 
     async def launch(self, image: Image, slot: Slot, sandbox_id: str, stages: Stages) -> Machine:
-        jail = self._jail(sandbox_id)
         binary = image.path / BINARY if image.captured else self._firecracker
         shared = {
-            SHARED_BINARY: binary,
-            ROOT_DISK: image.path / ROOT_DISK,
-            VM_STATE: image.path / VM_STATE,
+            ROOT_DISK: f"{image.path}/{ROOT_DISK}",
+            VM_STATE: f"{image.path}/{VM_STATE}",
             MEMORY: await self._memory_file(image, slot.node),
+            SHARED_BINARY: binary,
         }
-        await to_its_end(jail.furnish, shared, image.path / SCRATCH_DISK, slot.uid)
+        jail, restorer = self._launched[sandbox_id] = self._jail(sandbox_id), self.restorers[slot.node]
+        await restorer.call_to_its_end(
+            "furnish", jail.folder, shared, f"{image.path}/{SCRATCH_DISK}", slot.uid
+        )
         process = await self._spawn(sandbox_id, slot, binary)
-        vmm = Vmm(jail, process)
-        await vmm.wait_until_listening()
-        stages.lap("spawn")
-        await snapshot.load(vmm)
+        if not (loaded := await restorer.call("load", jail.folder, process.pid, snapshot.LOAD)):
+            raise SandboxLost(f"Firecracker {await process.stop()}")
+        listening, answer, threads = loaded
+        check(answer, "the snapshot")
+        stages.lap("spawn", listening)
         stages.lap("load")
-        return self.attach(process)
+        return Machine(process, self._link(jail, self._site.config.timeouts.guest), tuple(threads))
 
     def attach(self, process: Process) -> Machine:
         link = self._link(self._jail(process.name), self._site.config.timeouts.guest)
-        return Machine(process, link, _vcpu_threads(process.pid))
+        return Machine(process, link, vcpu_threads(process.pid))
 
     async def clean(self, sandbox_id: str) -> None:
+        if launched := self._launched.pop(sandbox_id, None):
+            jail, restorer = launched
+            with suppress(OSError):  # it may have died
+                await restorer.call("remove", jail.folder)
+                return
         await asyncio.to_thread(self._jail(sandbox_id).remove)
+
+    def close(self) -> None:
+        for restorer in self.restorers.values():
+            restorer.close()
 
     def leftovers(self) -> list[str]:
         return [path.name for path in self._jails.glob("*")]
@@ -289,15 +306,3 @@ def _own_copy(binary: str, folder: Path) -> Path:
     partial = Path(shutil.copyfile(binary, folder / "partial"))
     partial.chmod(0o755)
     return partial.replace(folder / BINARY)
-
-
-def _vcpu_threads(pid: int) -> tuple[int, ...]:
-    threads = {}
-    try:
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            with open(f"/proc/{pid}/task/{thread}/comm") as comm:
-                if match := re.fullmatch(r"fc_vcpu (\d+)\n", comm.read()):
-                    threads[int(match[1])] = int(thread)
-    except (FileNotFoundError, ProcessLookupError):  # it has died, which its link is about to report
-        return ()
-    return tuple(threads[index] for index in sorted(threads))

@@ -5,9 +5,9 @@ import shutil
 import stat
 from pathlib import Path
 
-from sandboxd.backends.firecracker.jail import BINARY, MEMORY, ROOT_DISK, SCRATCH_DISK, VM_STATE, Jail
 from sandboxd.errors import SandboxLost
-from sandboxd.host.files import clone_file
+from sandboxd.host.jail import BINARY, MEMORY, ROOT_DISK, SCRATCH_DISK, VM_STATE, Jail
+from sandboxd.host.reflink import clone_file
 
 # The jail has files under the plain names already, and they are mapped.
 NEW_STATE, NEW_MEMORY = f"{VM_STATE}.new", f"{MEMORY}.new"

@@ -5,11 +5,11 @@ import shutil
 import stat
 from pathlib import Path
 
-from sandboxd.backends.firecracker.api import Vmm
+from sandboxd.backends.firecracker.api import Vmm, request
 from sandboxd.backends.firecracker.guest_kernel import GuestKernel
-from sandboxd.backends.firecracker.jail import MEMORY, ROOT_DISK, SCRATCH_DISK, VM_STATE, Jail
 from sandboxd.config import Config
 from sandboxd.errors import TemplateError
+from sandboxd.host.jail import MEMORY, ROOT_DISK, SCRATCH_DISK, VM_STATE, Jail
 from sandboxd.host.network import TAP_NAME
 from sandboxd.model.template import Recipe
 from sandboxd.model.units import MIB
@@ -18,6 +18,15 @@ from sandboxd.model.units import MIB
 BOOT_ARGS = (
     "console=ttyS0 quiet reboot=k panic=-1 pci=off cryptomgr.notests"
     " i8042.noaux i8042.nomux i8042.nokbd i8042.dumbkbd swiotlb=noforce"
+)
+LOAD = request(
+    "PUT",
+    "/snapshot/load",
+    {
+        "snapshot_path": VM_STATE,
+        "mem_backend": {"backend_type": "File", "backend_path": MEMORY},
+        "resume_vm": True,
+    },
 )
 _GUEST_MAC = "06:00:00:00:00:02"
 _GUEST_CID = 3
@@ -67,11 +76,6 @@ async def save(vmm: Vmm, state: str = VM_STATE, memory: str = MEMORY) -> None:
     await vmm.put(
         "/snapshot/create", {"snapshot_type": "Full", "snapshot_path": state, "mem_file_path": memory}
     )
-
-
-async def load(vmm: Vmm) -> None:
-    memory = {"backend_type": "File", "backend_path": MEMORY}
-    await vmm.put("/snapshot/load", {"snapshot_path": VM_STATE, "mem_backend": memory, "resume_vm": True})
 
 
 def collect(jail: Jail, image: Path) -> None:

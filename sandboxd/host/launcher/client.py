@@ -41,11 +41,13 @@ class Process:
         self._launcher = launcher
         self.name = name
         self.pid = pid
+        self._killed = False
         self.ended: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
 
     def kill(self) -> None:
-        if not self.ended.done():
-            self._launcher.post("kill", name=self.name)
+        if not (self._killed or self.ended.done()):
+            self._killed = True
+            self._launcher.post(None, "kill", name=self.name)
 
     async def wait(self) -> Ending:
         return await asyncio.shield(self.ended)
@@ -75,16 +77,15 @@ class Launcher:
         #: Done once the launcher is gone.
         self.listening = asyncio.create_task(self._listen(reader))
 
-    def post(self, op: str, **arguments: object) -> int:
-        request_id = next(self._ids)
+    def post(self, request_id: int | None, op: str, **arguments: object) -> None:
         if not self.listening.done():
             self._writer.write(msgspec.json.encode({"id": request_id, "op": op, **arguments}) + b"\n")
-        return request_id
 
     async def call(self, op: str, **arguments: object) -> dict[str, Any]:
         if self.listening.done():
             raise _gone()
-        future = self._replies[self.post(op, **arguments)] = asyncio.get_running_loop().create_future()
+        self.post(request_id := next(self._ids), op, **arguments)
+        future = self._replies[request_id] = asyncio.get_running_loop().create_future()
         reply: dict[str, Any] = await future
         if "error" in reply:
             raise HostError(f"the launcher's {op} failed: {reply['error']}")

@@ -1,4 +1,4 @@
-"""The launcher's loop. It imports only the standard library, which keeps each fork cheap."""
+"""The launcher's loop. It imports only the standard library, which keeps it small."""
 
 import json
 import os
@@ -64,6 +64,7 @@ class Server:
         self._daemon: socket.socket | None = None
         self._inbox = b""
         self._outbox = bytearray()
+        self._backed_up = False
         self._stopping = False
 
     def serve(self, lifeline: int | None) -> None:
@@ -122,7 +123,7 @@ class Server:
         if self._daemon:
             self._forget(self._daemon.fileno())
             self._daemon.close()
-        self._daemon, self._inbox, self._outbox = None, b"", bytearray()
+        self._daemon, self._inbox, self._outbox, self._backed_up = None, b"", bytearray(), False
 
     def _receive(self) -> None:
         assert self._daemon
@@ -148,7 +149,8 @@ class Server:
             reply = getattr(self, f"op_{request['op']}")(request)
         except Exception as error:  # no request may end the parent of every sandbox
             reply = {"error": str(error) or repr(error)}
-        self._send({"id": request_id, **reply})
+        if request_id is not None or reply:
+            self._send({"id": request_id, **reply})
 
     def _send(self, message: Message) -> None:
         if self._daemon:
@@ -163,7 +165,9 @@ class Server:
         except OSError:
             self._hang_up()
         else:
-            self._poll.modify(self._daemon, select.EPOLLIN | (select.EPOLLOUT if self._outbox else 0))
+            if self._backed_up != bool(self._outbox):
+                self._backed_up = bool(self._outbox)
+                self._poll.modify(self._daemon, select.EPOLLIN | (select.EPOLLOUT if self._outbox else 0))
 
     def _reap(self, wake: int) -> None:
         with suppress(BlockingIOError):

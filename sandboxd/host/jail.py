@@ -1,13 +1,14 @@
-"""One microVM's chroot."""
+"""One microVM's chroot, and what the host can see of its VMM."""
 
 import os
+import re
 import shutil
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sandboxd.host.files import clone_file
+from sandboxd.host.reflink import clone_file
 
 # The names in an image, and in a jail. A snapshot records them, so every clone sees the same.
 ROOT_DISK = "root.ext4"
@@ -28,14 +29,14 @@ class Jail:
         self.folder = folder
         self.root = folder / "root"
 
-    def furnish(self, shared: Mapping[str, Path], scratch: Path, uid: int) -> None:
+    def furnish(self, shared: Mapping[str, str | Path], scratch: str | Path, uid: int) -> None:
         """Link in the files that clones share, and give this one its own scratch disk. Blocks."""
         self.folder.mkdir(mode=0o700, parents=True)
-        self.root.mkdir()
-        (self.root / "run").mkdir()
+        os.mkdir(self.root)
+        os.mkdir(f"{self.root}/run")
         for name, source in shared.items():
-            os.link(source, self.root / name)
-        clone_file(scratch, self.root / SCRATCH_DISK, owner=uid)
+            os.link(source, f"{self.root}/{name}")
+        clone_file(scratch, f"{self.root}/{SCRATCH_DISK}", owner=uid)
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):
@@ -54,3 +55,15 @@ class Jail:
             yield f"/proc/self/fd/{descriptor}"
         finally:
             os.close(descriptor)
+
+
+def vcpu_threads(pid: int) -> tuple[int, ...]:
+    threads = {}
+    try:
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with open(f"/proc/{pid}/task/{thread}/comm", "rb", buffering=0) as comm:
+                if match := re.fullmatch(rb"fc_vcpu (\d+)\n", comm.read(32)):
+                    threads[int(match[1])] = int(thread)
+    except (FileNotFoundError, ProcessLookupError):  # it has died, which its link is about to report
+        return ()
+    return tuple(threads[index] for index in sorted(threads))
