@@ -49,7 +49,7 @@ def testhost():
     host.run(f"echo 'pool.size = 1' >{drop_in}")
     host.configure("")
     yield host
-    host.run(f"rm {drop_in}")
+    host.run(f"rm -f {drop_in}")
     host.configure("")
 
 
