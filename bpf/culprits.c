@@ -71,7 +71,7 @@ INLINE void begin_wait(struct vcpu *vcpu, u32 number, u64 now)
 
 	if (!cpu)
 		return;
-	vcpu->queue_cpu = number;
+	vcpu->cpu = number + 1;
 #pragma unroll
 	for (int i = 0; i < OWN_VMM; i++)
 		vcpu->held_seen[i] = held_so_far(cpu, i, now);
@@ -80,7 +80,7 @@ INLINE void begin_wait(struct vcpu *vcpu, u32 number, u64 now)
 /* A vCPU that was moved meanwhile blames the CPU where it began to wait. */
 INLINE void end_wait(struct vcpu *vcpu, u64 waited, u64 now)
 {
-	u32 number = vcpu->queue_cpu, key = vcpu->vmm;
+	u32 number = vcpu->cpu - 1, key = vcpu->vmm;
 	struct cpu *cpu = cpus.lookup(&number);
 	struct vmm *vmm = vmms.lookup(&key);
 

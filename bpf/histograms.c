@@ -4,15 +4,16 @@
 
 INLINE u64 bucket_of(u64 ns)
 {
-	u64 us = ns / 1000;
+	u64 us = gap(ns / 1000, 0, ~0U);
 	u64 bucket = 0;
 
 #pragma unroll
 	for (int shift = 16; shift; shift /= 2) {
-		if (us >> shift) {
-			us >>= shift;
-			bucket += shift;
-		}
+		/* `shift` if any bit is left above it, with no branch to mispredict. */
+		u64 above = us >> shift, step = shift & -above >> 32;
+
+		us >>= step;
+		bucket += step;
 	}
 	return bucket;
 }
@@ -40,9 +41,8 @@ INLINE struct histogram *column_of(struct latency *latency, u32 reason)
 }
 
 /* Reason 0 is a wait in the run queue. */
-INLINE void record_latency(u32 row, u32 reason, u64 ns)
+INLINE void record_latency(u32 row, u32 cpu, u32 reason, u64 ns)
 {
-	u32 cpu = bpf_get_smp_processor_id();
 	u64 bucket = bucket_of(ns);
 	struct latency *latency = vcpu_latency.lookup(&row);
 

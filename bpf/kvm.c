@@ -50,7 +50,7 @@ TRACEPOINT_PROBE(kvm, kvm_entry)
 		return 0;
 	set_vcpu(vcpu, ON_CPU, IN_GUEST, bpf_ktime_get_ns());
 	if (vcpu->reason)
-		record_latency(row, vcpu->reason, vcpu->exit_ns);
+		record_latency(row, vcpu->cpu - 1, vcpu->reason, vcpu->exit_ns);
 	vcpu->reason = 0;
 	return 0;
 }

@@ -43,7 +43,8 @@ struct vcpu {
 	u32 phase;
 	u32 faults;
 	u32 reason;
-	u32 queue_cpu;
+	/* Where it runs or waits, plus one. 0 is not known yet. */
+	u32 cpu;
 	u64 exit_ns;
 	u64 held_seen[OWN_VMM];
 };

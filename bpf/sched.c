@@ -48,8 +48,9 @@ INLINE void switch_in(u32 row, u32 cpu, u64 now)
 		u64 waited = gap(now, vcpu->since, ~0ULL);
 
 		end_wait(vcpu, waited, now);
-		record_latency(row, 0, waited);
+		record_latency(row, cpu, 0, waited);
 	}
+	vcpu->cpu = cpu + 1;
 	/* The way back from a halt into the guest is work. */
 	set_vcpu(vcpu, ON_CPU, vcpu->phase == IN_HALT ? IN_EXIT : vcpu->phase, now);
 }
