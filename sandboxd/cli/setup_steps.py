@@ -165,7 +165,9 @@ class Setup:
     def _start(self) -> str:
         fix = "see `journalctl -u sandboxd` and `sandboxctl doctor`"
         shipped.run("systemctl", "enable", "sandboxd.service", fix=fix)
-        shipped.run("systemctl", "restart" if self._changed else "start", "sandboxd.service", fix=fix)
+        # A package restarts the daemon when it is upgraded, and pip does not. No sandbox ends by it.
+        stale = self._changed or not shipped.is_packaged()
+        shipped.run("systemctl", "restart" if stale else "start", "sandboxd.service", fix=fix)
         return "enabled and running"
 
     def _first_sandbox(self) -> str:

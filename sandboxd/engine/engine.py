@@ -20,7 +20,7 @@ from sandboxd.engine.catalog import Catalog, Template
 from sandboxd.engine.clones import Clones
 from sandboxd.engine.creates import Creates, need_of
 from sandboxd.engine.governor import Governor
-from sandboxd.engine.leases import Leases, records_folder
+from sandboxd.engine.leases import Leases, drain_mark, records_folder
 from sandboxd.engine.ledger import Capacity, host_capacity
 from sandboxd.engine.networks import Networks
 from sandboxd.engine.pool import Pool
@@ -82,7 +82,7 @@ class Engine:
         self.admission = Admission(capacity, self.pool.warm)
         self.leases = Leases(site, self.clones, self.admission, self.networks, self.counters)
         self.governor = Governor(self.admission, self.leases.contention, topology)
-        self._drain_mark = self.leases.folder / ".draining"
+        self._drain_mark = drain_mark(config.runtime_dir)
         self.admission.drain(self._drain_mark.exists())
         self.creates = Creates(site, self.catalog, self.admission, self.pool, self.leases, self.observer)
         self.branching = Branching(backend, self.store, self.leases, self.creates)

@@ -30,6 +30,11 @@ def records_folder(runtime_dir: Path) -> Path:
     return runtime_dir / "leases"
 
 
+def drain_mark(runtime_dir: Path) -> Path:
+    """Among the records, so that a drain ends with the holder."""
+    return records_folder(runtime_dir) / ".draining"
+
+
 def _paused(sandbox_id: str) -> SandboxPaused:
     return SandboxPaused(f"sandbox {sandbox_id} is paused", "resume it")
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandboxd.config import Config
-from sandboxd.engine.leases import records_folder
+from sandboxd.engine.leases import drain_mark, records_folder
 from sandboxd.errors import HostError
 from sandboxd.host import journal
 from sandboxd.host.files import remove_tree, sync_tree
@@ -97,7 +97,11 @@ def ensure_holder(node: Node, share: Share) -> None:
         on_node("systemctl", "set-property", "--runtime", UNIT, *limits)
         journal.log("info", "pod", "the node's holder is running, and is kept")
     else:
+        draining = (mark := drain_mark(Config.runtime_dir)).exists()
         stop_holder()
+        if draining:  # a new image is no reason to admit again
+            mark.parent.mkdir(mode=0o700, exist_ok=True)
+            mark.touch()
         _start_holder(node, published("root", image, _copy_root), description, limits)
     # The holder's programs reach registries, with the pod's view of the network.
     for root in FILES.glob("root-*"):
