@@ -97,6 +97,8 @@ class Slots:
         with suppress(OSError, HostError):
             if self._root:
                 cgroup = self._node_cgroup(self._root, node).child("restorer")
+                # Before Linux 6.2, joining a cpuset resets the affinity.
+                cgroup.confine(self.nodes[node].cpus, {self.nodes[node].memory_node})
                 # All of the node's creates wait for it, so it goes before any one sandbox.
                 cgroup.write("cpu.weight", "1000")
                 cgroup.write("cgroup.procs", str(pid))

@@ -1,5 +1,6 @@
 """A child starts the same, whether the launcher forks or its spawner does."""
 
+import asyncio
 import os
 from pathlib import Path
 
@@ -39,6 +40,15 @@ async def test_a_child_has_what_it_was_given_and_nothing_else(tmp_path, agent):
         await check_a_child(launcher, "x" * 20_000)
         missing = await launcher.run(["/no/program"])
         assert missing.code == 127 and "No such file" in missing.console
+
+
+async def test_a_spawn_that_fails_after_its_caller_has_gone_can_be_stopped(tmp_path):
+    async with open_launcher(tmp_path, []) as launcher:
+        spawning = asyncio.create_task(launcher.spawn("child", ["/bin/true"], namespace="unknown"))
+        await asyncio.sleep(0)
+        child = launcher.children["child"]
+        spawning.cancel()
+        assert (await asyncio.wait_for(child.stop(), 30)).code == 127
 
 
 async def test_the_spawner_forks_and_the_launcher_does_without_it(tmp_path):

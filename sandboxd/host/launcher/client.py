@@ -67,6 +67,8 @@ class Launcher:
         self._writer = writer
         self._ids = itertools.count(1)
         self._replies: dict[int, asyncio.Future[dict[str, Any]]] = {}
+        #: Each spawn's child, by request. Its caller may be gone when it fails.
+        self._spawns: dict[int, str] = {}
         self._helpers = itertools.count(1)
         #: A private launcher ends with this daemon, and its sandboxes with it.
         self.private = private
@@ -85,6 +87,8 @@ class Launcher:
         if self.listening.done():
             raise _gone()
         self.post(request_id := next(self._ids), op, **arguments)
+        if op == "spawn":
+            self._spawns[request_id] = str(arguments["name"])
         future = self._replies[request_id] = asyncio.get_running_loop().create_future()
         reply: dict[str, Any] = await future
         if "error" in reply:
@@ -183,6 +187,8 @@ class Launcher:
                 # Taken here, since the next line may already be the exit of one of them.
                 for name, pid in message.get("children", {}).items():
                     self.children[name] = Process(self, name, pid)
+                if (child := self._spawns.pop(message["id"], None)) and "error" in message:
+                    self._end(child, Ending(127, message["error"]))
                 if (future := self._replies.pop(message["id"], None)) and not future.done():
                     future.set_result(message)
         except ConnectionError:
