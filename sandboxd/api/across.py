@@ -151,7 +151,9 @@ async def build_template(
     if fleet_for(request) and (home := fleet.home(name)):
         return await relay(request, home)
     await fleet.recipes.prepare({name: body})
-    return await templates.build_template(engine, name, body)
+    info = await templates.build_template(engine, name, body)
+    fleet.stay_home(name)
+    return info
 
 
 @_instead_of(templates.get_template, always=True)

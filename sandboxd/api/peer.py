@@ -25,7 +25,7 @@ def _route(method: str, path: str) -> Callable[[Handler], Handler]:
 
 @_route("GET", "/report")
 async def report(fleet: Fleet) -> Report:
-    return await fleet.report()
+    return fleet.report()
 
 
 @_route("POST", "/offers")

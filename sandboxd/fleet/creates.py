@@ -14,6 +14,7 @@ from sandboxd.engine import Engine
 from sandboxd.engine.background import Background
 from sandboxd.engine.one_shot import sandbox_for
 from sandboxd.errors import (
+    Conflict,
     DaemonUnavailable,
     HostError,
     HostOverloaded,
@@ -73,16 +74,16 @@ class Creates:
         return Holdings(key=self._line.has_key(key), checkpoint=checkpoint in names)
 
     async def node_with_checkpoint(self, name: str) -> str | None:
-        return _holder(await self._search(None, name, wait=False))
+        return _holder(await self._search(None, name))
 
     async def _lease(self, offer: Offer, first_try: bool) -> Answer:
         key, checkpoint = None if first_try else offer.request.idempotency_key, offer.request.checkpoint
         offer.request.idempotency_key = offer.request.idempotency_key or new_id()
         if key is None and checkpoint is None:
             return await self._place(offer, {})
-        found = await self._search(key, checkpoint, wait=True)
+        found = await self._search(key, checkpoint)
         if checkpoint is not None:
-            return await self._offer(_holder(found) or self._peers.name, offer, patient=True)
+            return await self._offer(self._source(checkpoint, found), offer, patient=True)
         if holder := _holder(found):
             try:
                 return await self._offer(holder, offer, patient=False)
@@ -94,8 +95,23 @@ class Creates:
             self._work.start(self._withdraw(peer, key))
         return await self._place(offer, {peer.name: DaemonUnavailable("it is down") for peer in absent})
 
-    async def _search(self, key: str | None, checkpoint: str | None, *, wait: bool) -> dict[str, Holdings]:
-        """By node, of those that answered. For a checkpoint it can `wait` for those that are down."""
+    def _source(self, checkpoint: str, found: Mapping[str, Holdings]) -> str:
+        holders = sorted(name for name, it in found.items() if it.checkpoint)
+        if len(holders) > 1:  # made at the same moment, or while one of them was lost
+            raise Conflict(
+                f"nodes {' and '.join(holders)} each have a checkpoint {checkpoint!r}",
+                "remove it, and make it again",
+            )
+        holder = _holder(found)
+        if not holder and (lost := [peer.name for peer in self._peers if peer.name not in found]):
+            raise NodeLost(
+                f"no node within reach has checkpoint {checkpoint!r}; it may be on {' or '.join(lost)}",
+                "see `sandboxctl status --fleet`",
+            )
+        return holder or self._peers.name
+
+    async def _search(self, key: str | None, checkpoint: str | None) -> dict[str, Holdings]:
+        """By node, of those that answered. A checkpoint that none has waits for those that are down."""
         found = {self._peers.name: self.holdings(key, checkpoint)}
         call = Call("GET", target(f"{PATH}/holdings", key=key, checkpoint=checkpoint), Holdings)
 
@@ -103,9 +119,9 @@ class Creates:
             with suppress(*_ABSENT):
                 found[peer.name] = await peer.send(call, patient=patient)
 
-        if not _holder(found):
+        if checkpoint or not _holder(found):
             await asyncio.gather(*(ask(peer, False) for peer in self._peers.up()))
-        if checkpoint and wait and not _holder(found):
+        if checkpoint and not _holder(found):
             await asyncio.gather(*(ask(peer, True) for peer in self._peers if peer.name not in found))
         return found
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TypeVar
@@ -28,6 +29,7 @@ T = TypeVar("T")
 
 # A peer that is silent holds up a new daemon's requests for no longer than this.
 _FIRST_LOOK = 2.0
+_OUTCOME_KEPT = 60.0
 
 
 class Fleet:
@@ -36,6 +38,7 @@ class Fleet:
         self.parked: Callable[[], Iterable[str]] = tuple
         self._engine = engine
         self._work = Background()
+        self._builds: Counter[str] = Counter()
         self._link = Link(lambda: engine.config)
         self.peers = Peers(engine.config, self._link, self.instance)
         self.load = Load(engine, self.peers)
@@ -57,8 +60,8 @@ class Fleet:
         await self.recipes.close()
         await self._link.close()
 
-    async def report(self) -> Report:
-        await self.recipes.note()
+    def report(self) -> Report:
+        self.recipes.note_soon()
         return Report(
             name=self.peers.name,
             instance=self.instance,
@@ -70,6 +73,7 @@ class Fleet:
             recipes=self.recipes.digest,
             changes=self.recipes.changes,
             parked=frozenset(self.parked()),
+            building=frozenset(self._builds),
         )
 
     async def owner(self, sandbox_id: str) -> Peer | None:
@@ -82,12 +86,28 @@ class Fleet:
 
     def home(self, template: str) -> Peer | None:
         """The node that builds a template first. None is this one."""
-        if template in self._engine.config.templates:
+        if template in self._engine.config.templates or template in self._builds:
             return None
+        for peer in self.peers:
+            if template in peer.report.building and peer.state != "lost":
+                return peer
         weights = {peer.name: peer.report.capacity for peer in self.peers.up() if peer.report.accepting}
         if self.load.accepting or not weights:
             weights[self.peers.name] = self.load.capacity
         return self.peers.named(max(weights, key=lambda name: score(template, name, weights[name])))
+
+    def stay_home(self, template: str) -> None:
+        """Through its build. Another node would answer for the old recipe, and call a failed build ready."""
+
+        async def stay() -> None:
+            with suppress(NotFound):
+                while (await self._engine.catalog.settled(template, _OUTCOME_KEPT)).build:
+                    pass
+            await asyncio.sleep(_OUTCOME_KEPT)
+            self._builds -= Counter([template])
+
+        self._builds[template] += 1
+        self._work.start(stay())
 
     async def sandboxes(self, labels: Mapping[str, str]) -> list[SandboxInfo]:
         there = await self.ask_all(calls.list_sandboxes(labels))
@@ -104,11 +124,9 @@ class Fleet:
         return self._engine.branching.checkpoints() + [info for part in there for info in part.checkpoints]
 
     async def remove_checkpoint(self, name: str) -> None:
-        try:
+        elsewhere = await self.ask_all(branching.remove_checkpoint(name))
+        with suppress(*((CheckpointNotFound,) if elsewhere else ())):
             self._engine.branching.remove_checkpoint(name)
-        except CheckpointNotFound:
-            if not await self.ask_all(branching.remove_checkpoint(name)):
-                raise
 
     async def refuse_taken_checkpoint(self, name: str, owner: Peer | None) -> None:
         """`owner` is about to make it, and checks its own."""

@@ -116,10 +116,12 @@ class Peer:
             except NOT_CONNECTED as error:
                 self.failed(describe(error))
                 continue
-            if response.status != MISDIRECTED:
+            # The caller's own token was good, so a refusal of ours is not for it to see.
+            refused = response.status == 401 and "WWW-Authenticate" in response.headers
+            if response.status != MISDIRECTED and not refused:
                 return response
             response.close()
-            self.failed("another node has its address")
+            self.failed("its admin token differs" if refused else "another node has its address")
             raise self._absence()
 
     def _absence(self) -> SandboxdError:

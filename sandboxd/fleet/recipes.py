@@ -85,6 +85,11 @@ class Recipes:
             async with self._turn:
                 await self._note()
 
+    def note_soon(self) -> None:
+        """For callers that cannot wait: a store may hold the turn through a slow sync."""
+        if self._touched:
+            self._work.start(self.note())
+
     def follow(self, peer: Peer) -> None:
         """After each of its reports."""
         report = peer.report

@@ -40,6 +40,8 @@ class Report(Struct, kw_only=True):
     changes: int
     #: The keys of the /run_code programs whose callers will come back.
     parked: frozenset[str] = frozenset()
+    #: The templates that it was told to build, until their callers have had time to hear the outcome.
+    building: frozenset[str] = frozenset()
 
 
 class Offer(Struct, kw_only=True):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import shutil
 import signal
 import subprocess
 import time
@@ -271,6 +272,42 @@ def test_status_and_why_cover_the_fleet(fleet, client):
 
 
 @LONG
+def test_a_build_that_fails_is_told_though_its_node_has_stopped_being_the_home(fleet, admins):
+    first = admins[0]
+    first.import_templates({"moved": Recipe(rootfs=first.upload_root(tiny_root(b"old")))})
+    first.build_template("moved", Recipe(rootfs=first.upload_root([b"no archive"])), wait=False)
+
+    def failed(node):
+        with node.over_tcp(local=True) as alone:
+            return any((it.name, it.state) == ("moved", "failed") for it in alone.templates())
+
+    (home,) = wait_for(lambda: [it for it, node in zip(admins, fleet.nodes, strict=True) if failed(node)])
+    home.drain()
+    try:
+        time.sleep(1.5)  # until its report has gone round
+        for it in admins:
+            with pytest.raises(TemplateError):
+                it.wait_for_template("moved")
+    finally:
+        home.drain(False)
+        first.remove_template("moved")
+        fleet.settle()
+
+
+def test_a_call_waits_out_a_change_of_the_admin_token(fleet, client):
+    owner = fleet.nodes[1]
+    box, drop_in = on(owner, client), owner.folder / "conf.d/60-token.toml"
+    with owner.client() as admin, ThreadPoolExecutor() as threads:
+        drop_in.write_text('api.tokens.admin = "a-token-that-only-one-has"')
+        admin.reload()
+        call = threads.submit(box.exec, ["true"])
+        wait_for(lambda: fleet.nodes[0].sees()[owner.name] == "down")
+        drop_in.unlink()
+        admin.reload()
+        assert call.result().ok
+    fleet.settle()
+
+
 def test_a_draining_node_passes_its_creates_on(fleet, client, admins):
     admins[0].drain()
     try:
@@ -320,6 +357,8 @@ def test_a_dead_node_fails_only_its_own_sandboxes(local_daemon, number):
                     call.result()
                 assert caught.value.retryable and spared.exec(["true"]).ok and len(client.list()) == 4
                 assert entry.sees() == {"node-0": "up", "node-1": "lost"}
+                with pytest.raises(NodeLost, match="it may be on node-1"):
+                    client.create(checkpoint="saved")
             finally:
                 dead.stop(signal.SIGKILL)
 
@@ -363,7 +402,11 @@ def test_a_checkpoint_is_found_on_the_node_that_has_it(fleet, client):
         client.create(checkpoint="kept")
     with pytest.raises(Conflict, match="exists, on node node-2"):
         box.checkpoint("kept")
+    shutil.copytree(folder, twin := fleet.nodes[0].store / "checkpoints/kept")
+    fleet.nodes[0].restart()
+    with pytest.raises(Conflict, match="node-0 and node-2 each have"):
+        client.create(checkpoint="kept")
     client.remove_checkpoint("kept")
-    assert not folder.exists()
+    assert not folder.exists() and not twin.exists()
     with pytest.raises(CheckpointNotFound):
         client.remove_checkpoint("kept")
