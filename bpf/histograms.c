@@ -2,18 +2,18 @@
 
 #define COLUMNS_TRIED 8
 
+/* With branches: Linux 6.1's verifier cannot bound an index that is computed without them. */
 INLINE u64 bucket_of(u64 ns)
 {
-	u64 us = gap(ns / 1000, 0, ~0U);
+	u64 us = ns / 1000;
 	u64 bucket = 0;
 
 #pragma unroll
 	for (int shift = 16; shift; shift /= 2) {
-		/* `shift` if any bit is left above it, with no branch to mispredict. */
-		u64 above = us >> shift, step = shift & -above >> 32;
-
-		us >>= step;
-		bucket += step;
+		if (us >> shift) {
+			us >>= shift;
+			bucket += shift;
+		}
 	}
 	return bucket;
 }
