@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
 import msgspec
 import psutil
@@ -99,8 +100,10 @@ def run(bench: Bench) -> Report:
     # Two daemons, so that few and many can be interleaved.
     sides = {}
     for live in (_FEW, _MANY):
-        daemon = bench.enter_context(LocalDaemon(_SETTINGS))
-        client = bench.enter_context(daemon.client())
+        daemon = LocalDaemon(_SETTINGS)
+        # In memory, as the service's /run/sandboxd is.
+        (daemon.folder / "run").symlink_to(bench.enter_context(TemporaryDirectory(dir="/dev/shm")))
+        client = bench.enter_context(bench.enter_context(daemon).client())
         client.create_group("python", live, ttl=3600, timeout=600)
         bench.callback((caller := Caller(daemon)).close)
         sides[live] = client, caller
