@@ -18,6 +18,8 @@ from sandboxd.model.units import MIB
 BOOT_ARGS = (
     "console=ttyS0 quiet reboot=k panic=-1 pci=off cryptomgr.notests"
     " i8042.noaux i8042.nomux i8042.nokbd i8042.dumbkbd swiotlb=noforce"
+    # Each of these would wake an idle guest.
+    " nowatchdog sysctl.vm.compaction_proactiveness=0"
 )
 LOAD = request(
     "PUT",
