@@ -1,5 +1,7 @@
 """A sandbox that is leased for one command."""
 
+import asyncio
+
 from sandboxd.config import Config
 from sandboxd.engine.command import crashed_result
 from sandboxd.engine.deadline import Deadline
@@ -24,8 +26,12 @@ def sandbox_for(run: RunRequest, config: Config) -> CreateRequest:
 
 async def run_once(leases: Leases, lease: Lease, run: RunRequest) -> ExecResult:
     try:
-        return await lease.commands.run(run)
+        result = await lease.commands.run(run)
     except SandboxCrashed:
-        return crashed_result()
-    finally:
+        result = crashed_result()
+    except BaseException:
         leases.destroy(lease.id)
+        raise
+    # After the reply has gone out.
+    asyncio.get_running_loop().call_soon(leases.destroy, lease.id)
+    return result

@@ -22,6 +22,8 @@ _LONGEST_BACK_OFF = 60.0
 # over faster than this, and an idle one is left asleep.
 _TRUSTED_FOR = 5.0
 _CHECK_SHARE_OF_RESTORE = 0.125
+# A refill begins at full priority, so a shelf that is over half full lets the caller's first command go first.
+_HEAD_START = 0.2
 
 
 @dataclass(eq=False)
@@ -98,8 +100,9 @@ class Pool:
         while True:
             if shelf.ready:
                 clone = shelf.ready.popleft()
-                # After the reply has gone out.
-                asyncio.get_running_loop().call_soon(self._settle, shelf)
+                # Even with no delay, the reply goes out first.
+                delay = _HEAD_START if 2 * len(shelf.ready) > shelf.target else 0
+                asyncio.get_running_loop().call_later(delay, self._settle, shelf)
             else:
                 clone, hit = await self._wait(shelf), False
             if await self._is_sound(clone):
@@ -153,7 +156,8 @@ class Pool:
             self._clones.discard(shelf.ready.pop())
         node, short = shelf.node, self._short[shelf.node]
         short.add(shelf)
-        limit = self._site.config.pool.refill_concurrency or max(2, self._cpus[node] // 4)
+        least = 2 if self._cpus[node] > 1 or any(other.waiters for other in short) else 1
+        limit = self._site.config.pool.refill_concurrency or max(least, self._cpus[node] // 4)
         while len(self._making[node]) < limit and not self._closed:
             short -= {other for other in short if not other.has_work}
             if not short:
