@@ -22,7 +22,7 @@ _LONGEST_BACK_OFF = 60.0
 # over faster than this, and an idle one is left asleep.
 _TRUSTED_FOR = 5.0
 _CHECK_SHARE_OF_RESTORE = 0.125
-# A refill begins at full priority, so a shelf that is over half full lets the caller's first command go first.
+# A refill begins at full priority, so a shelf that is over half full lets the first command go ahead.
 _HEAD_START = 0.2
 
 
