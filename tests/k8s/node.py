@@ -131,6 +131,8 @@ class Node:
         self._send_programs()
         self._write({"containerd.toml": _CONTAINERD, "cni/none.conflist": json.dumps(_CNI)})
         self.run(f"modprobe overlay; sysctl {_SYSCTLS} >{HOME}/sysctls")
+        # containerd copies it into every pod.
+        self.run("test -e /etc/resolv.conf || { rm -f /etc/resolv.conf; touch /etc/resolv.conf; }")
         properties = ("Type=notify", "Delegate=yes", "TimeoutStartSec=300")
         self._start("containerd", f"--config {HOME}/containerd.toml", *properties)
         write_pause_image(pause := self._scratch / "pause.tar")
