@@ -29,6 +29,7 @@ _RATE_NEEDED, _SLOWDOWN_ALLOWED = 0.9, 1.2
 class Scale:
     """`command` is a turn's seconds. The pairs are seconds to settle, and then seconds to measure."""
 
+    loop: Callable[[int], str]
     command: float
     densities: Sequence[int]
     fixed: dict[str, tuple[float, float]]
@@ -37,6 +38,7 @@ class Scale:
 
 
 _EMULATED = Scale(
+    loop=shell_loop,
     command=0.2,
     densities=(2, 4, 6, 9, 12),
     fixed={"idle": (3, 22), "heavy": (2, 9)},
@@ -45,13 +47,14 @@ _EMULATED = Scale(
 )
 
 
-def _calibrate(bench: Bench, seconds: float) -> Row:
+def _calibrate(bench: Bench, scale: Scale) -> Row:
+    loop, seconds = scale.loop, scale.command
     with bench.client.create("python") as box:
         bench.wait_for_pool()
         count = 1000
         for _ in range(6):
-            count = round(count * seconds / min(box.exec(shell_loop(count)).duration for _ in range(2)))
-        durations = [box.exec(shell_loop(count)).duration for _ in range(21)]
+            count = round(count * seconds / min(box.exec(loop(count)).duration for _ in range(2)))
+        durations = [box.exec(loop(count)).duration for _ in range(21)]
     return {"count": count, "seconds": median(durations), "durations": durations}
 
 
@@ -63,9 +66,7 @@ class _Trial:
         self._alone: Row = {}
 
     def rows(self) -> list[Row]:
-        (self._alone,) = self._bench.steps(["alone"], lambda _: _calibrate(self._bench, self._scale.command))[
-            :1
-        ]
+        (self._alone,) = self._bench.steps(["alone"], lambda _: _calibrate(self._bench, self._scale))[:1]
         return self._bench.steps(["alone", "auto", "idle", "heavy", "gate"], self._take)
 
     def _take(self, step: str) -> Row:
@@ -76,14 +77,14 @@ class _Trial:
         bench, scale, count, seconds = self._bench, self._scale, self._alone["count"], self._alone["seconds"]
         async with self._connect() as client:
             if step == "gate":
-                return await gate.measure(bench, client, count, seconds, scale.gate_pairs)
+                return await gate.measure(bench, client, scale.loop, count, seconds, scale.gate_pairs)
             if step == "auto":
                 settings = {"density": "auto", "auto_density.slowdown": _TARGET}
                 cells = [(settings, phase, scale.auto[phase]) for phase in _PHASES]
             else:
                 cells = [({"density": density}, step, scale.fixed[step]) for density in scale.densities]
             load, measured = (
-                DriftingLoad(client, shell_loop(count), _TURNS, _THINK[cells[0][1]] * seconds),
+                DriftingLoad(client, scale.loop(count), _TURNS, _THINK[cells[0][1]] * seconds),
                 [],
             )
             with ExitStack() as overrides:
@@ -120,7 +121,8 @@ def compare(bench: Bench, scale: Scale, connect: Callable[[], AsyncClient]) -> R
         low, high = min(cell["limits"]), max(cell["limits"])
         density = f"auto, {low} to {high}" if cell["density"] == "auto" else cell["density"]
         figures = f"{cell['slowdown']:.2f}", f"{cell['rollouts_per_hour']:.0f}", f"{share(cell, phase):.0%}"
-        return [phase, density, cell["commands"], *figures]
+        queue = cell["by_run_queue"]
+        return [phase, density, cell["commands"], *figures, queue and f"{queue:.2f}"]
 
     governed = list(zip(auto["cells"], _PHASES, strict=True))
     targets = []
@@ -141,7 +143,7 @@ def compare(bench: Bench, scale: Scale, connect: Callable[[], AsyncClient]) -> R
     return Report(
         [
             Table(
-                ["PHASE", "DENSITY", "COMMANDS", slowdown, "ROLLOUTS/H", "OF THE BEST"],
+                ["PHASE", "DENSITY", "COMMANDS", slowdown, "ROLLOUTS/H", "OF THE BEST", "P99 BY RUN QUEUE"],
                 [shown(*c) for c in cells],
             ),
             Table(["BURST", "NO GATE, S", "GATE, S", "RATIO"], list(gate.table_rows(gated))),

@@ -3,6 +3,7 @@
 import os
 
 from benchmarks.auto_density import Scale, compare
+from benchmarks.drifting_load import cpu_burn
 from benchmarks.frame import Bench, Report
 from sandboxd import AsyncClient
 from tests.support.local import LocalDaemon
@@ -10,6 +11,7 @@ from tests.support.local import LocalDaemon
 NATIVE = True
 
 _SCALE = Scale(
+    loop=cpu_burn,
     command=0.06,
     densities=(2, 3, 4, 6, 9, 12, 16),
     fixed={"idle": (1, 19), "heavy": (1, 6)},

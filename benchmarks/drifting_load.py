@@ -7,12 +7,22 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from benchmarks.frame import Row
-from sandboxd import AsyncClient, HostError, SandboxLost
+from sandboxd import AsyncClient, ExecResult, HostError, SandboxLost
 from sandboxd.sweep.load import running
+from sandboxd.sweep.statistics import rank
 
 
 def shell_loop(count: int) -> str:
     return f"i=0; while [ $i -lt {count} ]; do i=$((i+1)); done"
+
+
+def cpu_burn(microseconds: int) -> str:
+    """Takes the same time however the machine drifts. Not for a guest, which counts waiting as running."""
+    return f"until read ran _ </proc/self/schedstat && [ $ran -ge {microseconds}000 ]; do :; done"
+
+
+def _p99(values: list[float]) -> float:
+    return sorted(values)[rank(len(values), 99) - 1]
 
 
 class DriftingLoad:
@@ -24,7 +34,7 @@ class DriftingLoad:
         self._client = client
         self._command = command
         self._turns = turns
-        self._durations: list[float] = []
+        self._results: list[ExecResult] = []
 
     @asynccontextmanager
     async def offered(self, rollouts: int) -> AsyncIterator[None]:
@@ -41,14 +51,20 @@ class DriftingLoad:
     async def measure(self, settling: float, seconds: float) -> Row:
         """A rollout counts by its turns, so that long ones need not end within the window."""
         limits = await self._limits(settling)
-        self._durations, began = [], time.monotonic()
+        self._results, began = [], time.monotonic()
         settled = await self._limits(seconds)
-        durations, hours = sorted(self._durations), (time.monotonic() - began) / 3600
+        durations, hours = sorted(one.duration for one in self._results), (time.monotonic() - began) / 3600
         if not durations:
             raise HostError(f"no command ended in {seconds:g} s", "run this on an idle machine")
+        queued = [
+            one.duration / (one.duration - one.timing["run_queue"])
+            for one in self._results
+            if not one.timing_partial
+        ]
         return {
             "commands": len(durations),
-            "p99": durations[-(-len(durations) * 99 // 100) - 1],
+            "p99": _p99(durations),
+            "by_run_queue": _p99(queued) if queued else None,
             "rollouts_per_hour": len(durations) / self._turns / hours,
             "settling_limits": limits,
             "limits": settled,
@@ -71,6 +87,6 @@ class DriftingLoad:
                         await asyncio.sleep(self.think * chance.uniform(0.25, 1.75))
                         result = await box.exec(self._command)
                         assert result.ok, result
-                        self._durations.append(result.duration)
+                        self._results.append(result)
             except SandboxLost:
                 self.lost += 1

@@ -7,23 +7,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from statistics import fmean, quantiles
 
-from benchmarks.drifting_load import shell_loop
 from benchmarks.frame import Bench, Row
 from sandboxd import AsyncClient, AsyncSandbox
 
 _GROUPS, _MEMBERS = 3, 4
 _RESAMPLES = 2000
+Loop = Callable[[int], str]
 
 
-def _uneven(chance: random.Random, count: int, seconds: float) -> str:
+def _uneven(chance: random.Random, loop: Loop, count: int, seconds: float) -> str:
     """Sizes with a long tail, and a third of the commands sleep first."""
-    loop = shell_loop(round(count * min(5, chance.lognormvariate(-0.5, 1))))
-    return f"sleep {2 * seconds:.3f}; {loop}" if chance.random() < 1 / 3 else loop
+    line = loop(round(count * min(5, chance.lognormvariate(-0.5, 1))))
+    return f"sleep {2 * seconds:.3f}; {line}" if chance.random() < 1 / 3 else line
 
 
 #: Each gives a command, from a loop's count and the seconds that it takes.
-WORKLOADS: dict[str, Callable[[random.Random, int, float], str]] = {
-    "equal": lambda chance, count, seconds: shell_loop(count),
+WORKLOADS: dict[str, Callable[[random.Random, Loop, int, float], str]] = {
+    "equal": lambda chance, loop, count, seconds: loop(count),
     "uneven": _uneven,
 }
 
@@ -40,7 +40,9 @@ async def _burst(turns: Sequence[tuple[int, AsyncSandbox, str]]) -> list[float]:
     return ended
 
 
-async def measure(bench: Bench, client: AsyncClient, count: int, seconds: float, pairs: int) -> Row:
+async def measure(
+    bench: Bench, client: AsyncClient, loop: Loop, count: int, seconds: float, pairs: int
+) -> Row:
     """Each burst runs twice, with the same commands in the same order. Which way goes first alternates."""
     chance, row = random.Random(0), {name: {"off": [], "on": []} for name in WORKLOADS}
     async with AsyncExitStack() as stack:
@@ -53,7 +55,8 @@ async def measure(bench: Bench, client: AsyncClient, count: int, seconds: float,
         for pair in range(pairs):
             for name, command in WORKLOADS.items():
                 turns = [
-                    (*member, command(chance, count, seconds)) for member in chance.sample(boxes, len(boxes))
+                    (*member, command(chance, loop, count, seconds))
+                    for member in chance.sample(boxes, len(boxes))
                 ]
                 for way in ("off", "on") if pair % 2 else ("on", "off"):
                     with bench.overriding({"gate.enabled": way == "on"}):
