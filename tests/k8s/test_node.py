@@ -128,7 +128,7 @@ def test_a_pod_serves_is_replaced_under_a_live_sandbox_and_leaves_a_clean_node(p
     say("it is uninstalled")
     left = node.run("""
         set +e
-        pgrep -a 'firecracker|jailer|sandboxd'
+        for name in firecracker jailer sandboxd; do pgrep -a $name; done
         ls -d /var/lib/sandboxd/kubernetes /run/sandboxd-pod /sys/fs/cgroup/sandboxd.slice 2>/dev/null
         nft list tables | grep sandboxd
         ip -o link show type veth
