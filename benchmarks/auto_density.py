@@ -40,8 +40,8 @@ class Scale:
 _EMULATED = Scale(
     loop=shell_loop,
     command=0.2,
-    densities=(2, 4, 6, 9, 12),
-    fixed={"idle": (3, 22), "heavy": (2, 9)},
+    densities=(2, 4, 6, 9),
+    fixed={"idle": (3, 28), "heavy": (2, 12)},
     auto={"idle": (25, 30), "heavy": (18, 15)},
     gate_pairs=6,
 )

@@ -13,9 +13,9 @@ NATIVE = True
 _SCALE = Scale(
     loop=cpu_burn,
     command=0.06,
-    densities=(2, 3, 4, 6, 9, 12, 16),
+    densities=(2, 3, 4, 6, 8, 10, 12),
     fixed={"idle": (1, 19), "heavy": (1, 6)},
-    auto={"idle": (20, 35), "heavy": (10, 20)},
+    auto={"idle": (25, 30), "heavy": (20, 15)},
     gate_pairs=16,
 )
 

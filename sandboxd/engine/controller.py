@@ -136,7 +136,8 @@ def _cut(state: State, reading: Reading, goal: Goal) -> State | None:
     safe = _safe_density(state.history, goal.cpus, 1 + (goal.slowdown - 1) * _AIM, least=2)
     if safe >= state.limit * (1 - _DEAD_BAND):
         return state
-    return replace(state, limit=round(safe), reason=_measured(state, goal), wary=True)
+    # Rounding must not leave a small node over its target.
+    return replace(state, limit=min(round(safe), state.limit - 1), reason=_measured(state, goal), wary=True)
 
 
 def _rise(state: State, reading: Reading, goal: Goal) -> State | None:

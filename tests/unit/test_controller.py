@@ -73,6 +73,13 @@ def test_cuts_do_not_pile_up_while_leases_last():
     assert GOAL.floor < after(100, crowded, 200).limit == after(1, crowded, 200).limit < 200
 
 
+def test_a_small_node_just_over_its_target_gives_up_one_sandbox():
+    state, goal = State(5), Goal(slowdown=3.0, cpus=2, floor=1, ceiling=128)
+    for _ in range(10):
+        state = step(state, reading(5, slowdown=3.1, busy=1.0, lost=2.5), goal)
+    assert state.limit == 4
+
+
 def test_one_unlucky_command_changes_nothing():
     assert after(1, reading(slowdown=50, commands=1)).limit == 100
 
