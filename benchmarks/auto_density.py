@@ -120,7 +120,8 @@ def compare(bench: Bench, scale: Scale, connect: Callable[[], AsyncClient]) -> R
     def shown(cell: Row, phase: str) -> list[object]:
         low, high = min(cell["limits"]), max(cell["limits"])
         density = f"auto, {low} to {high}" if cell["density"] == "auto" else cell["density"]
-        figures = f"{cell['slowdown']:.2f}", f"{cell['rollouts_per_hour']:.0f}", f"{share(cell, phase):.0%}"
+        of_best = f"{share(cell, phase):.0%}" if best[phase] else None
+        figures = f"{cell['slowdown']:.2f}", f"{cell['rollouts_per_hour']:.0f}", of_best
         queue = cell["by_run_queue"]
         return [phase, density, cell["commands"], *figures, queue and f"{queue:.2f}"]
 
