@@ -8,8 +8,6 @@ from benchmarks.drifting_load import shell_loop
 from benchmarks.frame import Bench
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.long
-
 
 @pytest.mark.parametrize("probes", [True, False], ids=["probes", "schedstat"])
 def test_sleepers_pass_the_gate_and_a_crowd_lowers_the_limit(client, probes):
