@@ -56,7 +56,7 @@ def test_leases_commands_and_deadlines_carry_over(start_daemon, number):
             doomed.exec(["true"])
 
         def tidy():
-            sandboxes = psutil.Process(daemon.holder.pid).children()
+            sandboxes = [one for one in psutil.Process(daemon.holder.pid).children() if one.name() == "bwrap"]
             return (
                 len(sandboxes)
                 == len(list(daemon.store.glob("jails/*/*")))

@@ -23,7 +23,7 @@ def census(daemon):
     """What the daemon holds once it is at rest with a full pool."""
     own, holder = daemon.pids()
     script = f"""
-    echo processes $(pgrep -c -P {holder})
+    echo processes $(pgrep -a -P {holder} | grep -c -v -e --spawner)
     echo jails $(find {daemon.store}/jails -mindepth 2 -maxdepth 2 | wc -l)
     echo descriptors $(ls /proc/{own}/fd /proc/{holder}/fd | wc -l)
     echo namespaces $(ls -l /proc/{holder}/fd | grep -c net:)
