@@ -1,6 +1,7 @@
 """The host threads and processes behind one sandbox."""
 
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -40,10 +41,11 @@ def memory_use(pid: int) -> MemoryUse:
     """Walks page tables, so call it on a worker thread."""
     use = MemoryUse(pss=0, private=0)
     for process in _tree(pid):
-        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-            figures = process.memory_full_info()
-            use.pss += figures.pss
-            use.private += figures.uss
+        with suppress(OSError), open(f"/proc/{process.pid}/smaps_rollup") as rollup:
+            sizes = {name: int(kib) * 1024 for name, kib in re.findall(r"(\w+): +(\d+) kB", rollup.read())}
+            use.pss += sizes.get("Pss", 0)
+            # Not USS, which takes the snapshot's pages for private while no other clone maps them.
+            use.private += sizes.get("Pss_Anon", 0)
     return use
 
 

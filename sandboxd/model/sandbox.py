@@ -77,7 +77,7 @@ class SandboxInfo(Struct, kw_only=True):
 
 
 class MemoryUse(Struct, kw_only=True):
-    """A sandbox's host memory. `pss` counts its share of shared pages, and `private` none of them."""
+    """A sandbox's host memory. `pss` counts its share of shared pages, `private` no shareable page."""
 
     pss: int
     private: int
