@@ -14,7 +14,7 @@ from benchmarks.frame import Bench, Report, Row, Table, Target
 
 _BELOW, _ABOVE = 2, 8
 # Sweeps and real steps take turns, so that a drift of the machine falls on both.
-_PAIRS = 3
+_PAIRS = 6
 _DENSITIES = (_BELOW, 4, _ABOVE)
 # Without a pool each rollout pays for its own restore, so a short cell is in its steady state at once.
 _OPTIONS = ("--samples=16", "--rounds=2", "--repeats=1", "--pool=0", "--iterations=20000")
