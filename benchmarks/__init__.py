@@ -20,6 +20,7 @@ BENCHMARKS = {
     "labsweep-cliffs": "labsweep_cliffs",
     "labsweep-scale": "labsweep_scale",
     "labsweep-steps": "labsweep_steps",
+    "labsweep-steps-bubblewrap": "labsweep_steps_bubblewrap",
     "auto-density": "auto_density",
     "auto-density-bubblewrap": "auto_density_bubblewrap",
     "auto-density-simulated": "auto_density_simulated",

@@ -20,11 +20,15 @@ _SCALE = Scale(
 )
 
 
-def run(bench: Bench) -> Report:
+def daemon_on_two_cpus(bench: Bench) -> LocalDaemon:
     # The densities are for two CPUs, and the daemon keeps to those that it is started on.
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, sorted(allowed)[:2])
     bench.callback(os.sched_setaffinity, 0, allowed)
-    daemon = bench.enter_context(LocalDaemon())
+    return bench.enter_context(LocalDaemon())
+
+
+def run(bench: Bench) -> Report:
+    daemon = daemon_on_two_cpus(bench)
     bench.client = bench.enter_context(daemon.client())
     return compare(bench, _SCALE, lambda: AsyncClient(daemon.url))

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -17,21 +18,22 @@ _BELOW, _ABOVE = 2, 8
 _PAIRS = 6
 _DENSITIES = (_BELOW, 4, _ABOVE)
 # Without a pool each rollout pays for its own restore, so a short cell is in its steady state at once.
-_OPTIONS = ("--samples=16", "--rounds=2", "--repeats=1", "--pool=0", "--iterations=20000")
+_OPTIONS = ("--samples=16", "--rounds=2", "--repeats=1", "--pool=0")
 
 
-def _labsweep(*arguments: object) -> Any:
+def _labsweep(*arguments: object, env: Mapping[str, str] | None = None) -> Any:
     command = [str(Path(sys.executable).with_name("labsweep")), *map(str, arguments), "--json"]
-    (config,) = json.loads(subprocess.check_output(command))["configs"].values()
+    (config,) = json.loads(subprocess.check_output(command, env=env))["configs"].values()
     return config
 
 
-def _take(mode: str) -> Row:
+def _take(mode: str, workload: str, env: Mapping[str, str] | None) -> Row:
     """A step is one host's worth of rollouts."""
     densities = _DENSITIES if mode == "closed" else (_BELOW, _ABOVE)
     with tempfile.TemporaryDirectory() as folder:
         listed = ",".join(map(str, densities))
-        sweep = _labsweep("run", "--mode", mode, "--densities", listed, *_OPTIONS, "--out", folder)
+        options = ("--mode", mode, "--densities", listed, *_OPTIONS, workload)
+        sweep = _labsweep("run", *options, "--out", folder, env=env)
         steps: dict[str, dict[str, float]] = defaultdict(dict)
         for row in csv.DictReader(Path(folder, "samples.csv").read_text().splitlines()):
             if row["round"] != "0":
@@ -45,8 +47,8 @@ def _take(mode: str) -> Row:
     return {"mode": mode, "cliff": sweep["cliff_density"], "seconds": seconds, "cells": sweep["cells"]}
 
 
-def run(bench: Bench) -> Report:
-    taken = bench.steps(["closed", "barrier"] * _PAIRS, _take)
+def compare(bench: Bench, workload: str, env: Mapping[str, str] | None = None) -> Report:
+    taken = bench.steps(["closed", "barrier"] * _PAIRS, lambda mode: _take(mode, workload, env))
     bench.lost += sum(cell["retries"] for row in taken for cell in row["cells"])
     rows, targets = [], []
     for density in map(str, (_BELOW, _ABOVE)):
@@ -58,3 +60,7 @@ def run(bench: Bench) -> Report:
     between = sum(cliff in (4, _ABOVE) for cliff in cliffs) > _PAIRS / 2
     targets.append(Target("most sweeps put the cliff between them", str(cliffs), between))
     return Report([Table(["DENSITY", "PREDICTED", "REAL"], rows)], targets, taken)
+
+
+def run(bench: Bench) -> Report:
+    return compare(bench, "--iterations=20000")
