@@ -16,7 +16,7 @@
 #include "fatal.h"
 #include "fs.h"
 
-/* sandboxd/host/firewall.py has these too. */
+/* sandboxd/host/net/firewall.py has these too. */
 #define ADDRESS "169.254.0.2"
 #define GATEWAY "169.254.0.1"
 #define NETMASK "255.255.255.252"

@@ -73,7 +73,7 @@ class Rig:
         for name in (ROOT_DISK, SCRATCH_DISK):
             (folder / name).write_bytes(bytes(4096))
         binary = self.backend._firecracker
-        jail.furnish({ROOT_DISK: folder / ROOT_DISK, SHARED_BINARY: binary}, folder / SCRATCH_DISK, slot.uid)
+        jail.populate({ROOT_DISK: folder / ROOT_DISK, SHARED_BINARY: binary}, folder / SCRATCH_DISK, slot.uid)
         (jail.root / "vmlinux").write_bytes(_kernel())
         (jail.root / "initramfs").write_bytes(bytes(4096))
         process = await self.backend._spawn("build", slot, binary)

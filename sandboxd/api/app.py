@@ -12,9 +12,9 @@ from sandboxd.api.fronts import Fronts
 from sandboxd.api.peer import PEER_ROUTES
 from sandboxd.api.relay import refuse_misdirected
 from sandboxd.api.routes import FLEET, MAX_BODY, ROUTES, Route, Scope, json_response
+from sandboxd.background import as_error
 from sandboxd.config.schema import Tokens
 from sandboxd.engine import Engine
-from sandboxd.engine.background import as_error
 from sandboxd.errors import Forbidden, HostOverloaded, InvalidRequest, NotFound, SandboxdError, Unauthorized
 from sandboxd.fleet import Fleet
 from sandboxd.model.status import ErrorBody

@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from sandboxd.api.routes import BYTES, read_bytes, route
 from sandboxd.engine import Engine
-from sandboxd.engine.command import crashed_result
+from sandboxd.engine.commands.command import crashed_result
 from sandboxd.errors import SandboxCrashed
 from sandboxd.model.command import (
     CommandStarted,

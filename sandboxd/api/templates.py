@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 
 from sandboxd.api.routes import BYTES, route
 from sandboxd.engine import Engine
-from sandboxd.engine.template import Template
+from sandboxd.engine.catalog.template import Template
 from sandboxd.model.reference import parse_reference
 from sandboxd.model.template import (
     Imported,

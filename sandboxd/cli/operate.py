@@ -11,7 +11,7 @@ from sandboxd.cli import output
 from sandboxd.cli.sandboxctl import connect
 from sandboxd.config import DEFAULT_PATH, load_config, parse_config
 from sandboxd.errors import Conflict, SandboxdError
-from sandboxd.host.doctor import Finding, examine, examine_probes, mend
+from sandboxd.host.install.doctor import Finding, examine, examine_probes, mend
 from sandboxd.model.text import printable
 
 

@@ -8,7 +8,7 @@ import click
 
 from sandboxd.cli import output
 from sandboxd.errors import HostError
-from sandboxd.host import releases
+from sandboxd.host.install import releases
 from sandboxd.pod import node
 from sandboxd.pod.holds import set_hold
 from sandboxd.pod.kube import Kube

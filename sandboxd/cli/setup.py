@@ -11,13 +11,13 @@ from sandboxd.model.text import printable
 
 
 def _version(text: str) -> str:
-    from sandboxd.host.releases import parse_version
+    from sandboxd.host.install.releases import parse_version
 
     return parse_version(text)
 
 
 def _sha256(text: str) -> str:
-    from sandboxd.host.releases import parse_sha256
+    from sandboxd.host.install.releases import parse_sha256
 
     return parse_sha256(text)
 

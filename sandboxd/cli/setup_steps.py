@@ -15,10 +15,10 @@ from sandboxd.config import DEFAULT_PATH, Config, load_config, parse_config
 from sandboxd.config.parse import PYTHON_ROOTFS, merge
 from sandboxd.config.write import to_toml
 from sandboxd.errors import ConfigError, HostError, InvalidRequest
-from sandboxd.host import releases, shipped
-from sandboxd.host.doctor import examine, which
 from sandboxd.host.files import file_digest, write_atomically
-from sandboxd.host.versions import TESTED, firecracker_version, guest_kernel_version, known_fault
+from sandboxd.host.install import releases, shipped
+from sandboxd.host.install.doctor import examine, which
+from sandboxd.host.install.versions import TESTED, firecracker_version, guest_kernel_version, known_fault
 from sandboxd.model.reference import parse_reference
 
 DROP_IN = "conf.d/10-setup.toml"

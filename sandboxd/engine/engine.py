@@ -13,20 +13,20 @@ from sandboxd.backends import open_backend
 from sandboxd.backends.base import Site, jails_folder
 from sandboxd.config import Config
 from sandboxd.config.overrides import current_settings
-from sandboxd.engine.admission import Admission
-from sandboxd.engine.branching import Branching
-from sandboxd.engine.builds import Builds
-from sandboxd.engine.catalog import Catalog, Template
-from sandboxd.engine.clones import Clones
-from sandboxd.engine.creates import Creates, need_of
-from sandboxd.engine.governor import Governor
-from sandboxd.engine.leases import Leases, drain_mark, records_folder
-from sandboxd.engine.ledger import Capacity, host_capacity
+from sandboxd.engine.admission.ledger import Capacity, host_capacity
+from sandboxd.engine.admission.queue import Admission
+from sandboxd.engine.catalog.builds import Builds
+from sandboxd.engine.catalog.catalog import Catalog, Template
+from sandboxd.engine.density.governor import Governor
+from sandboxd.engine.leases.creates import Creates, need_of
+from sandboxd.engine.leases.reclaim import Reclaim
+from sandboxd.engine.leases.recovery import recover
+from sandboxd.engine.leases.table import Leases, drain_mark, records_folder
 from sandboxd.engine.networks import Networks
-from sandboxd.engine.pool import Pool
-from sandboxd.engine.reclaim import Reclaim
-from sandboxd.engine.recovery import recover
+from sandboxd.engine.pool.clones import Clones
+from sandboxd.engine.pool.pool import Pool
 from sandboxd.engine.settings import Settings
+from sandboxd.engine.snapshots.capture import Branching
 from sandboxd.host import journal
 from sandboxd.host.facts import host_info
 from sandboxd.host.halt_polling import set_halt_polling

@@ -7,14 +7,14 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
 from sandboxd.backends.base import Backend, Site
+from sandboxd.background import Background
 from sandboxd.config.schema import Networking
-from sandboxd.engine.background import Background
-from sandboxd.engine.clones import Clone
+from sandboxd.engine.pool.clones import Clone
 from sandboxd.errors import Conflict, FileError, InvalidRequest
 from sandboxd.guestlink import GuestLink, Launch
-from sandboxd.host.firewall import Surroundings, read_policy
+from sandboxd.host.net.firewall import Surroundings, read_policy
+from sandboxd.host.net.uplink import Uplinks, surroundings
 from sandboxd.host.slots import Slot
-from sandboxd.host.uplink import Uplinks, surroundings
 from sandboxd.model.network import AGENT, Network
 
 _TOOL_SECONDS = 600

@@ -3,10 +3,10 @@
 import asyncio
 
 from sandboxd.config import Config
-from sandboxd.engine.command import crashed_result
-from sandboxd.engine.deadline import Deadline
-from sandboxd.engine.lease import Lease
-from sandboxd.engine.leases import Leases
+from sandboxd.engine.commands.command import crashed_result
+from sandboxd.engine.commands.deadline import Deadline
+from sandboxd.engine.leases.lease import Lease
+from sandboxd.engine.leases.table import Leases
 from sandboxd.errors import SandboxCrashed
 from sandboxd.model.command import ExecResult, RunRequest
 from sandboxd.model.sandbox import CreateRequest

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from sandboxd.background import Background
 from sandboxd.client.calls import Call, encode, new_id, target
 from sandboxd.engine import Engine
-from sandboxd.engine.background import Background
 from sandboxd.engine.one_shot import sandbox_for
 from sandboxd.errors import (
     Conflict,

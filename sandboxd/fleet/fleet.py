@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TypeVar
 
+from sandboxd.background import Background
 from sandboxd.client import branching, calls
 from sandboxd.client.calls import Call
 from sandboxd.engine import Engine
-from sandboxd.engine.background import Background
 from sandboxd.errors import CheckpointNotFound, Conflict, DaemonUnavailable, NodeLost, NotFound
 from sandboxd.fleet.creates import Creates
 from sandboxd.fleet.line import Line

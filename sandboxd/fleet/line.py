@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from sandboxd.engine import Engine
-from sandboxd.engine.lease import Lease
+from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.one_shot import run_once
 from sandboxd.errors import SandboxdError
 from sandboxd.fleet.load import Load

@@ -3,8 +3,8 @@
 import time
 
 from sandboxd.engine import Engine
-from sandboxd.engine.creates import need_of
-from sandboxd.engine.template import Template
+from sandboxd.engine.catalog.template import Template
+from sandboxd.engine.leases.creates import need_of
 from sandboxd.fleet.peer import Peer
 from sandboxd.fleet.peers import Peers
 from sandboxd.fleet.placement import Candidate

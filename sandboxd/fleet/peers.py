@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from sandboxd.background import Background
 from sandboxd.client.calls import Call
 from sandboxd.config import Config
-from sandboxd.engine.background import Background
 from sandboxd.errors import NodeLost, SandboxdError
 from sandboxd.fleet.discovery import urls_in_dns
 from sandboxd.fleet.link import BROKEN, SILENCE, Link, describe

@@ -11,9 +11,9 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import asdict
 
+from sandboxd.background import Background, as_error
 from sandboxd.client.calls import Call, target
 from sandboxd.engine import Engine
-from sandboxd.engine.background import Background, as_error
 from sandboxd.errors import HostError, SandboxdError, TemplateError, TemplateNotFound
 from sandboxd.fleet import marks
 from sandboxd.fleet.peer import Peer

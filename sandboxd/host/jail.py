@@ -29,7 +29,7 @@ class Jail:
         self.folder = folder
         self.root = folder / "root"
 
-    def furnish(self, shared: Mapping[str, str | Path], scratch: str | Path, uid: int) -> None:
+    def populate(self, shared: Mapping[str, str | Path], scratch: str | Path, uid: int) -> None:
         """Link in the files that clones share, and give this one its own scratch disk. Blocks."""
         self.folder.mkdir(mode=0o700, parents=True)
         os.mkdir(self.root)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandboxd.config import Config
-from sandboxd.engine.leases import drain_mark, records_folder
+from sandboxd.engine.leases.table import drain_mark, records_folder
 from sandboxd.errors import HostError
 from sandboxd.host import journal
 from sandboxd.host.files import remove_tree, sync_tree
-from sandboxd.host.shipped import run
+from sandboxd.host.install.shipped import run
 from sandboxd.pod.share import Share
 
 UNIT = "sandboxd-pod-holder.service"

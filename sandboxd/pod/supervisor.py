@@ -14,10 +14,11 @@ from pathlib import Path
 from sandboxd.client.sync import Client
 from sandboxd.config import Config
 from sandboxd.errors import DaemonUnavailable, HostError, SandboxdError
-from sandboxd.host import journal, releases
+from sandboxd.host import journal
 from sandboxd.host.files import write_atomically
+from sandboxd.host.install import releases
+from sandboxd.host.install.shipped import run
 from sandboxd.host.launcher.client import HOLDER_VARIABLE
-from sandboxd.host.shipped import run
 from sandboxd.host.topology import read_topology
 from sandboxd.pod import node as on_node
 from sandboxd.pod.holds import Holds

@@ -12,7 +12,7 @@ from sandboxd.cli.setup import setup
 from sandboxd.config import load_config
 from sandboxd.config.write import to_toml
 from sandboxd.errors import SandboxdError
-from sandboxd.host import releases, shipped
+from sandboxd.host.install import releases, shipped
 from tests.support.local import AGENT, ROOTFS
 from tests.support.releases import mirror, write_release
 

@@ -12,9 +12,9 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from sandboxd.config import parse_config
-from sandboxd.engine.controller import Reading, State, slowdown_of, step, tally
-from sandboxd.engine.governor import goals, starting_limits
-from sandboxd.engine.ledger import Ledger, Need, host_capacity
+from sandboxd.engine.admission.ledger import Ledger, Need, host_capacity
+from sandboxd.engine.density.controller import Reading, State, slowdown_of, step, tally
+from sandboxd.engine.density.governor import goals, starting_limits
 from sandboxd.model.topology import Node, Topology
 from sandboxd.model.units import MIB, TIB
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandboxd.config import parse_config
-from sandboxd.engine.admission import Admission
-from sandboxd.engine.ledger import Capacity, Ledger, Need, host_capacity
+from sandboxd.engine.admission.ledger import Capacity, Ledger, Need, host_capacity
+from sandboxd.engine.admission.queue import Admission
 from sandboxd.errors import HostOverloaded, LimitExceeded
 from sandboxd.model.topology import Node, Topology
 from sandboxd.model.units import GIB, MIB, TIB

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandboxd.config import parse_config
-from sandboxd.engine.controller import Goal, Reading, State, slowdown_of, step, tally
+from sandboxd.engine.density.controller import Goal, Reading, State, slowdown_of, step, tally
 from sandboxd.errors import ConfigError
 from tests.support.simulated_host import SimulatedHost, Work
 

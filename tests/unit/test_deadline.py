@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandboxd.engine.deadline import Deadline, Verdict
+from sandboxd.engine.commands.deadline import Deadline, Verdict
 
 
 @given(st.floats(0.05, 100), st.floats(0.1, 300), st.floats(0, 1))

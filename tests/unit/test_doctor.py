@@ -1,8 +1,8 @@
 import pytest
 
 from sandboxd.config import parse_config
-from sandboxd.host.doctor import examine, examine_probes, mend
-from sandboxd.host.versions import guest_kernel_version, known_fault
+from sandboxd.host.install.doctor import examine, examine_probes, mend
+from sandboxd.host.install.versions import guest_kernel_version, known_fault
 from tests.support.local import CHECKOUT
 
 GOOD = {

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from sandboxd.config import schema
-from sandboxd.engine.gate import Gate, Ticket
+from sandboxd.engine.density.gate import Gate, Ticket
 
 
 def gate_of(seats, max_wait=3600.0):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandboxd.errors import InvalidRequest
-from sandboxd.host.firewall import Surroundings, read_policy, slot_rules
+from sandboxd.host.net.firewall import Surroundings, read_policy, slot_rules
 from sandboxd.model.network import Destination, parse_destination
 
 AROUND = Surroundings(

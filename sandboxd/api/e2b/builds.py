@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from sandboxd.api.e2b.calls import timestamp
-from sandboxd.engine.template import Template
+from sandboxd.engine.catalog.template import Template
 
 V = TypeVar("V")
 

@@ -12,7 +12,7 @@ from sandboxd.api.e2b.calls import route
 from sandboxd.api.e2b.guest import resolve, user_of
 from sandboxd.api.e2b.processes import BUFFER, Process, new_command_id
 from sandboxd.api.routes import json_response
-from sandboxd.engine.lease import Lease
+from sandboxd.engine.leases.lease import Lease
 from sandboxd.errors import InvalidRequest
 from sandboxd.model.command import StartRequest, TerminalSize
 from sandboxd.model.text import Argument, VariableName

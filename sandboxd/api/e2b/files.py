@@ -12,7 +12,7 @@ from sandboxd.api.e2b.calls import route
 from sandboxd.api.e2b.guest import resolve, user_of
 from sandboxd.api.routes import json_response
 from sandboxd.api.sandboxes import read_file
-from sandboxd.engine.lease import Lease
+from sandboxd.engine.leases.lease import Lease
 from sandboxd.errors import InvalidRequest
 from sandboxd.model.units import KIB
 

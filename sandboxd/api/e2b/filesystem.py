@@ -12,7 +12,7 @@ from sandboxd.api.e2b import connect
 from sandboxd.api.e2b.calls import Refusal, route, timestamp, unsupported
 from sandboxd.api.e2b.guest import account_of, resolve, user_of
 from sandboxd.api.routes import json_response
-from sandboxd.engine.lease import Lease
+from sandboxd.engine.leases.lease import Lease
 from sandboxd.errors import FileError, FileNotFound, LimitExceeded
 from sandboxd.model.command import MAX_OUTPUT_LIMIT, ExecRequest
 

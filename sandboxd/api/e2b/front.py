@@ -15,9 +15,9 @@ from sandboxd.api.e2b.owners import pass_on
 from sandboxd.api.e2b.processes import Processes
 from sandboxd.api.relay import fleet_for
 from sandboxd.api.routes import json_response
+from sandboxd.background import as_error
 from sandboxd.engine import Engine
-from sandboxd.engine.background import as_error
-from sandboxd.engine.lease import Lease
+from sandboxd.engine.leases.lease import Lease
 from sandboxd.errors import (
     FileError,
     LimitExceeded,

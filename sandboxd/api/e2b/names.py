@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from sandboxd.api.e2b.guest import BASE, STAND_IN
 from sandboxd.engine import Engine
-from sandboxd.engine.template import Template
+from sandboxd.engine.catalog.template import Template
 from sandboxd.errors import TemplateNotFound
 from sandboxd.model.template import is_template_name
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from sandboxd.api.e2b.calls import Refusal
-from sandboxd.engine.lease import Lease
+from sandboxd.engine.leases.lease import Lease
 from sandboxd.errors import CommandNotFound, SandboxCrashed, SandboxdError
 from sandboxd.guestlink import Description
 from sandboxd.model.command import ExecResult, StartRequest

@@ -17,9 +17,9 @@ from sandboxd.api.routes import json_response, parse_labels, read_bytes
 from sandboxd.api.run_code.program import Program, Reply, choose, read_program
 from sandboxd.api.run_code.runs import Runs
 from sandboxd.api.run_code.spread import WAITED_HEADER, Spread, short_key
+from sandboxd.background import as_error
 from sandboxd.config.languages import all_languages
 from sandboxd.engine import Engine
-from sandboxd.engine.background import as_error
 from sandboxd.errors import InvalidRequest, SandboxdError, Unauthorized
 from sandboxd.fleet import Fleet
 from sandboxd.host import journal

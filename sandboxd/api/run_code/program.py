@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from sandboxd.api.routes import MAX_BODY, in_one_piece
 from sandboxd.config.languages import Language, all_languages
 from sandboxd.engine import Engine
-from sandboxd.engine.command import crashed_result
-from sandboxd.engine.lease import Lease
+from sandboxd.engine.commands.command import crashed_result
+from sandboxd.engine.leases.lease import Lease
 from sandboxd.errors import (
     ConfigError,
     FileError,

@@ -4,8 +4,8 @@ import asyncio
 from dataclasses import dataclass, field
 
 from sandboxd.api.run_code.program import Program, Reply, attempt
+from sandboxd.background import Background, as_error
 from sandboxd.engine import Engine
-from sandboxd.engine.background import Background, as_error
 from sandboxd.errors import FileError, InvalidRequest, LimitExceeded, SandboxdError
 
 _RUNS_PER_CPU = 2

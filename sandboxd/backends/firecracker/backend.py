@@ -17,6 +17,7 @@ from sandboxd.errors import HostError, SandboxLost, TemplateError
 from sandboxd.guestlink import GuestLink, dial_vsock
 from sandboxd.host.facts import cpu_facts
 from sandboxd.host.files import file_digest, file_identity, to_its_end
+from sandboxd.host.install.versions import firecracker_version, guest_kernel_version, known_fault
 from sandboxd.host.jail import (
     BINARY,
     MEMORY,
@@ -31,7 +32,6 @@ from sandboxd.host.launcher.client import Process
 from sandboxd.host.programs import find_program, run_program
 from sandboxd.host.restorer.client import Restorer
 from sandboxd.host.slots import Slot
-from sandboxd.host.versions import firecracker_version, guest_kernel_version, known_fault
 from sandboxd.model.units import MIB
 
 #: Raise it when an image's files or devices change.
@@ -122,7 +122,7 @@ class FirecrackerBackend:
         """A guest that has done `work`, and written its files out."""
         config, folder, jail = self._site.config, build.image.path, self._jail(build.sandbox_id)
         shared = {ROOT_DISK: folder / ROOT_DISK, SHARED_BINARY: self._firecracker}
-        await asyncio.to_thread(jail.furnish, shared, folder / SCRATCH_DISK, build.slot.uid)
+        await asyncio.to_thread(jail.populate, shared, folder / SCRATCH_DISK, build.slot.uid)
         await asyncio.to_thread(snapshot.add_boot_files, jail, self._kernel, config.agent)
         process = await self._spawn(build.sandbox_id, build.slot, self._firecracker)
         vmm = Vmm(jail, process)
@@ -146,7 +146,7 @@ class FirecrackerBackend:
         }
         jail, restorer = self._launched[sandbox_id] = self._jail(sandbox_id), self.restorers[slot.node]
         await restorer.call_to_its_end(
-            "furnish", jail.folder, shared, f"{image.path}/{SCRATCH_DISK}", slot.uid
+            "populate", jail.folder, shared, f"{image.path}/{SCRATCH_DISK}", slot.uid
         )
         process = await self._spawn(sandbox_id, slot, binary)
         if not (loaded := await restorer.call("load", jail.folder, process.pid, snapshot.LOAD)):

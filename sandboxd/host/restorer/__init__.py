@@ -1,4 +1,4 @@
-"""Restorers: a process on each NUMA node that furnishes its jails, loads its snapshots and clears up.
+"""Restorers: a process on each NUMA node that populates its jails, loads its snapshots and clears up.
 
 That is most of a cycle's work, and in the daemon all of it would need the one interpreter's lock. Each
 message is a line of JSON: `[id, op, *arguments]`, answered by `[id, result, errno]`. A restorer has no state

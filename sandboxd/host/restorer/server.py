@@ -22,8 +22,8 @@ _THREADS = 256
 _MAX_REPLY = 4096
 
 
-def furnish(folder: str, shared: dict[str, str], scratch: str, uid: int) -> None:
-    Jail(Path(folder)).furnish(shared, scratch, uid)
+def populate(folder: str, shared: dict[str, str], scratch: str, uid: int) -> None:
+    Jail(Path(folder)).populate(shared, scratch, uid)
 
 
 def remove(folder: str) -> None:
@@ -65,7 +65,7 @@ def _connect(jail: Jail, pid: int) -> socket.socket:
     raise ProcessLookupError
 
 
-_OPERATIONS: dict[str, Callable[..., object]] = {"furnish": furnish, "load": load, "remove": remove}
+_OPERATIONS: dict[str, Callable[..., object]] = {"populate": populate, "load": load, "remove": remove}
 
 
 def main() -> None:

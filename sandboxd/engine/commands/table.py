@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from sandboxd.engine.command import Command
-from sandboxd.engine.deadline import Deadline, Verdict
-from sandboxd.engine.gate import Ticket, demand_of
+from sandboxd.engine.commands.command import Command
+from sandboxd.engine.commands.deadline import Deadline, Verdict
+from sandboxd.engine.density.gate import Ticket, demand_of
 from sandboxd.engine.launches import argv_of, environment, guest_path, guest_user
 from sandboxd.engine.records import Began, Change, Delivered, Fed, Released, Stopped
 from sandboxd.errors import CommandNotFound, Conflict, InvalidRequest, LimitExceeded, SandboxCrashed
@@ -22,7 +22,7 @@ from sandboxd.model.command import ExecRequest, ExecResult, Output, StartRequest
 from sandboxd.model.units import MIB
 
 if TYPE_CHECKING:
-    from sandboxd.engine.lease import Lease
+    from sandboxd.engine.leases.lease import Lease
 
 # The agent keeps results that were handed out, in case the reply was lost. They take the guest's memory.
 _RESULTS_KEPT = 32

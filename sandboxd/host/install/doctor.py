@@ -13,7 +13,13 @@ from typing import Literal
 from sandboxd.config import Config
 from sandboxd.errors import HostError
 from sandboxd.host.cgroups import REQUIRED
-from sandboxd.host.versions import TESTED, firecracker_version, guest_kernel_version, known_fault, numbers
+from sandboxd.host.install.versions import (
+    TESTED,
+    firecracker_version,
+    guest_kernel_version,
+    known_fault,
+    numbers,
+)
 
 Level = Literal["ok", "note", "warning", "failure"]
 

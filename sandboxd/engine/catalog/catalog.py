@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 
 from sandboxd.backends.base import Backend, Image, Site
-from sandboxd.engine.background import Background, as_error
-from sandboxd.engine.builds import Builds, Order
-from sandboxd.engine.clones import Clones
-from sandboxd.engine.pool import Pool
-from sandboxd.engine.register import Register
-from sandboxd.engine.shelving import Shelving
-from sandboxd.engine.template import LONGEST_BACK_OFF, Template
+from sandboxd.background import Background, as_error
+from sandboxd.engine.catalog.builds import Builds, Order
+from sandboxd.engine.catalog.pooled import Shelving
+from sandboxd.engine.catalog.register import Register
+from sandboxd.engine.catalog.template import LONGEST_BACK_OFF, Template
+from sandboxd.engine.pool.clones import Clones
+from sandboxd.engine.pool.pool import Pool
 from sandboxd.errors import HostOverloaded, SandboxdError, TemplateError
 from sandboxd.host import journal
 from sandboxd.model.template import Imported, Recipe

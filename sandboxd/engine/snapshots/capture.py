@@ -12,12 +12,12 @@ from weakref import WeakValueDictionary
 from msgspec import structs
 
 from sandboxd.backends.base import Backend, Image
-from sandboxd.engine import saved
-from sandboxd.engine.creates import Creates, Origin, need_of
-from sandboxd.engine.fates import DESTROYED
-from sandboxd.engine.lease import Lease
-from sandboxd.engine.leases import Leases
-from sandboxd.engine.saved import Saved, Shelved
+from sandboxd.engine.leases.creates import Creates, Origin, need_of
+from sandboxd.engine.leases.exits import DESTROYED
+from sandboxd.engine.leases.lease import Lease
+from sandboxd.engine.leases.table import Leases
+from sandboxd.engine.snapshots import saved
+from sandboxd.engine.snapshots.saved import Saved, Shelved
 from sandboxd.errors import CheckpointNotFound, Conflict, InvalidRequest, NotFound, SandboxLost
 from sandboxd.host import journal
 from sandboxd.host.files import remove_tree

@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from sandboxd.backends.base import Backend
-from sandboxd.engine.clones import Clone
-from sandboxd.engine.commands import Commands
+from sandboxd.engine.admission.ledger import Grant
+from sandboxd.engine.commands.table import Commands
 from sandboxd.engine.launches import guest_path, guest_user
-from sandboxd.engine.ledger import Grant
+from sandboxd.engine.pool.clones import Clone
 from sandboxd.engine.records import Change, Held, Leased, Record, Renewed
 from sandboxd.errors import InvalidRequest, SandboxdError, SandboxLost, SandboxNotFound
 from sandboxd.host.threads import memory_use
@@ -20,7 +20,7 @@ from sandboxd.model.sandbox import FileWritten, MemoryUse
 from sandboxd.model.units import format_duration
 
 if TYPE_CHECKING:
-    from sandboxd.engine.leases import Leases
+    from sandboxd.engine.leases.table import Leases
 
 T = TypeVar("T")
 

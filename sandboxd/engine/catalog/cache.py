@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sandboxd.backends.base import Backend, Site
-from sandboxd.engine.background import Background
-from sandboxd.engine.clones import Clones
+from sandboxd.background import Background
+from sandboxd.engine.pool.clones import Clones
 from sandboxd.errors import HostOverloaded, TemplateError
 from sandboxd.host import journal
 from sandboxd.host.files import remove_tree

@@ -8,8 +8,8 @@ from contextlib import aclosing, suppress
 from weakref import WeakKeyDictionary
 
 from sandboxd.backends.base import Backend
-from sandboxd.engine.lease import Lease
-from sandboxd.engine.leases import Leases
+from sandboxd.engine.leases.lease import Lease
+from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.records import Held
 from sandboxd.errors import SandboxdError
 from sandboxd.host import journal

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from sandboxd.engine.ledger import SETTINGS, Capacity, Grant, Ledger, Need
+from sandboxd.engine.admission.ledger import SETTINGS, Capacity, Grant, Ledger, Need
 from sandboxd.errors import HostOverloaded, LimitExceeded, SandboxdError
 from sandboxd.model.units import format_duration
 

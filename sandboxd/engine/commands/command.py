@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from sandboxd.engine.deadline import Deadline, Verdict
+from sandboxd.engine.commands.deadline import Deadline, Verdict
 from sandboxd.engine.records import Began, Fed, Stopped
 from sandboxd.errors import HostOverloaded, SandboxCrashed, SandboxdError, SandboxLost
 from sandboxd.guestlink import Exit, Launch, Outcome
@@ -17,7 +17,7 @@ from sandboxd.model.command import ExecResult, Output
 from sandboxd.model.units import KIB, format_duration
 
 if TYPE_CHECKING:
-    from sandboxd.engine.lease import Lease
+    from sandboxd.engine.leases.lease import Lease
 
 # Larger output is fetched from the agent again if it is asked for again.
 _OUTPUT_KEPT_HERE = 16 * KIB

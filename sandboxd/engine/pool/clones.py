@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from sandboxd.backends.base import Backend, Image, Machine, Site, Stages
-from sandboxd.engine.background import Background
-from sandboxd.engine.disk import Disk
+from sandboxd.background import Background
 from sandboxd.engine.launches import run_step
-from sandboxd.engine.pace import Pace
+from sandboxd.engine.pool.disk import Disk
+from sandboxd.engine.pool.pace import Pace
 from sandboxd.errors import SandboxCrashed, SandboxdError, SandboxLost
 from sandboxd.host import journal
 from sandboxd.host.cgroups import Limits

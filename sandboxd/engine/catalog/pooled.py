@@ -3,10 +3,10 @@
 import asyncio
 
 from sandboxd.backends.base import Site
-from sandboxd.engine.background import Background
-from sandboxd.engine.clones import Clones
-from sandboxd.engine.pool import Pool
-from sandboxd.engine.template import Template
+from sandboxd.background import Background
+from sandboxd.engine.catalog.template import Template
+from sandboxd.engine.pool.clones import Clones
+from sandboxd.engine.pool.pool import Pool
 from sandboxd.templates.recipes import Recipes
 
 

@@ -4,11 +4,11 @@ import asyncio
 from contextlib import suppress
 
 from sandboxd.backends.base import Backend, Image
-from sandboxd.engine.admission import Admission
-from sandboxd.engine.creates import need_of
-from sandboxd.engine.lease import Lease
-from sandboxd.engine.leases import Leases
-from sandboxd.engine.ledger import Grant
+from sandboxd.engine.admission.ledger import Grant
+from sandboxd.engine.admission.queue import Admission
+from sandboxd.engine.leases.creates import need_of
+from sandboxd.engine.leases.lease import Lease
+from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.records import Change, Held, Leased, Record, Renewed
 from sandboxd.errors import ConfigError, SandboxLost
 from sandboxd.host import journal

@@ -12,7 +12,7 @@ from sandboxd.errors import HostError
 from sandboxd.host.files import file_digest, write_atomically
 
 UNITS = ("sandboxd.service", "sandboxd-holder.service", "sandboxd.slice")
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 
 
 def shipped(name: str) -> Path:

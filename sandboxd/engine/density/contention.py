@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sandboxd.engine.ledger import Ledger
+from sandboxd.engine.admission.ledger import Ledger
 from sandboxd.host.pressure import longest_run_queue, stall_seconds
 from sandboxd.trace.observer import Meter, Watch
 

@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 from sandboxd.errors import HostError, InvalidRequest
 from sandboxd.host.files import file_digest
-from sandboxd.host.versions import firecracker_version, known_fault
+from sandboxd.host.install.versions import firecracker_version, known_fault
 
 DEFAULT_FIRECRACKER = "1.17.0"
 #: Of each release's archive for x86-64.

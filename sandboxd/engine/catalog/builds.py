@@ -11,12 +11,12 @@ from weakref import WeakValueDictionary
 from msgspec.structs import replace
 
 from sandboxd.backends.base import Backend, Build, Image, Site
-from sandboxd.engine.cache import Cache
-from sandboxd.engine.clones import Clones
+from sandboxd.engine.catalog.cache import Cache
+from sandboxd.engine.catalog.setup import run_setup
 from sandboxd.engine.launches import run_step
 from sandboxd.engine.networks import Networks
-from sandboxd.engine.pace import Pace
-from sandboxd.engine.setup import run_setup
+from sandboxd.engine.pool.clones import Clones
+from sandboxd.engine.pool.pace import Pace
 from sandboxd.errors import SandboxLost, TemplateError
 from sandboxd.guestlink import GuestLink
 from sandboxd.host import journal

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from sandboxd.config import Config
 from sandboxd.config.schema import AutoDensity
-from sandboxd.engine.admission import Admission
-from sandboxd.engine.contention import Contention
-from sandboxd.engine.controller import Goal, Reading, State, bounded, slowdown_of, step, tally
-from sandboxd.engine.ledger import Capacity
+from sandboxd.engine.admission.ledger import Capacity
+from sandboxd.engine.admission.queue import Admission
+from sandboxd.engine.density.contention import Contention
+from sandboxd.engine.density.controller import Goal, Reading, State, bounded, slowdown_of, step, tally
 from sandboxd.host import journal
 from sandboxd.host.pressure import Usage
 from sandboxd.model.status import NodeLimit

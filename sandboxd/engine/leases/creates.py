@@ -12,16 +12,16 @@ import msgspec
 from msgspec.structs import replace
 
 from sandboxd.backends.base import Image, Site
-from sandboxd.engine.admission import Admission
-from sandboxd.engine.background import as_error
-from sandboxd.engine.catalog import Catalog
-from sandboxd.engine.clones import Clone
-from sandboxd.engine.lease import Lease
-from sandboxd.engine.leases import Leases
-from sandboxd.engine.ledger import Grant, Need
-from sandboxd.engine.pace import Pace
-from sandboxd.engine.pool import Pool
-from sandboxd.engine.saved import Saved
+from sandboxd.background import as_error
+from sandboxd.engine.admission.ledger import Grant, Need
+from sandboxd.engine.admission.queue import Admission
+from sandboxd.engine.catalog.catalog import Catalog
+from sandboxd.engine.leases.lease import Lease
+from sandboxd.engine.leases.table import Leases
+from sandboxd.engine.pool.clones import Clone
+from sandboxd.engine.pool.pace import Pace
+from sandboxd.engine.pool.pool import Pool
+from sandboxd.engine.snapshots.saved import Saved
 from sandboxd.errors import Conflict, InvalidRequest, LimitExceeded, SandboxNotFound
 from sandboxd.model.reference import parse_reference
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo

@@ -10,7 +10,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from sandboxd.backends.base import Site
-from sandboxd.engine.template import Template
+from sandboxd.engine.catalog.template import Template
 from sandboxd.errors import Conflict, Forbidden, InvalidRequest, TemplateError, TemplateNotFound
 from sandboxd.model.reference import DIGEST, parse_reference
 from sandboxd.model.template import Recipe, check_template

@@ -8,17 +8,17 @@ from pathlib import Path
 import msgspec
 
 from sandboxd.backends.base import Site
+from sandboxd.background import Background
 from sandboxd.engine import records
-from sandboxd.engine.admission import Admission
-from sandboxd.engine.background import Background
-from sandboxd.engine.clones import Clone, Clones
-from sandboxd.engine.contention import Contention
-from sandboxd.engine.fates import DESTROYED, Fates
-from sandboxd.engine.gate import Gate
-from sandboxd.engine.lease import Lease
-from sandboxd.engine.ledger import Grant
+from sandboxd.engine.admission.ledger import Grant
+from sandboxd.engine.admission.queue import Admission
+from sandboxd.engine.commands.recorder import Recorder
+from sandboxd.engine.density.contention import Contention
+from sandboxd.engine.density.gate import Gate
+from sandboxd.engine.leases.exits import DESTROYED, Fates
+from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.networks import Networks
-from sandboxd.engine.recording import Recorder
+from sandboxd.engine.pool.clones import Clone, Clones
 from sandboxd.errors import SandboxdError, SandboxLost, SandboxNotFound, SandboxPaused
 from sandboxd.host import journal
 from sandboxd.host.threads import pin

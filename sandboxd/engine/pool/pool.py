@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sandboxd.backends.base import Image, Site
-from sandboxd.engine.background import Background, as_error
-from sandboxd.engine.clones import Clone, Clones
-from sandboxd.engine.pace import Pace
+from sandboxd.background import Background, as_error
+from sandboxd.engine.pool.clones import Clone, Clones
+from sandboxd.engine.pool.pace import Pace
 from sandboxd.errors import SandboxdError
 from sandboxd.host import journal
 

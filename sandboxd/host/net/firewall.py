@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 
 from sandboxd.errors import InvalidRequest
-from sandboxd.host.network import TAP_NAME, UPLINK
+from sandboxd.host.net.tap import TAP_NAME, UPLINK
 from sandboxd.model.network import DNS, Destination, Network, parse_destination
 
 # The same in every slot, since a fork's children inherit them. guest/tools.c has them too.

@@ -1,0 +1,1 @@
+"""Who gets room on the host, and when."""

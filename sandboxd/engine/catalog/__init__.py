@@ -1,0 +1,1 @@
+"""Templates: their recipes, their builds and the cache of built images."""

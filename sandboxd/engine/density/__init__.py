@@ -1,0 +1,1 @@
+"""How many sandboxes and commands the host runs at once, from what contention costs them."""

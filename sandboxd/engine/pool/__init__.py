@@ -1,0 +1,1 @@
+"""Sandboxes before their lease and after it: restored ahead of the request, and reaped behind it."""

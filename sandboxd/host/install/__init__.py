@@ -1,0 +1,1 @@
+"""Whether a host can run sandboxd, and what `setup` puts on it."""
