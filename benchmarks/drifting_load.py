@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager
 
 from benchmarks.frame import Row
 from sandboxd import AsyncClient, ExecResult, HostError, SandboxLost
-from sandboxd.sweep.load import running
-from sandboxd.sweep.statistics import rank
+from sandboxd.sweep.analysis.statistics import rank
+from sandboxd.sweep.run.load_modes import running
 
 
 def shell_loop(count: int) -> str:

@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from benchmarks.frame import Bench, Report, Table, Target
-from sandboxd.sweep.cliff import find_cliff
+from sandboxd.sweep.analysis.cliff import find_cliff
 from tests.support.curves import GRID, SHAPES, TAILS, curve, search, within_a_step
 
 NATIVE = True

@@ -14,7 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 from sandboxd import AsyncClient, SandboxdError
-from sandboxd.cli.labsweep_progress import ProgressBar
+from sandboxd.cli.progress import ProgressBar
 from sandboxd.sweep.tasks import Problem, Task, Verdict, exec_options, load_tasks, problem_task, verdict
 
 TIMEOUT = 120.0

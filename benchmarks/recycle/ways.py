@@ -17,7 +17,7 @@ from sandboxd import ExecResult
 from sandboxd.engine.launches import argv_of, environment
 from sandboxd.guestlink import Launch, wire
 from sandboxd.model.recording import Turn
-from sandboxd.sweep.statistics import rank
+from sandboxd.sweep.analysis.statistics import rank
 from sandboxd.sweep.tasks import exec_options, verdict
 
 OURS, BARE, JAILED, SHARED = "sandboxd", "bare", "jailed", "jailed, shared binary"

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandboxd.cli.setup import setup
+from sandboxd.cli.sandboxctl.setup import setup
 from sandboxd.config import load_config
 from sandboxd.config.write import to_toml
 from sandboxd.errors import SandboxdError

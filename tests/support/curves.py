@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from sandboxd.sweep.cliff import Cliff, Level, find_cliff, next_density
-from sandboxd.sweep.statistics import percentiles
+from sandboxd.sweep.analysis.cliff import Cliff, Level, find_cliff, next_density
+from sandboxd.sweep.analysis.statistics import percentiles
 
 GRID = [4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256]
 TAILS = ("lognormal", "pareto", "spikes", "slow rounds")

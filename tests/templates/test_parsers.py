@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandboxd import InvalidRequest, Recipe, Step
-from sandboxd.cli.template_list import read_template_list
+from sandboxd.cli.sandboxctl.template_list import read_template_list
 from sandboxd.model.reference import parse_prefix, parse_reference
 from sandboxd.model.units import GIB
 from sandboxd.templates.images import Defaults, image_key, plan

@@ -13,7 +13,7 @@ from sandboxd.cli.pod import pod
 from sandboxd.config import load_config
 from sandboxd.pod.settings import Facts, drop_ins
 from sandboxd.pod.share import Share
-from sandboxd.sweep import dropin
+from sandboxd.sweep.report import dropin
 from sandboxd.version import __version__
 from tests.support.helm import CHART, helm, render
 from tests.support.local import ADMIN_TOKEN, CHECKOUT

@@ -10,13 +10,13 @@ from sandboxd.config.files import load_config
 from sandboxd.errors import ConfigError, InvalidRequest
 from sandboxd.model.sandbox import MemoryUse
 from sandboxd.model.units import GIB, MIB
-from sandboxd.sweep import dropin
-from sandboxd.sweep.advice import binding
-from sandboxd.sweep.analysis import analyze
+from sandboxd.sweep.analysis.advice import binding
+from sandboxd.sweep.analysis.analyze import analyze
 from sandboxd.sweep.plan import Plan, Training, Workload, variants
-from sandboxd.sweep.report import render
-from sandboxd.sweep.store import Ceiling
-from sandboxd.sweep.workloads import lineup, workload_tasks
+from sandboxd.sweep.report import dropin
+from sandboxd.sweep.report.page import render
+from sandboxd.sweep.run.workloads import lineup, workload_tasks
+from sandboxd.sweep.run_folder import Ceiling
 
 CLIFF = {8: 10, 32: 10, 64: 11, 88: 12, 96: 30, 128: 60}
 FLAT = dict.fromkeys(CLIFF, 10)

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandboxd.sweep.cliff import Level, density_grid, find_cliff
-from sandboxd.sweep.statistics import Estimate, percentiles
+from sandboxd.sweep.analysis.cliff import Level, density_grid, find_cliff
+from sandboxd.sweep.analysis.statistics import Estimate, percentiles
 from tests.support.curves import GRID, SHAPES, TAILS, curve, search, within_a_step
 
 

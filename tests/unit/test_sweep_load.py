@@ -9,8 +9,8 @@ from sandboxd.errors import HostOverloaded, SandboxLost, Unauthorized
 from sandboxd.model.command import ExecResult
 from sandboxd.model.recording import Turn
 from sandboxd.model.sandbox import MemoryUse
-from sandboxd.sweep.load import Load
-from sandboxd.sweep.rollout import Rollout, Target
+from sandboxd.sweep.run.load_modes import Load
+from sandboxd.sweep.run.rollout import Rollout, Target
 from sandboxd.sweep.tasks import Task
 
 TWO_TURNS = Task("=task", (Turn(command="first"), Turn(command="second")))

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandboxd.errors import InvalidRequest
-from sandboxd.sweep import samples
+from sandboxd.sweep.analysis import samples
+from sandboxd.sweep.analysis.samples import read_samples
 from sandboxd.sweep.columns import number_reader
-from sandboxd.sweep.samples import read_samples
 
 HEADER = "config,density,round,duration_us\n"
 CLEAN = HEADER + "né,8,0,9\nné,8,1,1234.5\nné,1000,1,20\n"

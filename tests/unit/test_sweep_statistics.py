@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sandboxd.sweep.analysis.statistics import mean_slowest, percentiles, round_table
+from sandboxd.sweep.analysis.step_model import predict_step
 from sandboxd.sweep.plan import Training
-from sandboxd.sweep.statistics import mean_slowest, percentiles, round_table
-from sandboxd.sweep.training import predict_step
 
 
 def harmonic(n):

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from sandboxd.cli.trace import draw
-from sandboxd.cli.trace_timeline import timeline
-from sandboxd.cli.why import parse_moment
+from sandboxd.cli.sandboxctl.trace import draw
+from sandboxd.cli.sandboxctl.trace_timeline import timeline
+from sandboxd.cli.sandboxctl.why import parse_moment
 from tests.support.local import BIN, SANDBOXES_TOKEN
 from tests.support.operations import operation
 

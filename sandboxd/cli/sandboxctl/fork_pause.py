@@ -1,0 +1,102 @@
+"""`sandboxctl fork`, `pause`, `resume` and `checkpoint`."""
+
+from datetime import datetime
+
+import click
+
+from sandboxd.cli import output
+from sandboxd.cli.sandboxctl.connection import connect
+from sandboxd.cli.sandboxctl.lifecycle import Pairs, label_option, network_option, ttl_option, wait_option
+from sandboxd.model.units import format_size
+
+_id = click.argument("sandbox_id", metavar="ID")
+
+
+@click.command(cls=output.Command, examples="sandboxctl fork $id --count 4 --label turn=3")
+@_id
+@click.option("--count", type=click.IntRange(min=1), default=1, metavar="N", help="Copies: all N or none.")
+@ttl_option
+@label_option
+@wait_option
+@output.json_option
+def fork(
+    sandbox_id: str, count: int, ttl: float | None, labels: Pairs, wait: float | None, as_json: bool
+) -> None:
+    """Copy a running sandbox, and print the copies' ids.
+
+    They go on from its memory, processes and disk.
+    """
+    children = connect().get(sandbox_id).fork(count, ttl=ttl, labels=dict(labels), timeout=wait)
+    if as_json:
+        output.print_json([child.info for child in children])
+    else:
+        click.echo("\n".join(child.id for child in children))
+
+
+@click.command(cls=output.Command, examples="sandboxctl pause $id")
+@_id
+def pause(sandbox_id: str) -> None:
+    """Put a sandbox on disk, and free its CPU and memory.
+
+    It stays there, through restarts and reboots, until `resume` or `rm`.
+    """
+    connect().get(sandbox_id).pause()
+
+
+@click.command(cls=output.Command, examples="sandboxctl resume $id --ttl 1h")
+@_id
+@ttl_option
+@network_option
+@wait_option
+def resume(sandbox_id: str, ttl: float | None, network: str | list[str] | None, wait: float | None) -> None:
+    """Bring a paused sandbox back."""
+    connect().get(sandbox_id).resume(ttl=ttl, timeout=wait, network=network)
+
+
+@click.group(
+    cls=output.Group,
+    examples="""
+        sandboxctl checkpoint create $id installed
+        sandboxctl create --checkpoint installed
+    """,
+)
+def checkpoint() -> None:
+    """Store a sandbox's state under a name, to create from."""
+
+
+@checkpoint.command(examples="sandboxctl checkpoint create $id installed")
+@_id
+@click.argument("name")
+@output.json_option
+def create(sandbox_id: str, name: str, as_json: bool) -> None:
+    """Store a sandbox's memory, processes and disk. It runs on."""
+    info = connect().get(sandbox_id).checkpoint(name)
+    if as_json:
+        output.print_json(info)
+
+
+@checkpoint.command(examples="sandboxctl checkpoint ls")
+@output.json_option
+def ls(as_json: bool) -> None:
+    """List the checkpoints."""
+    infos = connect().checkpoints()
+    if as_json:
+        return output.print_json(infos)
+    rows = [
+        (
+            info.name,
+            info.template,
+            datetime.fromtimestamp(info.created_at).isoformat("T", "seconds"),
+            format_size(info.size),
+            info.problem,
+        )
+        for info in infos
+    ]
+    return output.print_table(["NAME", "TEMPLATE", "CREATED", "SIZE", "PROBLEM"], rows)
+
+
+@checkpoint.command(examples="sandboxctl checkpoint rm installed")
+@click.argument("name")
+def rm(name: str) -> None:
+    """Remove a checkpoint. Sandboxes that came from it run on."""
+    connect().remove_checkpoint(name)

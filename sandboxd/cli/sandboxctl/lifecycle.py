@@ -1,0 +1,255 @@
+"""`sandboxctl create`, `ls`, `inspect`, `renew` and `rm`."""
+
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
+
+import click
+
+from sandboxd.cli import output
+from sandboxd.cli.sandboxctl.connection import connect
+from sandboxd.errors import NotFound
+from sandboxd.model.units import format_duration, format_size, parse_duration
+
+Pairs = tuple[tuple[str, str], ...]
+_DAY = 86400
+
+
+def duration_type(least: float, most_days: int) -> output.Parsed:
+    """The API checks the range too, but speaks of its own fields."""
+
+    def parse(value: object) -> float:
+        if not least <= (seconds := parse_duration(value)) <= most_days * _DAY:
+            raise ValueError(f"{value!r} is not possible; give {least:g}s to {most_days}d")
+        return seconds
+
+    return output.Parsed("duration", parse)
+
+
+_TTL = duration_type(0.001, 366)
+POLICY = output.Parsed("policy", lambda text: text if text in ("none", "internet") else text.split(","))
+ttl_option = click.option("--ttl", type=_TTL, help="How long the lease lasts.")
+image_option = click.option(
+    "--image", metavar="REF", help="In place of a template, where the host allows its registry."
+)
+network_option = click.option(
+    "--network", type=POLICY, help="none (the default), internet, or a list like 192.0.2.7:443,dns."
+)
+template_option = click.option(
+    "-t", "--template", metavar="NAME", default="python", show_default=True, help="What it starts as."
+)
+label_option = click.option(
+    "-l", "--label", "labels", type=output.PAIR, multiple=True, help="Label the sandbox. Repeatable."
+)
+wait_option = click.option(
+    "--wait",
+    type=duration_type(0, 1),
+    help="How long to wait for room on a full host. Default: timeouts.create.",
+)
+_filter_option = click.option(
+    "-l", "--label", "labels", type=output.PAIR, multiple=True, help="Those with this label. Repeatable."
+)
+
+
+@click.command(
+    cls=output.Command,
+    examples="""
+        id=$(sandboxctl create --ttl 1h)
+        sandboxctl create --template python --count 8 --label run=r1
+    """,
+)
+@template_option
+@image_option
+@click.option("--count", type=click.IntRange(min=1), metavar="N", help="Lease a group: all N or none.")
+@click.option("--ttl", type=_TTL, help="How long the lease lasts. Default: leases.ttl.")
+@label_option
+@click.option("-e", "--env", type=output.PAIR, multiple=True, help="Set a variable for every command.")
+@network_option
+@click.option("--checkpoint", metavar="NAME", help="Start from this checkpoint, in place of the template.")
+@click.option("--group", "key", metavar="KEY", help="In a fleet, go to the node of the others with this key.")
+@wait_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON: an object, or with --count a list.")
+def create(
+    template: str,
+    image: str | None,
+    count: int | None,
+    ttl: float | None,
+    labels: Pairs,
+    env: Pairs,
+    network: str | list[str] | None,
+    checkpoint: str | None,
+    key: str | None,
+    wait: float | None,
+    as_json: bool,
+) -> None:
+    """Lease a sandbox and print its id.
+
+    It lasts until `rm`, or until its lease runs out. `renew` extends the lease.
+    """
+    group = connect().create_group(
+        template,
+        count or 1,
+        ttl=ttl,
+        labels=dict(labels),
+        env=dict(env),
+        timeout=wait,
+        network=network,
+        checkpoint=checkpoint,
+        image=image,
+        group=key,
+    )
+    if as_json:
+        output.print_json([sandbox.info for sandbox in group] if count else group[0].info)
+    else:
+        _print_ids(sandbox.id for sandbox in group)
+
+
+@click.command(
+    cls=output.Command,
+    examples="""
+        sandboxctl ls --label run=r1
+        sandboxctl ls --json | jq -r '.[].template'
+    """,
+)
+@_filter_option
+@click.option("-q", "--quiet", is_flag=True, help="Print only the ids.")
+@output.json_option
+def ls(labels: Pairs, quiet: bool, as_json: bool) -> None:
+    """List the leased sandboxes."""
+    infos = [sandbox.info for sandbox in connect().list(_selector(labels))]
+    infos.sort(key=lambda info: info.created_at)
+    now = time.time()
+    if as_json:
+        output.print_json(infos)
+    elif quiet:
+        _print_ids(info.id for info in infos)
+    else:
+        output.print_table(
+            ["ID", "TEMPLATE", "NODE", "AGE", "EXPIRES", "LABELS"],
+            [
+                (
+                    i.id,
+                    i.template,
+                    i.node,
+                    _span(now - i.created_at),
+                    "paused" if i.state == "paused" else _span(i.expires_at - now),
+                    _pairs(i.labels),
+                )
+                for i in infos
+            ],
+        )
+
+
+@click.command(
+    cls=output.Command,
+    examples="""
+        sandboxctl inspect $id
+        sandboxctl inspect $id --json | jq .stages
+    """,
+)
+@click.argument("sandbox_id", metavar="ID")
+@output.json_option
+def inspect(sandbox_id: str, as_json: bool) -> None:
+    """Show a sandbox's lease, placement and create time."""
+    info = connect().get(sandbox_id).info
+    if as_json:
+        return output.print_json(info)
+    stages = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in info.stages.items())
+    return output.print_fields(
+        [
+            ("Id", info.id),
+            ("Template", info.template),
+            ("Backend", info.backend),
+            ("State", info.state),
+            ("Network", info.network if isinstance(info.network, str) else ",".join(info.network)),
+            ("Forked from", info.parent),
+            ("Labels", _pairs(info.labels)),
+            ("Created", _moment(info.created_at)),
+            ("Expires", f"{_moment(info.expires_at)} (in {_span(info.expires_at - time.time())})"),
+            ("vCPUs", info.vcpus),
+            ("Memory", format_size(info.memory)),
+            ("Node", info.node),
+            ("Slot", info.slot),
+            ("Process", f"{info.pid}, uid {info.uid}"),
+            ("Cgroup", info.cgroup),
+            ("Pool", "hit" if info.pool_hit else "miss"),
+            ("Stages", stages),
+        ]
+    )
+
+
+@click.command(
+    cls=output.Command,
+    examples="""
+        sandboxctl renew $id --ttl 2h
+        sandboxctl renew $(sandboxctl ls -q --label run=r1)
+    """,
+)
+@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@click.option("--ttl", type=_TTL, help="From now. Default: the lease's last ttl.")
+def renew(ids: tuple[str, ...], ttl: float | None) -> None:
+    """Extend leases."""
+    client = connect()
+    if len(_for_each(ids, lambda sandbox_id: client.get(sandbox_id).renew(ttl))) < len(set(ids)):
+        sys.exit(1)
+
+
+@click.command(
+    cls=output.Command,
+    examples="""
+        sandboxctl rm $id
+        sandboxctl rm --label run=r1
+    """,
+)
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@_filter_option
+@output.json_option
+def rm(ids: tuple[str, ...], labels: Pairs, as_json: bool) -> None:
+    """Destroy sandboxes, by id or by label, and print their ids."""
+    if bool(ids) == bool(labels):
+        raise click.UsageError("give either ids or --label")
+    client = connect()
+    destroyed = client.destroy_all(_selector(labels)) if labels else _for_each(ids, client.destroy)
+    if as_json:
+        output.print_json(destroyed)
+    else:
+        _print_ids(destroyed)
+    if len(destroyed) < len(set(ids)):
+        sys.exit(1)
+
+
+def _for_each(ids: Iterable[str], act: Callable[[str], None]) -> list[str]:
+    """Returns those that were found. One that is gone does not keep the rest from their turn."""
+    done = []
+    for sandbox_id in dict.fromkeys(ids):
+        try:
+            act(sandbox_id)
+            done.append(sandbox_id)
+        except NotFound as error:
+            output.note(str(error) if sandbox_id in error.message else f"{sandbox_id}: {error}")
+    return done
+
+
+def _selector(labels: Pairs) -> dict[str, str]:
+    selector = dict(labels)
+    if len(selector) < len(set(labels)):
+        raise click.UsageError("a sandbox must have every --label, so one key cannot have two values")
+    return selector
+
+
+def _print_ids(ids: Iterable[str]) -> None:
+    click.echo("".join(f"{sandbox_id}\n" for sandbox_id in ids), nl=False)
+
+
+def _pairs(labels: Mapping[str, str]) -> str:
+    return ",".join(f"{key}={value}" for key, value in sorted(labels.items()))
+
+
+def _span(seconds: float) -> str:
+    """One word, so that awk can count columns."""
+    return format_duration(round(seconds)).replace(" ", "") if seconds >= 1 else "0s"
+
+
+def _moment(unix_time: float) -> str:
+    return datetime.fromtimestamp(unix_time).astimezone().isoformat(" ", "seconds")

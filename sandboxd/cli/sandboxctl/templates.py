@@ -1,0 +1,252 @@
+"""`sandboxctl template`."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import click
+from msgspec.structs import replace
+
+from sandboxd.cli import output
+from sandboxd.cli.sandboxctl.connection import connect
+from sandboxd.cli.sandboxctl.lifecycle import POLICY
+from sandboxd.cli.sandboxctl.template_list import read_template_list
+from sandboxd.client import calls
+from sandboxd.client.handles import CHUNK
+from sandboxd.client.images import LocalImage, is_local
+from sandboxd.client.sync import Client
+from sandboxd.errors import TemplateError
+from sandboxd.model.template import Recipe, TemplateInfo, check_template
+from sandboxd.model.units import format_size
+
+F = TypeVar("F", bound=Callable[..., Any])
+_POLL = 0.1
+
+
+@click.group(
+    cls=output.Group,
+    examples="""
+        sandboxctl template ls
+        sandboxctl template build app --image python:3.12 --memory 2G
+        sandboxctl template import images.txt
+    """,
+)
+def template() -> None:
+    """Build, import, list and remove templates."""
+
+
+def _recipe_options(function: F) -> F:
+    option = click.option
+    for decorate in reversed(
+        [
+            option("--vcpus", type=int, metavar="N", help="Default: 1."),
+            option("--memory", type=output.SIZE, help="Default: 256MiB."),
+            option("--disk", type=output.SIZE, help="Room for what a sandbox writes. Default: 2GiB."),
+            option(
+                "--setup",
+                metavar="LINE",
+                multiple=True,
+                help="A shell line, as root, whose changes to files are kept. Repeatable.",
+            ),
+            option("--setup-network", type=POLICY, help="What --setup may reach, as --network in `create`."),
+            option("--warmup", metavar="LINE", help="A shell line that runs once, before the snapshot."),
+            option(
+                "--prefault", metavar="LINE", help="A shell line that each clone runs before it is pooled."
+            ),
+            option("-e", "--env", type=output.PAIR, multiple=True, help="Set a variable. Repeatable."),
+            option("-w", "--workdir", metavar="DIR", help="Default: the image's, else /workspace."),
+            option("-u", "--user", metavar="USER[:GROUP]", help="Default: the image's, else root."),
+        ]
+    ):
+        function = decorate(function)
+    return function
+
+
+def _given(settings: dict[str, Any]) -> dict[str, Any]:
+    """The options as a recipe's fields."""
+    given = {key: value for key, value in settings.items() if value is not None}
+    given |= {key: None for key in ("warmup", "prefault") if given.get(key) == ""}
+    return given | {"env": dict(given["env"]), "setup": list(given["setup"])}
+
+
+@template.command(
+    examples="""
+        sandboxctl template build app --image python:3.12 --setup 'pip install six' --setup-network internet
+        sandboxctl template build app --image oci:layout:v1
+        docker save app:v1 -o app.tar && sandboxctl template build app --image app.tar
+        sandboxctl template build big --from python --vcpus 2 --memory 2G
+        docker export $container | sandboxctl template build app --rootfs - --workdir /app
+    """
+)
+@click.argument("name")
+@click.option("--image", metavar="REF", help="In a registry; or an OCI layout or `docker save` archive here.")
+@click.option("--rootfs", type=click.File("rb"), metavar="TAR", help="The root files. `-` is stdin.")
+@click.option("--from", "base", metavar="TEMPLATE", help="Start from this template's files and settings.")
+@_recipe_options
+@click.option("--pool", type=int, metavar="N", help="Clones kept ready on each node. Default: pool.size.")
+@click.option("--reserve", type=float, default=0.0, metavar="SHARE", help="Of the host, 0 to 1. Default: 0.")
+@click.option("--no-wait", is_flag=True, help="Return once the build has begun.")
+@output.json_option
+def build(
+    name: str,
+    image: str | None,
+    rootfs: BinaryIO | None,
+    base: str | None,
+    no_wait: bool,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Make or replace a template.
+
+    An older one of that name serves until the new one is ready, and its leases are left alone.
+    """
+    if sum(map(bool, (image, rootfs, base))) != 1:
+        raise click.UsageError("give one of --image, --rootfs and --from")
+    client, given = connect(), _given(settings)
+    recipe = client.template(base).recipe if base else Recipe()
+    given |= {"env": recipe.env | given["env"], "setup": recipe.setup + given["setup"]}
+    recipe = replace(recipe, **given)
+    check_template(name, recipe)  # before a long upload
+    if image:
+        recipe = replace(recipe, image=_upload(client, image) if is_local(image) else image)
+    if rootfs:
+        chunks = iter(lambda: rootfs.read(CHUNK), b"")
+        digest = client.upload_root(
+            _with_progress(chunks, os.fstat(rootfs.fileno()).st_size, "the root files")
+        )
+        recipe = replace(recipe, rootfs=digest)
+    info = client.build_template(name, recipe, wait=False)
+    if not no_wait:
+        info = _follow(client, info)
+    if as_json:
+        output.print_json(info)
+    else:
+        print_templates([info])
+
+
+@template.command(
+    "import",
+    examples="""
+        sandboxctl template import images.txt --memory 2G
+        echo '{"name": "app", "image": "python:3.12", "memory": "1G"}' | sandboxctl template import -
+    """,
+)
+@click.argument("file", type=click.Path(path_type=Path, allow_dash=True))
+@_recipe_options
+@output.json_option
+def import_(file: Path, as_json: bool, **settings: Any) -> None:
+    """Register many templates, each to be built at its first use.
+
+    FILE has `IMAGE` or `NAME IMAGE` on each line, or is JSON Lines or CSV with a recipe's keys and `name`.
+    The options are defaults for every entry. After an interruption, run it again.
+    """
+    source = Path("/dev/stdin") if str(file) == "-" else file
+    recipes, ignored = read_template_list(source, {"pool": 0, **_given(settings)})
+    if ignored:
+        output.note(f"ignoring what is no key of a recipe: {', '.join(ignored)}")
+    client, uploaded = connect(), {}
+    for name, recipe in recipes.items():
+        if is_local(recipe.image):
+            if recipe.image not in uploaded:
+                uploaded[recipe.image] = _upload(client, recipe.image)
+            recipes[name] = replace(recipe, image=uploaded[recipe.image])
+    done = client.import_templates(recipes)
+    if as_json:
+        output.print_json(done)
+    else:
+        click.echo(f"{done.added} added, {done.changed} changed, {done.unchanged} unchanged")
+
+
+@template.command(
+    examples="""
+        sandboxctl template prefetch app-1 app-2
+        xargs sandboxctl template prefetch --no-wait < next-batch.txt
+    """
+)
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+@click.option("--no-wait", is_flag=True, help="Return once the builds are in line.")
+@output.json_option
+def prefetch(names: tuple[str, ...], no_wait: bool, as_json: bool) -> None:
+    """Build templates ahead of their use. A NAME with a slash or a colon is an image's."""
+    infos = connect().prefetch(names, wait=not no_wait)
+    if as_json:
+        output.print_json(infos)
+    else:
+        print_templates(infos)
+    if failed := [info for info in infos if info.state == "failed"]:
+        raise TemplateError(
+            f"{len(failed)} of {len(infos)} failed, first {failed[0].name!r}: {failed[0].error}"
+        )
+
+
+def _upload(client: Client, source: str) -> str:
+    image = LocalImage.parse(source)
+    chunks = image.chunks()
+    size = 0 if image.path.is_dir() else image.path.stat().st_size
+    return image.in_upload(client.upload_root(_with_progress(chunks, size, "the image")))
+
+
+def _with_progress(chunks: Iterator[bytes], size: int, what: str) -> Iterator[bytes]:
+    label = f"uploading {format_size(size) if size else what}"
+    with click.progressbar(chunks, -(-size // CHUNK) or None, label, file=sys.stderr) as bar:
+        yield from bar
+
+
+def _follow(client: Client, info: TemplateInfo) -> TemplateInfo:
+    began = time.monotonic()
+    shown = None
+    while not calls.built(info):
+        if info.detail and info.detail != shown:
+            output.note(f"[{time.monotonic() - began:.1f} s] {info.detail}")
+            shown = info.detail
+        time.sleep(_POLL)
+        info = client.template(info.name)
+    return info
+
+
+@template.command(
+    examples="""
+        sandboxctl template ls
+        sandboxctl template ls --json | jq '.[].recipe'
+    """
+)
+@output.json_option
+def ls(as_json: bool) -> None:
+    """List the templates."""
+    templates = connect().templates()
+    if as_json:
+        output.print_json(templates)
+    else:
+        print_templates(templates)
+
+
+@template.command(examples="sandboxctl template rm big")
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+def rm(names: tuple[str, ...]) -> None:
+    """Remove templates."""
+    client = connect()
+    for name in dict.fromkeys(names):
+        client.remove_template(name)
+
+
+def print_templates(templates: list[TemplateInfo]) -> None:
+    output.print_table(
+        ["TEMPLATE", "STATE", "VCPUS", "MEMORY", "DISK", "POOL", "LEASED", "SOURCE", "DETAIL"],
+        [
+            (
+                info.name,
+                info.state,
+                info.recipe.vcpus,
+                format_size(info.recipe.memory).replace(" ", ""),
+                format_size(info.recipe.disk).replace(" ", ""),
+                f"{info.pooled}/{info.pool_target}",
+                f"{info.leased}/{info.ceiling}",
+                info.source,
+                info.error or info.detail,
+            )
+            for info in templates
+        ],
+    )

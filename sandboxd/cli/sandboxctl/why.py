@@ -1,0 +1,191 @@
+"""`sandboxctl why`."""
+
+import re
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from sandboxd.cli import output
+from sandboxd.cli.sandboxctl.connection import connect
+from sandboxd.model.diagnosis import Diagnosis
+from sandboxd.model.fleet import NodeDiagnosis
+from sandboxd.model.text import printable
+from sandboxd.model.units import format_duration, parse_duration
+
+if TYPE_CHECKING:
+    from sandboxd.client.diagnosis import Select
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_DEFAULT_SECONDS = 300.0
+# A bare number from here up is Unix time, not thirty years ago.
+_UNIX_TIME = 1e9
+_LEAST_SHARE = 0.01
+_NO_MATCH = "the history has no operation that matches; try an earlier --since"
+
+
+def parse_moment(text: str, now: datetime | None = None) -> float:
+    """Unix time, or for a duration, its negative: the daemon counts that back on its own clock."""
+    words, now = text.strip().removesuffix("ago").strip(), now or datetime.now()
+    if words == "now":
+        words = "0"
+    with suppress(ValueError, OverflowError):
+        seconds = parse_duration(words.removeprefix("-").removeprefix("@"))
+        return seconds if seconds >= _UNIX_TIME else -max(seconds, 0.001)
+    with suppress(ValueError, OverflowError):
+        if re.fullmatch(r"\d\d?:\d\d(:\d\d)?", words):
+            hour, minute, second = map(int, [*words.split(":"), "0"][:3])
+            moment = now.replace(hour=hour, minute=minute, second=second, microsecond=0)
+            return (moment - timedelta(days=moment > now)).timestamp()
+        return max(0.0, datetime.fromisoformat(words).timestamp())
+    raise ValueError(f'{text!r} is not a time; write it like 5m, 03:15 or "2030-01-31 03:15"')
+
+
+def selection_options(command: F) -> F:
+    moment = output.Parsed("time", parse_moment)
+    options = (
+        click.option(
+            "--since", type=moment, help="How long ago, or a local time: 5m, 03:15, 2030-01-31T03:15."
+        ),
+        click.option("--until", type=moment, help="Likewise. Default: now."),
+        click.option(
+            "--label", "-l", "labels", type=output.PAIR, multiple=True, help="Only with this label."
+        ),
+        click.argument("sandbox", required=False),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def select(
+    since: float | None, until: float | None, labels: Sequence[tuple[str, str]], sandbox: str | None
+) -> "Select":
+    if len(dict(labels)) < len(set(labels)):
+        raise click.UsageError("a label is given two values, and a sandbox must match every label")
+    if since is None and not labels and not sandbox:
+        since = (until or 0.0) - _DEFAULT_SECONDS
+    return {"since": since, "until": until, "labels": dict(labels), "sandbox": sandbox}
+
+
+@click.command(
+    cls=output.Command,
+    examples="""
+        sandboxctl why
+        sandboxctl why --since 02:00 --until 02:30
+        sandboxctl why --label step=412 --rollouts
+        sandboxctl why --fleet --label step=412
+    """,
+)
+@selection_options
+@click.option("--rollouts", is_flag=True, help="Compare whole sandboxes, not single creates and commands.")
+@click.option("--fleet", is_flag=True, help="Ask every node, and explain the one with the worst tail.")
+@output.json_option
+def why(
+    since: float | None,
+    until: float | None,
+    labels: Sequence[tuple[str, str]],
+    sandbox: str | None,
+    rollouts: bool,
+    fleet: bool,
+    as_json: bool,
+) -> None:
+    """Say why the slowest operations were slow.
+
+    It looks at the last 5 minutes, or with a label or a SANDBOX, at the whole history.
+    """
+    selection = select(since, until, labels, sandbox)
+    if fleet:
+        nodes = connect().fleet_why(rollouts=rollouts, **selection)
+        if as_json:
+            output.print_json(nodes)
+        else:
+            _compare(nodes)
+        return
+    diagnosis = connect().why(rollouts=rollouts, **selection)
+    if as_json:
+        output.print_json(diagnosis)
+    elif not diagnosis.count:
+        raise click.ClickException(_NO_MATCH)
+    else:
+        _explain(diagnosis)
+
+
+def _compare(nodes: Sequence[NodeDiagnosis]) -> None:
+    found = {it.node: it.diagnosis for it in nodes if it.diagnosis and it.diagnosis.count}
+    for it in nodes:
+        if it.problem:
+            output.note(f"node {it.node} is left out: {it.problem}")
+    if not found:
+        raise click.ClickException(_NO_MATCH)
+    output.print_table(
+        ["NODE", "COUNT", "P50", "P99", "SIDE", "CAUSE", "CULPRIT"],
+        [
+            (
+                node,
+                it.count,
+                *(format_duration(seconds or 0.0) for seconds in (it.p50, it.p99)),
+                *(
+                    (None,) * 3
+                    if it.verdict == "none"
+                    else (it.verdict, it.causes[0].cause, it.causes[0].culprit)
+                ),
+            )
+            for node, it in found.items()
+        ],
+        right={"COUNT", "P50", "P99"},
+    )
+    worst = max(found, key=lambda node: (found[node].verdict != "none", found[node].slow or 0.0))
+    click.echo(f"\nOn {printable(worst)}:")
+    _explain(found[worst])
+
+
+def _clock(moment: float | None) -> str:
+    local = time.localtime(moment)
+    return time.strftime("%H:%M:%S" if local[:3] == time.localtime()[:3] else "%Y-%m-%d %H:%M:%S", local)
+
+
+def _explain(found: Diagnosis) -> None:
+    p50, p99, slow, typical = (
+        format_duration(seconds or 0.0) for seconds in (found.p50, found.p99, found.slow, found.typical)
+    )
+    click.secho(printable(found.summary), bold=True)
+    if found.verdict != "none":
+        click.echo(f"What to do: {found.causes[0].advice}.")
+    counted = f"{found.count} {found.unit}{'s' if found.count > 1 else ''}"
+    click.echo(f"\n{counted} from {_clock(found.since)} to {_clock(found.until)}: p50 {p50}, p99 {p99}.")
+    slowest = f"The slowest {found.slow_count} took {slow} on average"
+    peers = "ones outside this selection" if found.baseline == "others" else "ones"
+    click.echo(
+        f"{slowest if found.slow_count > 1 else f'The slowest took {slow}'}; typical {peers}, {typical}."
+    )
+    for note in found.notes:
+        click.echo(note)
+    if found.verdict == "none":
+        return
+    click.echo()
+    output.print_table(
+        ["CAUSE", "SLOWEST", "TYPICAL", "EXCESS", "SHARE", "SIDE", "CULPRIT"],
+        [
+            (
+                c.cause,
+                *map(format_duration, (c.slow, c.typical, c.excess)),
+                f"{c.share:.0%}",
+                c.side,
+                c.culprit,
+            )
+            for c in found.causes
+            if c.share >= _LEAST_SHARE
+        ],
+        right={"SLOWEST", "TYPICAL", "EXCESS", "SHARE"},
+    )
+    click.echo()
+    output.print_table(
+        ["SANDBOX", "STARTED", "WHAT", "TOOK", "CAUSE"],
+        [(e.sandbox, _clock(e.start), e.what, format_duration(e.duration), e.cause) for e in found.slowest],
+        right={"TOOK"},
+    )

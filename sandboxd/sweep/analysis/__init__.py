@@ -1,0 +1,1 @@
+"""From samples to findings. It needs no daemon."""

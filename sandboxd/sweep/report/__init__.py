@@ -1,0 +1,1 @@
+"""Findings as text, as an HTML page and as config."""

@@ -1,0 +1,1 @@
+"""Offer load to a daemon, and save what it measures."""
