@@ -22,7 +22,7 @@ check: deps agent guest-assets ## Lint, types and the tests that need no test ho
 	$(BIN)/pytest -m "not host and not long"
 
 # The test host comes up beside the checks. If that fails, `watch` tries again and says why.
-test: deps agent ## Every test; a test host booted for them is taken down again
+test: deps agent ## `check`, then the tests in the test host; `soak` and the `test-...` targets are apart
 	tools/testhost status >/dev/null 2>&1 || { trap 'tools/testhost down' EXIT; trap 'exit 130' INT TERM; }; \
 	tools/testhost up >build/testhost.log 2>&1 & $(MAKE) check; checked=$$?; wait; \
 	test $$checked = 0 && tools/testhost watch -- $(BIN)/pytest -x --durations=10 -m "host and not long"

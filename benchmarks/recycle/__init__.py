@@ -1,1 +1,1 @@
-"""How fast sandboxes are recycled, against the best plain scripts. docs/performance.md has the method."""
+"""How fast sandboxes are recycled, against the best plain scripts. docs/benchmarks.md has the method."""
