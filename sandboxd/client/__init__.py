@@ -1,1 +1,1 @@
-"""The Python clients. `calls` describes each request once; `sync` and `aio` send them."""
+"""The Python clients, `sync` and `aio`. What a call does is written once: `blocking` says how."""

@@ -18,6 +18,7 @@ from sandboxd.model.status import ErrorBody, OverrideRequest, Setting, Status
 from sandboxd.model.template import Recipe, RootUploaded, TemplateInfo, TemplateList
 from sandboxd.model.topology import Topology
 
+CHUNK = 1 << 18
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 CommandLine = str | Sequence[PathLike]
@@ -70,6 +71,14 @@ class StartOptions(ExecOptions, total=False):
     lossless: bool
     #: Rows and columns of a terminal to run in. All output is then stdout, and stdin stays open.
     terminal: tuple[int, int] | None
+
+
+class Select(TypedDict, total=False):
+    #: Unix time, or if negative, that many seconds ago. Without them, the whole history is searched.
+    since: float | None
+    until: float | None
+    labels: Labels | None
+    sandbox: str | None
 
 
 @dataclass(frozen=True, slots=True)

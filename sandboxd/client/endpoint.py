@@ -4,7 +4,6 @@ import os
 import re
 import socket
 import ssl
-import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -98,21 +97,3 @@ def keep_alive(connection: socket.socket) -> None:
     for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
         if hasattr(socket, name):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-
-
-class Retries:
-    """Paces the attempts at one call through a restart of the daemon."""
-
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
-        self._deadline: float | None = None
-        self._delay = 0.0
-
-    def next_delay(self, attempt_began: float) -> float | None:
-        """None once it is time to give up."""
-        now = time.monotonic()
-        # A long attempt was being served, so its failure starts a new outage.
-        if self._deadline is None or now - attempt_began > 2 * CONNECT_TIMEOUT:
-            self._deadline = now + self._patience
-        self._delay = min(1.0, self._delay * 2 or 0.02)
-        return self._delay if now < self._deadline else None

@@ -2,27 +2,26 @@
 
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
-from sandboxd.client.handles import CHUNK
+from sandboxd.client.calls import CHUNK
+from sandboxd.client.handles import Command
 from sandboxd.errors import InvalidRequest, SandboxdError
 from sandboxd.model.network import AGENT
-
-if TYPE_CHECKING:
-    from sandboxd.client.sync import Command, Sandbox
 
 
 class Forward:
     """Serves on threads of its own until it is closed. `error` says why the last connection failed."""
 
-    def __init__(self, sandbox: "Sandbox", port: int, local_port: int, host: str) -> None:
+    def __init__(self, start: Callable[..., Command], port: int, local_port: int, host: str) -> None:
         if not (0 < port < 65536 and 0 <= local_port < 65536):
             raise InvalidRequest(
                 f"there is no port {local_port if 0 < port < 65536 else port}", "use 1 to 65535"
             )
         self.error: str | None = None
-        self._sandbox = sandbox
+        self._start = start
         self._guest_port = port
         self._listener = socket.create_server((host, local_port))
         self._connections: dict[socket.socket, Command | None] = {}
@@ -54,7 +53,7 @@ class Forward:
         command = None
         try:
             argv = [AGENT, "--connect", str(self._guest_port)]
-            command = self._sandbox.start(
+            command = self._start(
                 argv, user="root", cwd="/", keep_stdin=True, lossless=True, max_output=CHUNK
             )
             self._connections[connection] = command
@@ -72,7 +71,7 @@ class Forward:
             with connection, suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
 
-    def _send(self, connection: socket.socket, command: "Command") -> None:
+    def _send(self, connection: socket.socket, command: Command) -> None:
         try:
             while data := connection.recv(CHUNK):
                 command.write_stdin(data)
@@ -84,7 +83,7 @@ class Forward:
         _kill(command)  # which also ends `_serve`
 
 
-def _kill(command: "Command | None") -> None:
+def _kill(command: Command | None) -> None:
     with suppress(SandboxdError):
         if command:
             command.kill()

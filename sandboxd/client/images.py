@@ -9,8 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from sandboxd.client.calls import Call, PathLike, encode
-from sandboxd.client.handles import CHUNK
+from sandboxd.client.calls import CHUNK, Call, PathLike, encode
 from sandboxd.errors import InvalidRequest
 from sandboxd.model.layout import INDEX, Descriptor, Index, Manifest, choose_image
 from sandboxd.model.template import MAX_BATCH, Imported, Recipe, TemplateList

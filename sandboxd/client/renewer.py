@@ -1,61 +1,53 @@
-"""Keep a blocking client's leases alive."""
+"""Keeps leases alive, on threads for both clients, so that a busy event loop costs no lease."""
 
-import math
 import os
 import threading
 import time
-from collections.abc import Callable
 
-from sandboxd.client.handles import renewal_delay
+from sandboxd.client import calls
+from sandboxd.client.blocking import finish
+from sandboxd.client.sync_transport import BlockingTransport
 from sandboxd.errors import DaemonUnavailable, HostError, HostOverloaded, SandboxdError
 from sandboxd.model.ids import tag_of
 from sandboxd.model.sandbox import SandboxInfo
 
+_THREADS_PER_HOST = 4
+
 
 class Renewer:
-    """A thread for each node, so that the wait for one that is down costs no other node's leases."""
+    """Each host has its own threads, so that the wait for one that is down costs no other host's leases."""
 
-    def __init__(self, renew: Callable[[str], SandboxInfo]) -> None:
-        self._renew = renew
-        self._nodes: dict[str | None, _NodeRenewer] = {}
+    def __init__(self, transport: BlockingTransport) -> None:
+        self._transport = transport
+        # By process too: a fork copies the locks, but neither the threads nor the duty.
+        self._schedules: dict[tuple[int, str | None, int], Schedule] = {}
 
-    def add(self, info: SandboxInfo) -> None:
-        self._of(info.id).add(info)
-
-    def update(self, info: SandboxInfo) -> None:
-        self._of(info.id).update(info)
-
-    def remove(self, sandbox_id: str) -> None:
-        self._of(sandbox_id).remove(sandbox_id)
+    def of(self, sandbox_id: str) -> "Schedule":
+        key = os.getpid(), tag_of(sandbox_id), hash(sandbox_id) % _THREADS_PER_HOST
+        return self._schedules.get(key) or self._schedules.setdefault(key, Schedule(self._transport))
 
     def close(self) -> None:
-        for renewer in list(self._nodes.values()):
-            renewer.close()
-
-    def _of(self, sandbox_id: str) -> "_NodeRenewer":
-        tag = tag_of(sandbox_id)
-        return self._nodes.get(tag) or self._nodes.setdefault(tag, _NodeRenewer(self._renew))
+        for (pid, _, _), schedule in list(self._schedules.items()):
+            if pid == os.getpid():
+                schedule.close()
+        finish(self._transport.close())
 
 
-class _NodeRenewer:
-    def __init__(self, renew: Callable[[str], SandboxInfo]) -> None:
-        self._renew = renew
-        self._reset()
+class Schedule:
+    """The leases that one thread renews."""
 
-    def _reset(self) -> None:
-        self._pid = os.getpid()
+    def __init__(self, transport: BlockingTransport) -> None:
+        self._transport = transport
         self._changed = threading.Condition()
         self._due: dict[str, float] = {}
         self._wakes_at: float | None = None
 
     def add(self, info: SandboxInfo) -> None:
-        if self._pid != os.getpid():  # a fork copies neither the thread nor the duty
-            self._reset()
         with self._changed:
-            due = self._due[info.id] = time.monotonic() + renewal_delay(info)
+            due = self._due[info.id] = time.monotonic() + _delay(info)
             if self._wakes_at is None:
-                self._wakes_at = due
                 threading.Thread(target=self._run, name="sandboxd-renewer", daemon=True).start()
+                self._wakes_at = due
             elif due < self._wakes_at:
                 self._changed.notify()
 
@@ -76,7 +68,7 @@ class _NodeRenewer:
     def _run(self) -> None:
         while sandbox_id := self._next():
             try:
-                self.update(self._renew(sandbox_id))
+                self.update(finish(self._transport.send(calls.renew(sandbox_id, None))))
             except (DaemonUnavailable, HostError, HostOverloaded):
                 time.sleep(1)
             except SandboxdError:  # it has ended, and the owner's next call will say how
@@ -88,8 +80,12 @@ class _NodeRenewer:
                 sandbox_id = min(self._due, key=self._due.__getitem__)
                 self._wakes_at = self._due[sandbox_id]
                 if (delay := self._wakes_at - time.monotonic()) <= 0:
-                    self._wakes_at = -math.inf
                     return sandbox_id
                 self._changed.wait(delay)
             self._wakes_at = None
             return None
+
+
+def _delay(info: SandboxInfo) -> float:
+    """A third of what is left, so that two renewals may fail. The bounds cover a skewed clock."""
+    return min(info.ttl, max(info.expires_at - time.time(), min(info.ttl / 2, 1.0))) / 3

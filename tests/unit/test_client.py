@@ -18,7 +18,8 @@ from hypothesis import strategies as st
 
 import sandboxd
 from sandboxd import errors
-from sandboxd.client.endpoint import DEFAULT_URL, Retries, find_endpoint
+from sandboxd.client.endpoint import DEFAULT_URL, find_endpoint
+from sandboxd.client.transport import Retries
 
 INFO = {
     "id": "box", "template": "python", "backend": "bubblewrap", "labels": {}, "created_at": 0,

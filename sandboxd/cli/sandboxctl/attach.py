@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 
-from sandboxd.client.calls import ExecOptions
-from sandboxd.client.handles import CHUNK
+from sandboxd.client.calls import CHUNK, ExecOptions
 from sandboxd.client.sync import Command, Sandbox
 from sandboxd.errors import DaemonUnavailable, SandboxdError
 from sandboxd.model.command import ExecResult

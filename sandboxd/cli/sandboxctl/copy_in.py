@@ -9,7 +9,7 @@ from functools import partial
 
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl.guest_files import check_ran, is_directory, own_name
-from sandboxd.client.handles import CHUNK
+from sandboxd.client.calls import CHUNK
 from sandboxd.client.sync import Sandbox
 from sandboxd.errors import InvalidRequest
 

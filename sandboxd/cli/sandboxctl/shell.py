@@ -17,7 +17,7 @@ from sandboxd.cli import output
 from sandboxd.cli.sandboxctl.connection import connect
 from sandboxd.cli.sandboxctl.lifecycle import Pairs
 from sandboxd.cli.sandboxctl.run_exec import OWN_FAILURE
-from sandboxd.client.handles import CHUNK
+from sandboxd.client.calls import CHUNK
 from sandboxd.client.sync import Command
 from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError
 

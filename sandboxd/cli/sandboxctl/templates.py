@@ -15,7 +15,7 @@ from sandboxd.cli.sandboxctl.connection import connect
 from sandboxd.cli.sandboxctl.lifecycle import POLICY
 from sandboxd.cli.sandboxctl.template_list import read_template_list
 from sandboxd.client import calls
-from sandboxd.client.handles import CHUNK
+from sandboxd.client.calls import CHUNK
 from sandboxd.client.images import LocalImage, is_local
 from sandboxd.client.sync import Client
 from sandboxd.errors import TemplateError

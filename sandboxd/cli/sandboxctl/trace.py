@@ -18,7 +18,7 @@ from sandboxd.cli.sandboxctl.why import select, selection_options
 from sandboxd.model.diagnosis import Histogram, Latencies, Latency
 
 if TYPE_CHECKING:
-    from sandboxd.client.diagnosis import Select
+    from sandboxd.client.calls import Select
 
 _STARS = 40
 _EXITS_DRAWN = 2

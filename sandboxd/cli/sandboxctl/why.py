@@ -17,7 +17,7 @@ from sandboxd.model.text import printable
 from sandboxd.model.units import format_duration, parse_duration
 
 if TYPE_CHECKING:
-    from sandboxd.client.diagnosis import Select
+    from sandboxd.client.calls import Select
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -1,0 +1,228 @@
+"""What each call of a client does, written once for `Client` and `AsyncClient`."""
+
+import builtins
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, TypeVar, Unpack
+
+from sandboxd.client import branching, calls
+from sandboxd.client import images as local_images
+from sandboxd.client.blocking import shared
+from sandboxd.client.calls import Call, CommandLine, Labels, PathLike, RunOptions, Select, target
+from sandboxd.client.endpoint import find_endpoint
+from sandboxd.client.renewer import Renewer
+from sandboxd.client.sync_transport import BlockingTransport
+from sandboxd.client.transport import Source, Transport
+from sandboxd.errors import TemplateError
+from sandboxd.model.checkpoint import CheckpointInfo
+from sandboxd.model.command import ExecResult
+from sandboxd.model.diagnosis import Activity, Diagnosis, Latencies, Latency, Operations
+from sandboxd.model.fleet import FleetDiagnosis, FleetStatus, NodeDiagnosis
+from sandboxd.model.recording import Recorded, RecordRequest
+from sandboxd.model.sandbox import MemoryUse, SandboxInfo
+from sandboxd.model.status import Setting, Status
+from sandboxd.model.template import Imported, Recipe, TemplateInfo
+from sandboxd.model.topology import Topology
+
+S = TypeVar("S")
+
+
+class BaseClient(ABC, Generic[S]):
+    _transport_type: type[Transport]
+    _arguments: dict[str, Any]
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        retry_for: float = 60.0,
+        ca: PathLike | None = None,
+        local: bool = False,
+    ) -> None:
+        endpoint = find_endpoint(url, token, ca, local)
+        self._arguments = {"url": url, "token": token, "retry_for": retry_for, "ca": ca, "local": local}
+        self._transport = self._transport_type(endpoint, retry_for)
+        self._call = self._transport.send
+        self._renewer = Renewer(BlockingTransport(endpoint, retry_for))
+
+    @abstractmethod
+    def _sandbox(self, info: SandboxInfo) -> S: ...
+
+    @shared
+    async def close(self) -> None:
+        """Drop the connections. Sandboxes stay until they are destroyed or their leases expire."""
+        self._renewer.close()
+        await self._transport.close()
+
+    @shared
+    async def run(self, command: CommandLine, **options: Unpack[RunOptions]) -> ExecResult:
+        """Create, exec and destroy in one request. The sandbox has no network."""
+        return await self._call(calls.run(command, options))
+
+    @shared
+    async def get(self, sandbox_id: str) -> S:
+        return self._sandbox(await self._call(calls.get(sandbox_id)))
+
+    @shared
+    async def list(self, labels: Labels | None = None) -> builtins.list[S]:
+        """The leased sandboxes that have all of `labels`."""
+        reply = await self._call(calls.list_sandboxes(labels))
+        return [self._sandbox(info) for info in reply.sandboxes]
+
+    @shared
+    async def destroy(self, sandbox_id: str) -> None:
+        """Destroy by id, whatever state the sandbox is in."""
+        self._renewer.of(sandbox_id).remove(sandbox_id)
+        await self._call(calls.destroy(sandbox_id))
+
+    @shared
+    async def destroy_all(self, labels: Labels) -> builtins.list[str]:
+        """Destroy the sandboxes that have all of `labels`, of which there must be one. Returns their ids."""
+        return (await self._call(calls.destroy_labelled(labels))).ids
+
+    @shared
+    async def memory(self, sandbox_id: str) -> MemoryUse:
+        return await self._call(calls.memory(sandbox_id))
+
+    @shared
+    async def status(self) -> Status:
+        return await self._call(calls.status())
+
+    @shared
+    async def fleet_status(self) -> FleetStatus:
+        """Each node's state and status. `status` is of the one that answers."""
+        return await self._call(calls.fleet_status())
+
+    @shared
+    async def fleet_why(
+        self, *, rollouts: bool = False, **select: Unpack[Select]
+    ) -> builtins.list[NodeDiagnosis]:
+        """`why`, of each node."""
+        return (await self._call(_about("/v1/fleet/why", FleetDiagnosis, select, rollouts))).nodes
+
+    @shared
+    async def topology(self) -> Topology:
+        return await self._call(calls.topology())
+
+    @shared
+    async def why(self, *, rollouts: bool = False, **select: Unpack[Select]) -> Diagnosis:
+        """Explain the slowest of the selected operations, or of whole rollouts."""
+        return await self._call(_about("/v1/why", Diagnosis, select, rollouts))
+
+    @shared
+    async def operations(self, **select: Unpack[Select]) -> Operations:
+        return await self._call(_about("/v1/operations", Operations, select))
+
+    @shared
+    async def activity(self, seconds: float = 1.0) -> Activity:
+        """How each leased sandbox spends the next `seconds`."""
+        return await self._call(Call("GET", target("/v1/activity", seconds=seconds), Activity))
+
+    @shared
+    async def latencies(self, sandbox_id: str | None = None) -> builtins.list[Latency]:
+        return (await self._call(_about("/v1/latencies", Latencies, {"sandbox": sandbox_id}))).latencies
+
+    @shared
+    async def templates(self) -> builtins.list[TemplateInfo]:
+        return (await self._call(calls.templates())).templates
+
+    @shared
+    async def template(self, name: str) -> TemplateInfo:
+        return await self._call(calls.template(name))
+
+    @shared
+    async def wait_for_template(self, name: str, timeout: float = 3600.0) -> TemplateInfo:
+        """Wait until its build has ended. Raises TemplateError if that failed."""
+        deadline = time.monotonic() + timeout
+        while not calls.built(info := await self._call(calls.template(name, wait=min(timeout, 10)))):
+            if (timeout := deadline - time.monotonic()) <= 0:
+                raise TemplateError(f"template {name!r} is still building: {info.detail}", "wait longer")
+        return info
+
+    @shared
+    async def upload_root(self, archive: Source) -> str:
+        """Store a tar archive of root files. Returns the digest for a recipe's `rootfs`."""
+        return (await self._call(calls.upload_root(), archive)).digest
+
+    @shared
+    async def build_template(self, name: str, recipe: Recipe, *, wait: bool = True) -> TemplateInfo:
+        """Make or replace a template. An older one of that name serves until the new one is ready."""
+        info = await self._call(calls.build_template(name, recipe))
+        return await BaseClient.wait_for_template(self, name) if wait else info
+
+    @shared
+    async def upload_image(self, source: PathLike) -> str:
+        """Store an OCI layout, or an OCI or `docker save` archive. Returns a recipe's `image`."""
+        image = local_images.LocalImage.parse(source)
+        return image.in_upload(await BaseClient.upload_root(self, image.chunks()))
+
+    @shared
+    async def import_templates(self, recipes: Mapping[str, Recipe]) -> Imported:
+        """Register templates by name, each to be built at its first use. Safe to repeat."""
+        batches = local_images.import_templates(recipes)
+        return local_images.total([await self._call(call) for call in batches])
+
+    @shared
+    async def prefetch(
+        self, templates: Sequence[str] = (), *, images: Sequence[str] = (), wait: bool = False
+    ) -> builtins.list[TemplateInfo]:
+        """Have these built ahead of their use. One that fails raises nothing: its `state` tells."""
+        infos = (await self._call(local_images.prefetch(templates, images))).templates
+        for index, info in enumerate(infos):
+            while wait and info.state == "building":
+                infos[index] = info = await self._call(calls.template(info.name, wait=10))
+        return infos
+
+    @shared
+    async def remove_template(self, name: str) -> None:
+        await self._call(calls.remove_template(name))
+
+    @shared
+    async def checkpoints(self) -> builtins.list[CheckpointInfo]:
+        return (await self._call(branching.checkpoints())).checkpoints
+
+    @shared
+    async def remove_checkpoint(self, name: str) -> None:
+        await self._call(branching.remove_checkpoint(name))
+
+    @shared
+    async def override(
+        self, owner: str, settings: Mapping[str, Setting], *, ttl: float = 30.0, force: bool = False
+    ) -> Status:
+        """Lay dotted config keys over the daemon's config for `ttl` seconds. Repeat it as a heartbeat."""
+        return await self._call(calls.override(owner, settings, ttl, force))
+
+    @shared
+    async def clear_overrides(self, owner: str) -> Status:
+        return await self._call(calls.clear_overrides(owner))
+
+    @shared
+    async def drain(self, on: bool = True) -> Status:
+        """Have the daemon refuse new sandboxes, or admit them again. It does not wait."""
+        return await self._call(calls.drain(on))
+
+    @shared
+    async def reload(self) -> Status:
+        """Have the daemon read its config files again. A bad one raises ConfigError and changes nothing."""
+        return await self._call(calls.reload())
+
+    @shared
+    async def record(self, name: str, labels: Labels, *, received: int = 0, ttl: float = 30.0) -> Recorded:
+        """Record sandboxes created with `labels`, and return the episodes after the first `received`."""
+        body = calls.encode(RecordRequest(labels=dict(labels), received=received, ttl=ttl))
+        return await self._call(Call("PUT", _recording(name), Recorded, body))
+
+    @shared
+    async def stop_recording(self, name: str) -> None:
+        await self._call(Call("DELETE", _recording(name), type(None)))
+
+
+def _about(path: str, reply: type[calls.T], select: Select, rollouts: bool = False) -> Call[calls.T]:
+    query = {**select, "labels": None, "rollouts": "true" if rollouts else None}
+    return Call("GET", target(path, select.get("labels"), **query), reply)
+
+
+def _recording(name: str) -> str:
+    return f"/v1/admin/recordings/{calls._segment(name)}"
