@@ -31,6 +31,8 @@ class LocalDaemon:
     """Its launcher stands apart, as the holder does, so sandboxes outlive `restart`."""
 
     program = (BIN / "sandboxd",)
+    #: Runs the holder.
+    python = (sys.executable,)
 
     def __init__(self, drop_in="", store=None):
         assert ROOTFS.exists() and AGENT.exists(), "run `make agent guest-assets` first"
@@ -92,7 +94,7 @@ class LocalDaemon:
         if self.holder is None:
             code = "from sandboxd.host.launcher.server import main; main()"
             self.holder = subprocess.Popen(
-                [sys.executable, "-c", code, holder, "--private"], stdin=subprocess.PIPE
+                [*self.python, "-c", code, holder, "--private"], stdin=subprocess.PIPE
             )
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
