@@ -22,7 +22,7 @@ _DROP_INS = "conf.d"
 def config_files(path: Path) -> list[Path]:
     """The file, then the `conf.d/*.toml` beside it, by name. Later ones win."""
     folder = path.parent / _DROP_INS
-    try:  # not glob, to which a folder that it may not read is empty
+    try:  # not glob, which takes an unreadable folder for an empty one
         entries = sorted(folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
         entries = []
@@ -43,7 +43,7 @@ def main_file(path: Path) -> Path:
 
 def load_config(path: Path) -> Config:
     merged: dict[str, Any] = {}
-    # A later file may complete an earlier one, so blame the file from which the last error stood.
+    # A later file may complete an earlier one, so blame the file at which the final error first appeared.
     blame: tuple[Path, ConfigError] | None = None
     for file in config_files(path):
         merged = merge(merged, _read_toml(file))
@@ -67,7 +67,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise _unreadable(path, error) from None
     try:
-        # JSON's rule fits: a byte order mark, else where the zero bytes of the first letters are.
+        # JSON's rule for telling UTF-8 from UTF-16 fits TOML too, since both begin with ASCII.
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1

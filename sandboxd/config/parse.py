@@ -45,7 +45,7 @@ def parse_config(table: dict[str, Any]) -> Config:
         raise ConfigError("only one of api.tls_cert and api.tls_key is set", "set both, or neither")
     if config.fleet.enabled and not (config.api.listen and tokens.admin):
         raise ConfigError(
-            "a fleet needs api.listen and api.tokens.admin", "set both, with the same token on every node"
+            "a fleet needs api.listen and api.tokens.admin", "set both, with the same token on every host"
         )
     return config
 
@@ -59,13 +59,10 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _python(backend: str | None) -> dict[str, Any]:
-    if backend == "bubblewrap":  # it has no snapshot to warm
+    if backend == "bubblewrap":  # bubblewrap has no snapshot to warm
         return {}
-    # As shell lines, which warms the shell too.
-    return {
-        "warmup": shlex.join(["python3", "-c", _PYTHON_WARMUP]),
-        "prefault": "python3 -c pass",
-    }
+    # Both are shell lines, so that they warm the shell too.
+    return {"warmup": shlex.join(["python3", "-c", _PYTHON_WARMUP]), "prefault": "python3 -c pass"}
 
 
 def _recipe(name: str, table: object) -> Recipe | None:

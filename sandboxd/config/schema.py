@@ -17,7 +17,7 @@ from sandboxd.model.units import GIB, KIB, MIB, TIB, parse_size
 
 Duration = Annotated[float, v.duration]
 AbsolutePath = Annotated[Path, v.path]
-# Read once, since ids rest on it.
+# The hostname is read once, since sandbox ids depend on it.
 _HOST_NAME = socket.gethostname()
 
 
@@ -41,7 +41,7 @@ class Api:
 
 @dataclass(frozen=True)
 class Fleet:
-    #: None is the host's name.
+    #: This host's name in the fleet. None is its hostname.
     node: Annotated[str | None, v.host_name] = None
     peers: Annotated[tuple[str, ...], v.urls] = ()
     dns: Annotated[str | None, v.host_name] = None
@@ -166,7 +166,7 @@ class Trace:
 class RunCode:
     concurrency: Annotated[int | None, v.whole(1, 100_000)] = None
     max_memory: Annotated[int, v.size(MIB, TIB)] = 4 * GIB
-    #: Changes to the built-in ones.
+    #: Changes to the built-in languages.
     languages: Annotated[dict[str, dict[str, Any]], read_languages] = field(default_factory=dict)
 
 
@@ -213,7 +213,7 @@ class Config:
 RECIPE_KEYS: dict[str, v.Reader] = {
     "rootfs": lambda value: str(v.path(value)),
     "image": v.image,
-    "vcpus": v.whole(1, 32),
+    "vcpus": v.whole(1, MAX_VCPUS),
     "memory": parse_size,
     "disk": parse_size,
     "setup": v.steps,
@@ -228,7 +228,7 @@ RECIPE_KEYS: dict[str, v.Reader] = {
     "enabled": v.flag,
 }
 
-#: Keys that a reload cannot change, since live sandboxes or open sockets rest on them.
+#: Keys that a reload cannot change, since live sandboxes or open sockets depend on them.
 NEEDS_RESTART = (
     "backend",
     "store",

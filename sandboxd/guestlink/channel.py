@@ -12,8 +12,8 @@ from sandboxd.guestlink import wire
 from sandboxd.guestlink.connection import Connection
 from sandboxd.guestlink.dial import Dial
 
-# Patience is counted in ticks of one timer. That costs a request nothing, and a stall of the
-# daemon itself is not held against the guest.
+# `patience`, the time that the agent may stay silent, is counted in ticks of one timer. So a request needs
+# no timer of its own, and a stall of the daemon does not count against the guest.
 _TICKS_OF_PATIENCE = 8
 _TICKS_BEFORE_PING = 2
 _TICKS_BEFORE_REDIAL = 3
@@ -29,7 +29,7 @@ _MAX_HELD_NOTICES = 32
 class Request:
     serial: int
     kind: wire.Kind
-    #: A function is called again for each resend.
+    #: A function here is called again for each resend.
     body: bytes | Callable[[], bytes]
     #: Whether the agent answers without waiting for a command.
     prompt: bool
@@ -50,9 +50,9 @@ class Channel:
         self._link_id = secrets.randbits(64)
         self._serial = 0
         self._pending: dict[int, Request] = {}
-        #: Sent on this connection, and owed an answer that nobody wants.
+        #: Requests on this connection whose answers nobody waits for any more.
         self._abandoned: set[int] = set()
-        #: Notices get no answer. One to any later request confirms them.
+        #: Notices get no answer of their own. The answer to any later request confirms them.
         self._unconfirmed: deque[tuple[int, bytes]] = deque()
         self._held: list[bytes] = []
         self._connection: Connection | None = None
@@ -80,7 +80,7 @@ class Channel:
     def submit(
         self, kind: wire.Kind, body: bytes | Callable[[], bytes] = b"", *, prompt: bool = True
     ) -> Request:
-        """Send a request now. Pass it to `result` or to `abandon`."""
+        """Send a request now. Pass the request to `result` or to `abandon`."""
         if self._closed is not None:
             raise copy.copy(self._closed)
         self._serial += 1
@@ -146,8 +146,8 @@ class Channel:
             self._unconfirmed.clear()
             self._fail_pending(error)
 
-    def condemn(self, garbage: wire.Garbage) -> SandboxdError:
-        """Close for good, and return the error to raise."""
+    def close_as_broken(self, garbage: wire.Garbage) -> SandboxdError:
+        """Close the channel for good, and return the error to raise."""
         error = SandboxLost(f"the sandbox's agent sent {garbage}")
         self.close(error)
         return copy.copy(error)
@@ -187,12 +187,12 @@ class Channel:
         if garbage is None:
             self.drop_connection()
         else:
-            self.condemn(garbage)
+            self.close_as_broken(garbage)
 
     def _start_dialling(self) -> None:
         if self._dialler is None:
             self._dialler = asyncio.get_running_loop().create_task(self._keep_dialling())
-        # Only prompt requests run out of patience.
+        # Only prompt requests time out, so there must be one.
         if not any(request.prompt for request in self._pending.values()):
             self.submit(wire.Kind.PING)
 
@@ -217,7 +217,7 @@ class Channel:
                 self._dial_error = error.strerror or str(error)
             except wire.Garbage as garbage:
                 self._dialler = None
-                self.condemn(garbage)
+                self.close_as_broken(garbage)
                 return
             else:
                 self._resume_on(connection)

@@ -25,7 +25,7 @@ class Launch:
     backstop: float = 0
     #: Bytes for the whole tree. Zero is no limit but the sandbox's.
     memory_limit: int = 0
-    #: Rows and columns. All its output is then stdout, and its stdin stays open.
+    #: Rows and columns. All the command's output is then stdout, and its stdin stays open.
     terminal: tuple[int, int] | None = None
 
     @property
@@ -35,13 +35,13 @@ class Launch:
 
 @dataclass(frozen=True, slots=True)
 class Description:
-    #: In the sandbox. Zero if it could not be started.
+    #: The process id in the sandbox. Zero if the command could not be started.
     pid: int
     terminal: bool
     #: Where the last read of a lossless command began.
     stdout_offset: int
     stderr_offset: int
-    #: Seconds, by the guest's clock. Zero once it has ended.
+    #: Seconds so far, by the guest's clock. Zero once the command has ended.
     running_for: float = 0.0
 
 
@@ -69,10 +69,10 @@ class Outcome:
 class Chunk:
     stdout: bytes
     stderr: bytes
-    #: To pass to the next read.
+    #: The offsets to pass to the next read.
     stdout_offset: int
     stderr_offset: int
-    #: Output just before this was dropped.
+    #: Output just before this chunk was dropped.
     skipped: bool
     #: Set once all output has been handed over.
     exit: Exit | None

@@ -7,7 +7,7 @@ from typing import cast
 
 from sandboxd.guestlink import wire
 
-_FIRST_NUDGE = 0.02
+_FIRST_NO_OP = 0.02
 
 
 class Connection(asyncio.Protocol):
@@ -21,14 +21,14 @@ class Connection(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._greeting: asyncio.Future[wire.Reply] = asyncio.get_running_loop().create_future()
         self._established = False
-        self._nudge: asyncio.TimerHandle | None = None
+        self._no_op_timer: asyncio.TimerHandle | None = None
 
     async def greet(self, sock: socket.socket, link_id: int) -> None:
         """Take over the socket and shake hands. Raises OSError or Garbage."""
         try:
             await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=sock)
             self.write(wire.frame(wire.Kind.HELLO, 0, wire.encode_hello(link_id)))
-            self._nudge_after(_FIRST_NUDGE)
+            self._send_no_op_after(_FIRST_NO_OP)
             version = wire.decode_greeting(await self._greeting)
             if version != wire.VERSION:
                 raise wire.Garbage(f"protocol version {version}, where this daemon speaks {wire.VERSION}")
@@ -40,18 +40,18 @@ class Connection(asyncio.Protocol):
                 self._greeting.exception()
             raise
         finally:
-            if self._nudge:
-                self._nudge.cancel()
+            if self._no_op_timer:
+                self._no_op_timer.cancel()
         self._established = True
 
-    def _nudge_after(self, seconds: float) -> None:
+    def _send_no_op_after(self, seconds: float) -> None:
         """A restored guest may reset this connection in silence, and says so only when more arrives on it."""
 
-        def nudge() -> None:
-            self.write(wire.NUDGE)
-            self._nudge_after(2 * seconds)
+        def send() -> None:
+            self.write(wire.NO_OP)
+            self._send_no_op_after(2 * seconds)
 
-        self._nudge = asyncio.get_running_loop().call_later(seconds, nudge)
+        self._no_op_timer = asyncio.get_running_loop().call_later(seconds, send)
 
     def write(self, data: bytes) -> None:
         if self._transport is not None and not self._transport.is_closing():

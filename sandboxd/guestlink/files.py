@@ -9,7 +9,7 @@ from sandboxd.errors import FileError
 from sandboxd.guestlink import refusals, wire
 from sandboxd.guestlink.channel import Channel, Request
 
-#: Enough to keep vsock's 256 KiB of credit in use.
+#: Pieces in flight: enough to keep vsock's 256 KiB of credit in use.
 _WINDOW = 4
 
 
@@ -59,7 +59,7 @@ async def open_file(channel: Channel, path: str) -> "GuestFile":
     try:
         return GuestFile(channel, handle, path, *wire.decode_file_open(reply))
     except wire.Garbage as garbage:
-        raise channel.condemn(garbage) from None
+        raise channel.close_as_broken(garbage) from None
 
 
 class GuestFile:

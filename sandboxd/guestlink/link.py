@@ -29,7 +29,7 @@ class GuestLink:
     def patience(self) -> float:
         """Seconds without a connection or a prompt answer, after which pending calls raise SandboxLost.
 
-        Later calls try again. Setting it starts the count anew.
+        Later calls try again. Setting `patience` starts the count anew.
         """
         return self._channel.patience
 
@@ -71,7 +71,7 @@ class GuestLink:
         await self._start(command_id, launch, then_wait=False)
 
     async def wait(self, command_id: str) -> Outcome:
-        """Repeatable until `release`. A lossless command's output is left to `read`."""
+        """Wait for the exit; repeatable until `release`. A lossless command's output is left to `read`."""
         body = await self._ask(command_id, Kind.WAIT, wire.encode_command_id(command_id), prompt=False)
         return await self._collect(command_id, body)
 
@@ -80,7 +80,7 @@ class GuestLink:
         return await self._read(command_id, stdout_offset, stderr_offset, prompt=False)
 
     def feed(self, command_id: str, launch: Launch) -> None:
-        """Send what of its stdin did not fit in the start. The agent skips what it has had."""
+        """Send the part of stdin that did not fit in the start request. The agent skips what it has had."""
         if launch.long_stdin and command_id not in self._feeders:
             self._feeders[command_id] = asyncio.create_task(self._feed(command_id, launch))
 
@@ -107,14 +107,14 @@ class GuestLink:
         try:
             return wire.decode_description(body)
         except wire.Garbage as garbage:
-            raise self._channel.condemn(garbage) from None
+            raise self._channel.close_as_broken(garbage) from None
 
     async def kill(self, command_id: str) -> None:
         """Kill the command's whole tree, or what is left of it."""
         await self._ask(command_id, Kind.KILL, wire.encode_command_id(command_id))
 
     def release(self, command_id: str) -> None:
-        """Forget a command. One that still runs goes on, with stdin closed and output discarded."""
+        """Forget a command. A command that still runs goes on, with stdin closed and output discarded."""
         self._output_limits.pop(command_id, None)
         if (feeder := self._feeders.pop(command_id, None)) is not None:
             feeder.cancel()
@@ -155,16 +155,11 @@ class GuestLink:
         return reply
 
     async def _feed(self, command_id: str, launch: Launch) -> None:
-        """Send the rest of a large stdin, beside whoever reads the output."""
+        """Send the rest of a large stdin, while another task reads the output."""
         # Whatever fails here fails the calls that wait for the command as well.
         with suppress(SandboxdError):
-            await self._send_stdin(
-                command_id,
-                launch.stdin,
-                wire.PIECE,
-                append=False,
-                close=not (launch.keep_stdin or launch.terminal),
-            )
+            close = not (launch.keep_stdin or launch.terminal)
+            await self._send_stdin(command_id, launch.stdin, wire.PIECE, append=False, close=close)
         self._feeders.pop(command_id, None)
 
     async def _send_stdin(
@@ -186,7 +181,7 @@ class GuestLink:
         try:
             return wire.decode_chunk(body, stdout_offset, stderr_offset)
         except wire.Garbage as garbage:
-            raise self._channel.condemn(garbage) from None
+            raise self._channel.close_as_broken(garbage) from None
 
     async def _collect(self, command_id: str, first: bytes) -> Outcome:
         """Fetch whatever output did not fit in the answer that told of the exit."""
@@ -202,4 +197,4 @@ class GuestLink:
             chunks.append(chunk)
             stdout_size += len(chunk.stdout)
             stderr_size += len(chunk.stderr)
-        raise self._channel.condemn(wire.Garbage("more output than it was told to keep"))
+        raise self._channel.close_as_broken(wire.Garbage("more output than it was told to keep"))

@@ -1,4 +1,4 @@
-"""The wire format, as pure functions. guest/wire.h is its twin."""
+"""The wire format, as pure functions. guest/wire.h defines the same for the agent."""
 
 import os
 import struct
@@ -6,19 +6,18 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from sandboxd.errors import InvalidRequest, LimitExceeded
-from sandboxd.guestlink import commands
+from sandboxd.guestlink.commands import PIECE as PIECE
 from sandboxd.guestlink.commands import Chunk, Description, Exit, Launch
 
 MAGIC = b"SBXD"
 VERSION = 1
-PIECE = commands.PIECE
 MAX_REQUEST = 4 << 20
 MAX_REPLY = 2 * PIECE + 1024
 MAX_COMMAND_ID = 64
 MAX_OUTPUT = 256 << 20
 MAX_PATH = 4095
 MAX_SIGNAL = 64
-#: As an offset into stdin: wherever it ends now.
+#: The offset that stands for the present end of a command's stdin.
 APPEND = (1 << 64) - 1
 
 HEADER = struct.Struct("<IIQ")
@@ -88,7 +87,7 @@ class Garbage(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Refusal:
-    """Numbers only, so that no text of the guest's reaches a message or a log."""
+    """A refusal holds only numbers, so that no text of the guest's reaches a message or a log."""
 
     reason: Reason
     errno: int
@@ -105,8 +104,8 @@ def frame(kind: int, serial: int, body: bytes) -> bytes:
     return HEADER.pack(len(body), kind, serial) + body
 
 
-#: Cancels a request that never was, so it has no effect and no answer.
-NUDGE = frame(Kind.CANCEL, 0, _U64.pack(0))
+#: Cancels a request that does not exist, so it has no effect and no answer.
+NO_OP = frame(Kind.CANCEL, 0, _U64.pack(0))
 
 
 class ReplyDecoder:
@@ -188,12 +187,12 @@ def encode_command_id(command_id: str) -> bytes:
 
 
 def start_kind(launch: Launch) -> Kind:
-    """The plain kind wherever it will do, since every agent knows that one."""
+    """START wherever it will do, since older agents do not know START_WITH."""
     return Kind.START_WITH if launch.memory_limit or launch.terminal else Kind.START
 
 
 def encode_start(command_id: str, launch: Launch, *, then_wait: bool) -> bytes:
-    """Carries the first piece of stdin."""
+    """The body of a start request, which carries the first piece of stdin."""
     if not launch.argv:
         raise InvalidRequest("the command is empty", "name a program to run")
     if not 0 <= launch.max_output <= MAX_OUTPUT:

@@ -1,4 +1,4 @@
-"""Nodes of the cgroup v2 tree that systemd delegates to the holder."""
+"""The cgroups of the v2 tree that systemd delegates to the holder."""
 
 from collections.abc import Set
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ class Cgroup:
         for name, wanted in (("cpuset.cpus", cpus), ("cpuset.mems", mems)):
             if self._written.get(name) != (value := format_cpu_list(wanted)):
                 self.write(name, value)
-                # The kernel falls back on the parent's set without a word.
+                # The kernel falls back on the parent's set, and reports no error.
                 if (granted := self.effective(name)) != wanted:
                     del self._written[name]
                     raise HostError(

@@ -1,24 +1,21 @@
-"""What kind of machine this is: for provenance, and for what a snapshot depends on."""
+"""What kind of machine this is: to name beside measurements, and for what a snapshot depends on."""
 
 import os
 from functools import cache
+from itertools import takewhile
 
 import psutil
 
+from sandboxd.host.files import read_or_empty
 from sandboxd.model.status import HostInfo
 
 
 @cache
 def cpu_facts() -> dict[str, str]:
     """The first CPU's entry in /proc/cpuinfo."""
-    facts = {}
     with open("/proc/cpuinfo") as cpuinfo:
-        for line in cpuinfo:
-            if not line.strip():
-                break
-            key, _, value = line.partition(":")
-            facts[key.strip()] = value.strip()
-    return facts
+        entries = [line.partition(":") for line in takewhile(str.strip, cpuinfo)]
+    return {key.strip(): value.strip() for key, _, value in entries}
 
 
 @cache
@@ -37,14 +34,6 @@ def _virtualisation() -> str:
     if "hypervisor" not in cpu_facts().get("flags", "").split():
         return "metal"
     # QEMU's firmware tables with no paravirtual clock: nothing accelerates this machine.
-    vendor = _read("/sys/class/dmi/id/sys_vendor")
-    clocks = _read("/sys/devices/system/clocksource/clocksource0/available_clocksource")
+    vendor = read_or_empty("/sys/class/dmi/id/sys_vendor")
+    clocks = read_or_empty("/sys/devices/system/clocksource/clocksource0/available_clocksource")
     return "emulated" if vendor == "QEMU" and "kvm-clock" not in clocks else "virtual"
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path) as file:
-            return file.read().strip()
-    except OSError:
-        return ""

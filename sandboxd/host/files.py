@@ -13,13 +13,21 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
+def read_or_empty(path: str | Path) -> str:
+    """A small file of /proc, /sys or /etc, without the space around it. Empty if it cannot be read."""
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""
+
+
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def file_identity(path: Path) -> str:
-    """Changes whenever the file is replaced or written, and costs no reading."""
+    """A key that changes whenever the file is replaced or written. The content is not read."""
     stat = path.stat()
     return f"{path}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
 
@@ -51,7 +59,7 @@ def sync_tree(folder: Path) -> None:
 
 
 def remove_tree(folder: Path) -> None:
-    """Also where an archive has left folders that their owner may not write to."""
+    """Delete a folder, even where an archive has left folders in it that their owner may not write to."""
     try:
         shutil.rmtree(folder)
     except FileNotFoundError:
@@ -75,12 +83,12 @@ def sync_files(folder: Path) -> None:
 
 
 async def to_its_end(work: Callable[..., object], *arguments: object) -> None:
-    """Run it on a worker thread."""
+    """Run `work` on a worker thread, and wait for its end even if the caller is cancelled."""
     await finishing(asyncio.get_running_loop().run_in_executor(None, work, *arguments))
 
 
 async def finishing(work: asyncio.Future[T]) -> T:
-    """A cancelled caller waits too, or its clean-up would race the work."""
+    """Await `work`. A cancelled caller waits for it too, or the caller's clean-up would race the work."""
     try:
         return await asyncio.shield(work)
     except asyncio.CancelledError:

@@ -8,7 +8,7 @@ PARAMETER = Path("/sys/module/kvm/parameters/halt_poll_ns")
 
 
 def set_halt_polling(nanoseconds: int | None, runtime_dir: Path) -> None:
-    """None puts the host's own value back. That is kept in a file, so that a crash does not lose it."""
+    """None puts the host's own value back. That value is kept in a file, so that it survives a crash."""
     saved = runtime_dir / "halt_poll_ns"
     try:
         if nanoseconds is not None:

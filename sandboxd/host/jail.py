@@ -10,14 +10,14 @@ from pathlib import Path
 
 from sandboxd.host.reflink import clone_file
 
-# The names in an image, and in a jail. A snapshot records them, so every clone sees the same.
+# The files' names in an image, and in a jail. A snapshot records them, so they are the same in every clone.
 ROOT_DISK = "root.ext4"
 SCRATCH_DISK = "scratch.ext4"
 VM_STATE = "vmstate"
 MEMORY = "memory"
 BINARY = "firecracker"
-#: The jailer copies its program into each jail, which costs time and memory. So it is given the small
-#: guest agent under Firecracker's name, and that executes a link to the real one here.
+#: The jailer copies its program into each jail, which costs time and memory. So the jailer is given the
+#: small guest agent under Firecracker's name, and the agent executes this link to the real Firecracker.
 SHARED_BINARY = f"run/{BINARY}"
 
 
@@ -30,7 +30,7 @@ class Jail:
         self.root = folder / "root"
 
     def populate(self, shared: Mapping[str, str | Path], scratch: str | Path, uid: int) -> None:
-        """Link in the files that clones share, and give this one its own scratch disk. Blocks."""
+        """Link in the files that clones share, and give this jail its own scratch disk. Blocks."""
         self.folder.mkdir(mode=0o700, parents=True)
         os.mkdir(self.root)
         os.mkdir(f"{self.root}/run")
@@ -46,7 +46,7 @@ class Jail:
     def socket(self, name: str) -> Iterator[str]:
         """A path to one of the VMM's sockets that is always short enough, and that follows no link.
 
-        The VMM owns the folder, so a broken-out guest could plant a link to another socket of the host.
+        The VMM owns the folder, so a guest that has taken it over could link to another host socket.
         """
         descriptor = os.open(f"{self.root}/{name}", os.O_PATH | os.O_NOFOLLOW)
         try:
@@ -64,6 +64,6 @@ def vcpu_threads(pid: int) -> tuple[int, ...]:
             with open(f"/proc/{pid}/task/{thread}/comm", "rb", buffering=0) as comm:
                 if match := re.fullmatch(rb"fc_vcpu (\d+)\n", comm.read(32)):
                     threads[int(match[1])] = int(thread)
-    except (FileNotFoundError, ProcessLookupError):  # it has died, which its link is about to report
+    except (FileNotFoundError, ProcessLookupError):  # the VMM has died, which its link will report
         return ()
     return tuple(threads[index] for index in sorted(threads))

@@ -1,4 +1,4 @@
-"""Structured logging and service notification: to systemd where it runs us, else to stderr."""
+"""Structured logging and service notification: to systemd where it runs this process, else to stderr."""
 
 import os
 import sys
@@ -20,7 +20,7 @@ _threshold = _PRIORITIES["info"]
 
 
 def _stderr_is_journal() -> bool:
-    # The variable is inherited by children whose stderr goes elsewhere, so compare it.
+    # Children inherit JOURNAL_STREAM even if their stderr goes elsewhere, so compare it with stderr.
     stat = os.fstat(2)
     return os.environ.get("JOURNAL_STREAM") == f"{stat.st_dev}:{stat.st_ino}"
 
@@ -41,17 +41,9 @@ def log(level: str, event: str, message: str, **fields: object) -> None:
     # A full or absent log must not fail the operation that it describes.
     with suppress(OSError):
         if _native:
-            _journal.sendv(
-                f"MESSAGE={printable(message)}",
-                f"PRIORITY={priority}",
-                "SYSLOG_IDENTIFIER=sandboxd",
-                f"EVENT={event}",
-                *(
-                    f"{key.upper()}={printable(str(value))}"
-                    for key, value in fields.items()
-                    if value is not None
-                ),
-            )
+            fields.update(message=message, priority=priority, syslog_identifier="sandboxd", event=event)
+            given = ((key, value) for key, value in fields.items() if value is not None)
+            _journal.sendv(*(f"{key.upper()}={printable(str(value))}" for key, value in given))
         else:
             subject = f" {fields['sandbox_id']}:" if fields.get("sandbox_id") else ""
             sys.stderr.write(f"{time.strftime('%H:%M:%S')} {level}:{subject} {printable(message)}\n")

@@ -20,9 +20,9 @@ class Seat:
 
 @dataclass(frozen=True)
 class NodePlan:
-    """The cpuset of a node's sandboxes, and its seats in the order of use.
+    """The cpuset of a NUMA node's sandboxes, and its seats in the order of use.
 
-    Each vCPU takes a seat. Where `seats` is None, any number share the cpuset.
+    Each vCPU takes a seat. Where `seats` is None, any number of vCPUs share the cpuset.
     """
 
     node: int
@@ -32,7 +32,7 @@ class NodePlan:
 
 
 def plan_placement(topology: Topology, placement: Placement) -> dict[int, NodePlan]:
-    """A plan for each usable node. Raises ConfigError where the host cannot provide the placement."""
+    """A plan for each usable NUMA node. Raises ConfigError where the host cannot provide the placement."""
     nodes = topology.usable()
     if placement == "unpinned":
         cpus = frozenset(cpu for node in nodes for cpu in node.cpus)

@@ -1,4 +1,4 @@
-"""How hard the whole host is pressed, from /proc."""
+"""The whole host's CPU and memory pressure, from /proc."""
 
 import math
 import os

@@ -25,11 +25,11 @@ class Slot:
     uid: int
     cgroup: Cgroup | None
     namespace: str | None
-    #: Those of the present tenant.
+    #: The limits of the sandbox that is in the slot.
     limits: Limits | None = None
-    #: Its namespace holds a bare tap, and nothing of an earlier tenant.
+    #: Whether the namespace holds a bare tap, and nothing of an earlier sandbox.
     fresh_tap: bool = False
-    #: Held while its network is being changed.
+    #: Held while the slot's network is being changed.
     wiring: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -78,40 +78,40 @@ class Slots:
         return self._add(index, node)
 
     def release(self, slot: Slot) -> None:
-        """Call only once the tenant's process is reaped and its files are gone."""
+        """Call only once the sandbox's process is reaped and its files are gone."""
         self._free[slot.node].append(slot)
 
     async def run_on_node(self, node: int, argv: Sequence[str]) -> Ending:
-        """Run a host program whose page cache lands on `node`, charged to a long-lived cgroup."""
-        cpus, path = self.nodes[node].cpus, None
-        if self._root:
-            cgroup = self._node_cgroup(self._root, node).child("cache")
-            cgroup.confine(cpus, {self.nodes[node].memory_node})
-            path = cgroup.path
-        return await self._launcher.run(argv, cgroup=path, cpus=cpus)
+        """Run a host program whose page cache lands on that NUMA node, charged to a long-lived cgroup."""
+        cgroup = self._helper_cgroup(node, "cache")
+        path = cgroup.path if cgroup else None
+        return await self._launcher.run(argv, cgroup=path, cpus=self.nodes[node].cpus)
 
     def move_to_node(self, node: int, pid: int) -> None:
-        """For a process that restores sandboxes there. One that cannot be moved works where it is."""
+        """Move a restorer to its NUMA node. A restorer that cannot be moved works where it is."""
         with suppress(OSError, HostError):
             os.sched_setaffinity(pid, self.nodes[node].cpus)
         with suppress(OSError, HostError):
-            if self._root:
-                cgroup = self._node_cgroup(self._root, node).child("restorer")
-                # Before Linux 6.2, joining a cpuset resets the affinity.
-                cgroup.confine(self.nodes[node].cpus, {self.nodes[node].memory_node})
-                # All of the node's creates wait for it, so it goes before any one sandbox.
+            if cgroup := self._helper_cgroup(node, "restorer"):
+                # All of the NUMA node's creates wait for the restorer, so it outweighs any one sandbox.
                 cgroup.write("cpu.weight", "1000")
                 cgroup.write("cgroup.procs", str(pid))
 
-    def _node_cgroup(self, root: Cgroup, node: int) -> Cgroup:
+    def _helper_cgroup(self, node: int, name: str) -> Cgroup | None:
+        if cgroup := self._child_cgroup(node, name):
+            # Before Linux 6.2, joining a cpuset resets the affinity.
+            cgroup.confine(self.nodes[node].cpus, {self.nodes[node].memory_node})
+        return cgroup
+
+    def _child_cgroup(self, node: int, name: str) -> Cgroup | None:
+        if self._root is None:
+            return None
         if node not in self._node_cgroups:
-            self._node_cgroups[node] = root.child(f"node{node}")
-        return self._node_cgroups[node]
+            self._node_cgroups[node] = self._root.child(f"node{node}")
+        return self._node_cgroups[node].child(name)
 
     def _add(self, index: int, node: int) -> Slot:
         name = f"slot{index}"
-        cgroup = self._node_cgroup(self._root, node).child(name) if self._root else None
-        slot = self._all[index] = Slot(
-            index, node, self._first_uid + index, cgroup, name if self._taps else None
-        )
-        return slot
+        cgroup = self._child_cgroup(node, name)
+        self._all[index] = Slot(index, node, self._first_uid + index, cgroup, name if self._taps else None)
+        return self._all[index]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import psutil
@@ -11,16 +11,28 @@ from sandboxd.host.placement import Seat
 from sandboxd.model.sandbox import MemoryUse
 
 
-def _tree(pid: int) -> list[psutil.Process]:
-    """psutil's own `children` reads every process of the host."""
-    tree, pending = [], [pid]
+def read_proc(path: str) -> bytes:
+    """A file of /proc, at a fraction of the cost of `open`."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(descriptor, 4096), b""))
+    finally:
+        os.close(descriptor)
+
+
+def threads_below(pid: int) -> Iterator[tuple[int, int]]:
+    """Each process id and thread id in the tree of `pid`. psutil's `children` reads the whole host's."""
+    pending = [pid]
     while pending:
-        with suppress(psutil.NoSuchProcess, OSError):
-            tree.append(process := psutil.Process(pending.pop()))
-            for thread in os.listdir(f"/proc/{process.pid}/task"):
-                with open(f"/proc/{process.pid}/task/{thread}/children") as children:
-                    pending += map(int, children.read().split())
-    return tree
+        process = pending.pop()
+        with suppress(OSError):
+            for thread in map(int, os.listdir(f"/proc/{process}/task")):
+                yield process, thread
+                pending += map(int, read_proc(f"/proc/{process}/task/{thread}/children").split())
+
+
+def _processes_below(pid: int) -> list[int]:
+    return [process for process, thread in threads_below(pid) if thread == process]
 
 
 def pin(pid: int, vcpu_threads: Sequence[int], seats: Sequence[Seat]) -> None:
@@ -28,8 +40,8 @@ def pin(pid: int, vcpu_threads: Sequence[int], seats: Sequence[Seat]) -> None:
     # A sandbox that has just died is noticed elsewhere.
     with suppress(ProcessLookupError, FileNotFoundError):
         if not vcpu_threads:
-            for process in _tree(pid):
-                os.sched_setaffinity(process.pid, frozenset().union(*(seat.vcpu for seat in seats)))
+            for process in _processes_below(pid):
+                os.sched_setaffinity(process, frozenset().union(*(seat.vcpu for seat in seats)))
             return
         vmm = frozenset().union(*(seat.vmm for seat in seats))
         seat_of = dict(zip(vcpu_threads, seats, strict=False))
@@ -38,10 +50,10 @@ def pin(pid: int, vcpu_threads: Sequence[int], seats: Sequence[Seat]) -> None:
 
 
 def memory_use(pid: int) -> MemoryUse:
-    """Walks page tables, so call it on a worker thread."""
+    """The kernel walks page tables for this, so call it on a worker thread."""
     use = MemoryUse(pss=0, private=0)
-    for process in _tree(pid):
-        with suppress(OSError), open(f"/proc/{process.pid}/smaps_rollup") as rollup:
+    for process in _processes_below(pid):
+        with suppress(OSError), open(f"/proc/{process}/smaps_rollup") as rollup:
             sizes = {name: int(kib) * 1024 for name, kib in re.findall(r"(\w+): +(\d+) kB", rollup.read())}
             use.pss += sizes.get("Pss", 0)
             # Not USS, which takes the snapshot's pages for private while no other clone maps them.
@@ -50,13 +62,11 @@ def memory_use(pid: int) -> MemoryUse:
 
 
 def seconds_waited(pid: int) -> float:
-    """How long the living threads of `pid` and all below it have stood in run queues."""
+    """How long the living threads of `pid` and all below it have waited in run queues."""
     nanoseconds = 0
-    for process in _tree(pid):
-        with suppress(psutil.Error, OSError):
-            for thread in process.threads():
-                with open(f"/proc/{process.pid}/task/{thread.id}/schedstat") as figures:
-                    nanoseconds += int(figures.read().split()[1])
+    for process, thread in threads_below(pid):
+        with suppress(OSError):
+            nanoseconds += int(read_proc(f"/proc/{process}/task/{thread}/schedstat").split()[1])
     return nanoseconds / 1e9
 
 

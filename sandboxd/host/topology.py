@@ -12,7 +12,7 @@ from sandboxd.model.topology import Cache, Node, Topology
 from sandboxd.model.units import KIB, format_cpu_list, parse_cpu_list, parse_size
 
 SYSFS = Path("/sys/devices/system")
-# A smaller node would give up over a quarter of its capacity.
+# A NUMA node with fewer cores would give up over a quarter of its capacity.
 _CORES_TO_SPARE_ONE = 4
 
 
@@ -38,18 +38,18 @@ def read_topology(sysfs: Path = SYSFS) -> Topology:
 
 
 def reserve(topology: Topology, wanted: Set[int] | None, allowed: Set[int]) -> Topology:
-    """Keep `wanted` for the host, or by default the first core of each node that has enough.
+    """Keep `wanted` for the host, or by default the first core of each NUMA node that has enough cores.
 
     CPUs outside `allowed` belong to someone else already, and count as reserved.
     """
     online = {cpu for node in topology.nodes for cpu in node.cpus}
     if wanted is None:
-        roomy = [
+        large = [
             node
             for node in topology.nodes
             if sum(not allowed.isdisjoint(core) for core in node.cores) >= _CORES_TO_SPARE_ONE
         ]
-        wanted = {cpu for node in roomy for cpu in node.cores[0]}
+        wanted = {cpu for node in large for cpu in node.cores[0]}
     if unknown := wanted - online - set(topology.offline):
         raise ConfigError(
             f"host.reserved_cpus names CPU {format_cpu_list(unknown)}, which this host lacks",

@@ -1,4 +1,4 @@
-"""Forks and checkpoints: sandboxes that start from where another one stands."""
+"""Forks and checkpoints: sandboxes that start from another sandbox's state."""
 
 from typing import Annotated
 
@@ -37,7 +37,7 @@ class CheckpointRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown
 
 
 class CheckpointInfo(Struct, kw_only=True):
-    """`size` is its own disk use. `problem` says why this host cannot load it."""
+    """`size` is the checkpoint's own disk use. `problem` says why this host cannot load it."""
 
     name: str
     template: str

@@ -12,7 +12,7 @@ class Operation(Struct, kw_only=True, omit_defaults=True, gc=False):
     """A create or a command, as the history keeps it.
 
     `parts` splits `duration` more finely than `timing` does: a key is a cause, or `cause/detail`.
-    `process` is the host process that held its CPU most, and `exit_reason` the exit that it stormed.
+    `process` is the host process that held its CPU most, and `exit_reason` its costliest kind of exit.
     `outcome` is empty, `timed_out`, `crashed`, or `failed` where the caller got no result.
     """
 
@@ -48,14 +48,14 @@ class Selection(Struct, kw_only=True):
 
 
 class Operations(Struct, kw_only=True):
-    """Where too many match, they are those of one sandbox in `sampled`."""
+    """Where too many operations match, `operations` has those of one sandbox in every `sampled`."""
 
     operations: list[Operation]
     sampled: int = 1
 
 
 class Cause(Struct, kw_only=True):
-    """Mean seconds in the slowest and in typical ones. `share` is of all the excess."""
+    """A cause's mean seconds in the slowest operations and in typical ones. `share` is of all the excess."""
 
     cause: str
     side: Side
@@ -124,7 +124,7 @@ class Histogram(Struct, kw_only=True):
 
 
 class Latency(Struct, kw_only=True):
-    """Running totals of a node or a sandbox. An exit's latency leaves out halts and run-queue waits."""
+    """Running totals of a NUMA node or a sandbox. An exit's latency leaves out halts and run-queue waits."""
 
     node: int
     sandbox: str | None = None

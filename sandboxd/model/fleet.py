@@ -1,4 +1,4 @@
-"""A fleet's nodes, and the headers that steer a request among them."""
+"""A fleet's hosts, and the headers that route a request among them. In these names, "node" is a host."""
 
 from typing import Literal
 
@@ -7,18 +7,18 @@ from msgspec import Struct
 from sandboxd.model.diagnosis import Diagnosis
 from sandboxd.model.status import Status
 
-#: With it a request is served where it arrives, and never passed on. It holds a node's tag, or ANY_NODE.
+#: A request with this header is served where it arrives. The value is a host's tag, or ANY_NODE.
 NODE_HEADER = "Sandboxd-Node"
 ANY_NODE = "local"
-#: Promises that a create's idempotency key is new, so that no node need be asked for it.
+#: This header says that a create's idempotency key is new, so that no other host need be asked.
 FIRST_TRY_HEADER = "Sandboxd-First-Try"
 
 
 class Member(Struct, kw_only=True):
-    """A node, as the daemon that was asked sees it. Its sandboxes' ids begin with `id_prefix`.
+    """A host, as the daemon that was asked sees it. Its sandboxes' ids begin with `id_prefix`.
 
-    Calls wait for one that is `down`, and fail for one that is `lost`. An `unknown` one is an address that
-    has never answered as a node of its own. `problem` says what went wrong last.
+    Calls wait for a host that is `down`, and fail for one that is `lost`. An `unknown` member is an address
+    that has never answered as a host of its own. `problem` says what went wrong last.
     """
 
     name: str | None
@@ -30,7 +30,7 @@ class Member(Struct, kw_only=True):
 
 
 class FleetStatus(Struct, kw_only=True):
-    #: The node that answered.
+    #: The host that answered.
     node: str
     members: list[Member]
 

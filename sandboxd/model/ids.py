@@ -1,4 +1,4 @@
-"""Sandbox ids. In a fleet they are `sb-TAG-RANDOM`, where the tag stands for the node's name."""
+"""Sandbox ids. In a fleet they are `sb-TAG-RANDOM`, where the tag stands for the host's name."""
 
 import hashlib
 import re
@@ -8,7 +8,7 @@ _TAGGED = re.compile(r"sb-([0-9a-f]{8})-[0-9a-f]{16}")
 
 
 def node_tag(name: str) -> str:
-    """Not the name itself, which may be too long for the guest's host name."""
+    """A hash of a host's name. The name itself may be too long for the guest's hostname."""
     return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
 
 

@@ -18,7 +18,7 @@ class Platform(Struct):
         return f"{self.os}/{self.architecture}"
 
 
-#: The only one that the guest kernel and the agent run.
+#: The only platform that the guest kernel and the agent run.
 PLATFORM = Platform("linux", "amd64")
 
 

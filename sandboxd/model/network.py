@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-#: The guest agent, since it is what starts a command. As a program, it sets eth0 up and forwards ports.
+#: The guest agent's path, as seen when it starts a command. As a command it sets eth0 up or forwards a port.
 AGENT = "/proc/self/exe"
 #: In an allow-list: the host's resolvers.
 DNS = "dns"
@@ -27,7 +27,7 @@ class NetworkRequest(Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class Destination:
-    """Without `ports`, any protocol. With them, TCP and UDP."""
+    """Addresses that a sandbox may reach: by any protocol, or with `ports` by TCP and UDP."""
 
     addresses: IPv4Network
     ports: tuple[int, int] | None = None

@@ -9,7 +9,7 @@ from sandboxd.model.text import Argument, VariableName
 
 LabelKey = Annotated[str, Meta(min_length=1, max_length=128, pattern=r"^[^=]+$")]
 Labels = Annotated[dict[LabelKey, Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)]
-#: Up to a year, which keeps timers and sums finite.
+#: A duration of up to a year, which keeps timers and sums finite.
 Seconds = Annotated[float, Meta(gt=0, le=366 * 86400)]
 Wait = Annotated[float, Meta(ge=0, le=86400)]
 RequestId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}$(?!\n)")]
@@ -28,7 +28,7 @@ class CreateRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fie
     checkpoint: str | None = None
     #: Start from this image, in place of `template`, where images.registries allows it.
     image: str | None = None
-    #: In a fleet, creates with the same key go to the same node.
+    #: In a fleet, creates with the same key go to the same host.
     group: Annotated[str, Meta(max_length=1024)] | None = None
     idempotency_key: RequestId | None = None
 
@@ -62,6 +62,7 @@ class SandboxInfo(Struct, kw_only=True):
     ttl: float
     vcpus: int
     memory: int
+    #: The NUMA node.
     node: int
     slot: int
     pid: int
@@ -72,7 +73,7 @@ class SandboxInfo(Struct, kw_only=True):
     #: A paused sandbox has no process, and does not expire.
     state: Literal["running", "paused"] = "running"
     network: Network = "none"
-    #: The sandbox that it was forked from.
+    #: The sandbox that this one was forked from.
     parent: str | None = None
 
 

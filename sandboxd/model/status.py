@@ -21,7 +21,7 @@ class HostInfo(Struct, kw_only=True):
 
 
 class NodeLimit(Struct, kw_only=True):
-    """A node under `density = "auto"`. `slowdown` is its commands' p99 lately, and `target` the most allowed.
+    """A NUMA node under `density = "auto"`. `slowdown` is its commands' recent p99, and `target` the aim.
 
     `reason` says why the limit last changed, at `changed_at`. `changes` count since the daemon started.
     """
@@ -72,7 +72,7 @@ class Status(Struct, kw_only=True):
     leased: int
     queued: int
     nodes: list[NodeStatus]
-    #: Those that are pooled, leased or building. /v1/templates has all.
+    #: The templates that are pooled, leased or building. /v1/templates has all.
     templates: list[TemplateInfo]
     #: Bytes of built templates, and their budget.
     cache_used: int = 0

@@ -12,7 +12,7 @@ from sandboxd.model.reference import DIGEST, parse_reference
 from sandboxd.model.text import Argument, VariableName
 from sandboxd.model.units import GIB, MIB, TIB, format_size
 
-# Below these the guest kernel does not boot, or ext4 has no room for its own tables.
+# Below these sizes the guest kernel does not boot, or ext4 has no room for its own tables.
 MIN_MEMORY = 128 * MIB
 MIN_DISK = 16 * MIB
 MAX_VCPUS = 32  # Firecracker's limit
@@ -110,7 +110,7 @@ class PrefetchRequest(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class TemplateInfo(Struct, kw_only=True):
-    """`detail` is the build's current step. `pooled` counts ready clones on all nodes."""
+    """`detail` is the build's current step. `pooled` counts ready clones on all NUMA nodes."""
 
     name: str
     state: State
@@ -124,7 +124,7 @@ class TemplateInfo(Struct, kw_only=True):
     leased: int = 0
     #: The most sandboxes of this template that the host admits at once.
     ceiling: int = 0
-    #: What runs out there: `density`, `vcpus`, `seats`, `memory`, `disk` or `reserve`.
+    #: The limit that sets `ceiling`: `density`, `vcpus`, `seats`, `memory`, `disk` or `reserve`.
     ceiling_by: str = "density"
 
 
@@ -141,7 +141,7 @@ def is_template_name(name: str) -> bool:
 
 
 def template_name(text: str) -> str:
-    """With a slash or a colon it names an image, whose template bears the name in full."""
+    """A name with a slash or a colon is an image, whose template has the image's full name."""
     return str(parse_reference(text)) if "/" in text or ":" in text else text
 
 

@@ -38,7 +38,7 @@ class Topology(Struct, frozen=True, kw_only=True):
     reserved: tuple[int, ...] = ()
 
     def usable(self) -> tuple[Node, ...]:
-        """The nodes that can run sandboxes, without their reserved CPUs."""
+        """The NUMA nodes that can run sandboxes, without their reserved CPUs."""
         nodes = []
         for node in self.nodes:
             cores = [tuple(cpu for cpu in core if cpu not in self.reserved) for core in node.cores]

@@ -1,4 +1,4 @@
-"""Keep autoscalers off a node while it has leases. They pay no heed to a DaemonSet's pods."""
+"""Keep autoscalers from removing a Kubernetes node that has leases. They ignore a DaemonSet's pods."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ from sandboxd.host import journal
 from sandboxd.pod.kube import Kube
 
 HOLDS = ("cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt")
-#: Lists those that the pod has set, so that it never lifts an operator's own.
+#: This annotation lists the holds that the pod has set, so that the pod never removes an operator's own.
 OURS = "sandboxd/holds"
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from sandboxd.errors import HostError
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_PATIENCE = 30
+_TIMEOUT = 30
 
 
 class Kube:
@@ -32,10 +32,10 @@ class Kube:
         return self._call("PATCH", path, json.dumps(change))
 
     def _call(self, method: str, path: str, body: str | None) -> Any:
-        connection = http.client.HTTPSConnection(self._host, self._port, timeout=_PATIENCE, context=self._tls)
+        connection = http.client.HTTPSConnection(self._host, self._port, timeout=_TIMEOUT, context=self._tls)
         try:
             headers = {
-                # The kubelet renews it.
+                # The kubelet renews the token, so read it each time.
                 "Authorization": f"Bearer {(self._account / 'token').read_text().strip()}",
                 "Content-Type": "application/strategic-merge-patch+json",
             }

@@ -1,4 +1,4 @@
-"""What the pod puts on its node, so that sandboxes outlive it: the holder, and its files."""
+"""What the pod puts on its Kubernetes node, so that sandboxes outlive the pod: the holder, and its files."""
 
 import os
 import shutil
@@ -20,9 +20,9 @@ SOCKET = Config.runtime_dir / "holder.sock"
 FILES = Config.store / "pod"
 _LIB = Path("/usr/lib/sandboxd")
 _GUEST = Path("/usr/share/sandboxd")
-# The rest of the packaged unit's keys name paths on the node, or rest on sandboxd.service.
+# The rest of the packaged unit's keys name paths on the node, or depend on sandboxd.service.
 _UNIT_KEYS = ("Slice", "Delegate", "KillMode", "MemorySwapMax", "OOM", "TasksMax", "Limit")
-# Over half of the image, and of no use to the holder.
+# These paths are over half of the image, and of no use to the holder.
 _NOT_COPIED = (
     *("usr/share/sandboxd", "usr/share/doc", "usr/lib/python3", "usr/lib/llvm-*", "etc/sandboxd/*"),
     *("usr/lib/sandboxd/site/[!s]*", "usr/lib/python3.*/dist-packages"),
@@ -45,7 +45,7 @@ def on_node(*argv: str) -> str:
 
 
 def published(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
-    """A folder on the node, whole or absent. Older ones of its kind are deleted."""
+    """A folder on the node, which `fill` makes whole or not at all. Older folders of its kind are deleted."""
     folder = FILES / f"{kind}-{key}"
     if not folder.exists():
         remove_tree(partial := FILES / f"{kind}-partial")
@@ -61,7 +61,7 @@ def published(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
 
 
 def guest_files() -> Path:
-    """A copy on the node, where the holder can read them and a new pod finds them unchanged."""
+    """Copy the guest's files to the node, where the holder can read them and a new pod finds them."""
 
     def fill(folder: Path) -> None:
         journal.log("info", "pod", "copying the guest's files to the node")
@@ -84,7 +84,7 @@ def _unit(name: str) -> dict[str, str]:
 
 
 def ensure_holder(node: Node, share: Share) -> None:
-    """One from another image is replaced only while it holds no lease."""
+    """Start the holder. A holder from another image is replaced only while it has no lease."""
     if _unit("sandboxd-holder.service")["ActiveState"] == "active":
         raise HostError(
             "the node runs sandboxd from a package too", "run `systemctl disable --now sandboxd` there"
@@ -115,21 +115,11 @@ def _start_holder(node: Node, copy: Path, description: str, limits: list[str]) -
     properties = [line for line in packaged if line.startswith(_UNIT_KEYS)] + limits
     root = f"{node.store}/{copy.relative_to(Config.store)}"
     busybox = f"{root}/usr/bin/busybox"
+    enter_root = (f"{root}{_LIB}/enter-root", root, node.store, node.runtime_dir)
     on_node(
         *("systemd-run", "--quiet", "--collect", f"--unit={UNIT}", f"--description={description}"),
         *("--service-type=exec", *(f"--property={line}" for line in properties), "--"),
-        *(
-            busybox,
-            "unshare",
-            "-m",
-            busybox,
-            "sh",
-            f"{root}{_LIB}/enter-root",
-            root,
-            node.store,
-            node.runtime_dir,
-        ),
-        *(str(_LIB / "sandboxd-holder"), str(SOCKET)),
+        *(busybox, "unshare", "-m", busybox, "sh", *enter_root, str(_LIB / "sandboxd-holder"), str(SOCKET)),
     )
     journal.log("info", "pod", f"started {UNIT} on the node, with {' and '.join(limits)}")
 
@@ -145,12 +135,12 @@ def clean(node: Node) -> None:
     # A daemon from a package has the slice and the firewall's table too.
     if _unit("sandboxd-holder.service")["ActiveState"] != "active":
         on_node("systemctl", "stop", "sandboxd.slice")
-        with suppress(HostError):  # there is one only if a sandbox had network
+        with suppress(HostError):  # the table exists only if a sandbox had network
             run("nft", "delete", "table", "inet", "sandboxd")
     for inside, outside in ((Config.store, node.store), (Config.runtime_dir, node.runtime_dir)):
         if os.listdir(inside):
             run("find", inside, "-xdev", "-mindepth", "1", "-delete")
         with suppress(HostError):  # a mount point stays
             on_node("rmdir", outside)
-    with suppress(HostError):  # as does a folder that holds anything else
+    with suppress(HostError):  # a folder that holds anything else stays
         on_node("rmdir", os.path.dirname(node.store))

@@ -1,4 +1,4 @@
-"""The daemon's config in a pod: the chart's, over the node's own facts, under the Secrets' tokens."""
+"""The daemon's config in a pod: the node's facts, then the chart's values, then the Secrets' tokens."""
 
 import json
 import os
@@ -71,7 +71,7 @@ def _at(table: object, *keys: str) -> object:
 
 
 def write_config(facts: Facts) -> bool:
-    """Whether that changed anything."""
+    """Write the drop-ins and the registry credentials. Returns whether any file changed."""
     files = {DEFAULT_PATH.parent / "conf.d" / name: text.encode() for name, text in drop_ins(facts).items()}
     with suppress(FileNotFoundError):
         files[_AUTH_FILE] = (MOUNTS / "registries/.dockerconfigjson").read_bytes()

@@ -1,4 +1,4 @@
-"""The part of a node that the kubelet has not reserved for itself and the system."""
+"""The part of a Kubernetes node that the kubelet has not reserved for itself and the system."""
 
 import math
 import re
@@ -16,7 +16,7 @@ _SUFFIXES = {
     **{letter: Fraction(1000) ** power for power, letter in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)},
     **{f"{letter}i": Fraction(1024) ** power for power, letter in enumerate("KMGTPE", 1)},
 }
-# As the holder's unit has it: the rest is for the daemon and the node's other pods.
+# The same share as in the holder's unit. The rest is for the daemon and the node's other pods.
 _MEMORY_FOR_SANDBOXES = Fraction(9, 10)
 # The kubelet's config is YAML or JSON.
 _RESERVED_KEY = re.compile(
@@ -40,11 +40,11 @@ def quantity(text: str) -> Fraction:
 
 
 def share_of(status: Mapping[str, Mapping[str, str]], named: frozenset[int], topology: Topology) -> Share:
-    """`status` is the Node's. Where the kubelet reserves an amount and names no CPUs, whole cores go."""
+    """`status` is the Node's. A kubelet that reserves an amount and names no CPUs gets whole cores."""
     capacity, allocatable = status["capacity"], status["allocatable"]
     cores = sorted(core for node in topology.nodes for core in node.cores)
     reserved, amount = set(named), math.ceil(quantity(capacity["cpu"]) - quantity(allocatable["cpu"]))
-    # From the lowest, as the kubelet's static CPU policy takes them.
+    # Cores are reserved from the lowest, as the kubelet's static CPU policy takes them.
     for core in () if named else cores:
         if len(reserved) < amount:
             reserved.update(core)
@@ -56,7 +56,7 @@ def share_of(status: Mapping[str, Mapping[str, str]], named: frozenset[int], top
 
 
 def named_by_kubelet(proc: Path = Path("/proc")) -> frozenset[int]:
-    """From its flags and files. Its API would tell too, but only a role that may also run any command."""
+    """The kubelet's reserved CPUs, from its flags and files. Its API needs a role that may run anything."""
     for process in proc.glob("[0-9]*"):
         with suppress(OSError):
             if (process / "comm").read_bytes() == b"kubelet\n":
@@ -68,11 +68,11 @@ def _named_by(process: Path) -> frozenset[int]:
     line = (process / "cmdline").read_text(errors="replace")
     flags = dict(re.findall(r"\0--([a-z-]+)[=\0](?!--)([^\0]*)", line))
 
-    def seen_by_it(path: str) -> Path:
+    def kubelet_path(path: str) -> Path:
         return process / ("root" if path.startswith("/") else "cwd") / path.lstrip("/")
 
-    files = [seen_by_it(flags["config"])] if flags.get("config") else []
-    files += sorted(seen_by_it(flags["config-dir"]).rglob("*.conf")) if flags.get("config-dir") else []
+    files = [kubelet_path(flags["config"])] if flags.get("config") else []
+    files += sorted(kubelet_path(flags["config-dir"]).rglob("*.conf")) if flags.get("config-dir") else []
     values = [value for file in files for value in _RESERVED_KEY.findall(file.read_text(errors="replace"))]
     return parse_cpu_list(
         flags.get("reserved-cpus", values[-1] if values else "").replace(" ", "").strip(",")

@@ -1,4 +1,4 @@
-"""The pod's life: ready the node, run the daemon, and follow its leases and the chart's config."""
+"""The pod's life: prepare the node, run the daemon, and follow its leases and the chart's config."""
 
 import json
 import os
@@ -42,7 +42,7 @@ class Release:
 def supervise(node: Node, release: Release, linger: float | None) -> int:
     """Returns the daemon's exit status. Without `linger`, autoscalers are not held off."""
     kube = Kube()
-    # It holds credentials.
+    # The runtime folder holds credentials.
     Config.runtime_dir.chmod(0o700)
     share = _share(kube, node)
     firecracker = None if chart_config().get("backend") == "bubblewrap" else _firecracker(release)
@@ -80,25 +80,25 @@ def _config_follower(facts: Facts, client: Client) -> Callable[[], None]:
     return follow
 
 
-def _repeat(period: float, chore: Callable[[], None]) -> None:
+def _repeat(period: float, task: Callable[[], None]) -> None:
     def loop() -> None:
-        said = ""
+        last_error = ""
         while True:
             time.sleep(period)
             try:
-                chore()
-                said = ""
+                task()
+                last_error = ""
             except DaemonUnavailable:
-                pass  # it is starting or stopping
+                pass  # the daemon is starting or stopping
             except (SandboxdError, OSError) as error:
-                if said != (said := str(error)):
-                    journal.log("warning", "pod", said)
+                if last_error != (last_error := str(error)):
+                    journal.log("warning", "pod", last_error)
 
     threading.Thread(target=loop, daemon=True).start()
 
 
 def _share(kube: Kube, node: Node) -> Share:
-    """The last one serves while the control plane is away, or a restart would strand live sandboxes."""
+    """The saved share serves while the control plane is down, or a restart would strand live sandboxes."""
     saved = Config.runtime_dir / "share.json"
     try:
         status = kube.get(f"/api/v1/nodes/{node.name}")["status"]
@@ -122,7 +122,7 @@ def _firecracker(release: Release) -> Path:
 
 
 def _prepare_probes() -> None:
-    """In the container's own mounts. What fails here shows as the probes' reason in `status`."""
+    """Mount what BCC needs, in the container. A failure shows as the probes' reason in `status`."""
     for kind, folder in (("debugfs", "/sys/kernel/debug"), ("tracefs", "/sys/kernel/tracing")):
         if not os.path.ismount(folder):
             with suppress(HostError):

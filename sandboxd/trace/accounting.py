@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 from sandboxd.trace.kernel_stats import Stats
 
-# As in bpf/layout.h. A reading is the vCPUs' nanoseconds in each of these, then their waiting by holder.
+# As in bpf/layout.h. A reading is the vCPUs' nanoseconds in each of these, then their waits by culprit.
 GUEST, QUEUE, EXIT, FAULT_CPU, FAULT_DISK, VMM_CPU, VMM_QUEUE, VMM_DISK, HALTED, PARTS = range(10)
-_HOLDERS = (
+_QUEUE_PARTS = (
     "run_queue/wakeup",
     "run_queue/sandbox",
     "run_queue/refill",
@@ -30,7 +30,7 @@ CAUSES = (
     "dispatch",
     "unattributed",
 )
-#: What a time-out does not count. A guest can bring on the other parts at will.
+#: What a time-out does not count. A guest can cause the other parts at will.
 _TAKEN = (
     "run_queue",
     "run_queue/sandbox",
@@ -65,10 +65,10 @@ def probe_parts(reading: Sequence[int], window: float, throttled: float | None) 
         queue -= stopped
         # To the probes, a quota looks like a wait for a CPU that nobody holds.
         held[0] = max(0, held[0] - stopped)
-    # A wait that is still going on has no holder yet.
+    # A wait that is still going on has no culprit yet.
     known = sum(held)
     named = min(queue, known)
-    for part, share in zip(_HOLDERS, held, strict=True):
+    for part, share in zip(_QUEUE_PARTS, held, strict=True):
         if share:
             parts[part] = named * share / known * scale
     parts["run_queue"] = (queue - named) * scale

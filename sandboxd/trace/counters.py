@@ -48,7 +48,7 @@ class Counters:
         return cls(maps, rows)
 
     def track(self, pid: int, vcpu_threads: Sequence[int], now: int) -> "Tracked | None":
-        """None if there is no room."""
+        """Take a row for each of a sandbox's vCPUs. None if the maps have no room."""
         if not 0 < len(vcpu_threads) <= len(self.free):
             return None
         return Tracked(self, pid, vcpu_threads, now)
@@ -69,7 +69,7 @@ class Tracked:
         self._latency = [slice(row * _LATENCY.size, (row + 1) * _LATENCY.size) for row in self._rows]
         self._ids = {pid: _IS_VMM | vmm, **dict(zip(vcpu_threads, self._rows, strict=True))}
         _VMM.pack_into(counters.vmms, self._vmm, _REFILL)
-        # A thread that is not asleep says so with its next event, a tick away at most.
+        # Each vCPU starts as asleep. If it is not, its next event corrects that within a tick.
         for offset in self._vcpus:
             _NEW_VCPU.pack_into(counters.vcpus, offset, now, HALTED, vmm, _ASLEEP)
         for thread, row in self._ids.items():
@@ -82,12 +82,12 @@ class Tracked:
 
     def release(self) -> None:
         for thread, row in self._ids.items():
-            if self._counters.ids[thread] == row:  # else the id belongs to a newer sandbox already
+            if self._counters.ids[thread] == row:  # else the thread id belongs to a newer sandbox already
                 self._counters.ids[thread] = 0
         self._counters.free.extend(self._rows)
 
     def read(self, now: int) -> list[int]:
-        """The totals of all vCPUs up to `now`: time by part, then waiting by holder."""
+        """The totals of all vCPUs up to `now`: time by part, then waits by culprit."""
         totals = self._read_vcpu(self._vcpus[0], now)
         for offset in self._vcpus[1:]:
             totals = list(map(add, totals, self._read_vcpu(offset, now)))

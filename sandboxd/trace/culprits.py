@@ -1,4 +1,4 @@
-"""Each part of an operation's time in an operator's words: whose it is, who took it, and what helps."""
+"""Each part of an operation's time in an operator's words: which side caused it, who, and what helps."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Why the slowest were slow: pure functions over past operations. docs/tail-latency.md has the method."""
+"""Why the slowest operations were slow, as pure functions. docs/tail-latency.md has the method."""
 
 import math
 from collections import Counter, defaultdict
@@ -16,10 +16,10 @@ _SLOWEST_SHARE = 0.05
 # An excess counts from this share of a typical duration, and from a millisecond.
 _NOTABLE = 0.25
 _LEAST_EXCESS = 0.001
-# Fewer than this say nothing of what is typical.
-_LEAST_PEERS = 3
+# Fewer operations than this say nothing of what is typical.
+_FEWEST_TO_COMPARE = 3
 _EXAMPLES = 5
-# The most that a switch is taken to cost, as a multiple of the exit's handling.
+# The most that a switch out of the guest and back is taken to cost, as a multiple of the exit's handling.
 _SWITCH_COST = 3
 
 Parts = dict[str, float]
@@ -41,8 +41,8 @@ class _Typical:
     parts: Parts
     duration: float
     from_others: bool
-    #: Even typical ones lost much to the host. That time is left out of `parts`.
-    burdened: bool
+    #: Whether even typical items lost much to the host. That time is left out of `parts`.
+    host_delayed: bool
 
 
 def diagnose(
@@ -60,7 +60,7 @@ def diagnose(
         items, references = _operations(selected), _operations(others)
     kinds, outside = _by_kind(items), _by_kind(references)
     # The others may be another workload under the same name, so the selection is asked first.
-    few = {kind: outside[kind] for kind, own in kinds.items() if len(own) < _LEAST_PEERS}
+    few = {kind: outside[kind] for kind, own in kinds.items() if len(own) < _FEWEST_TO_COMPARE}
     for peers in (few, outside):
         typical = {kind: _typical(own, peers.get(kind, [])) for kind, own in kinds.items()}
         diagnosis = _compare(unit, items, typical)
@@ -103,7 +103,7 @@ def _compare(unit: Unit, items: Sequence[_Item], typical: Mapping[Hashable, _Typ
     # A create that takes 5 ms instead of 1 is no tail among commands of a second.
     work = [typical[item.kind].duration for item in items if item.operations[-1].kind == "command"]
     scale = max(diagnosis.typical or 0.0, median_low(work) if work else 0.0)
-    _judge(diagnosis, max(_NOTABLE * scale, _LEAST_EXCESS))
+    _set_verdict(diagnosis, max(_NOTABLE * scale, _LEAST_EXCESS))
     return diagnosis
 
 
@@ -115,7 +115,7 @@ def _operations(operations: Iterable[Operation]) -> list[_Item]:
 
 
 def _rollouts(operations: Iterable[Operation]) -> list[_Item]:
-    """A rollout is a sandbox's create and commands. The time between them is its caller's."""
+    """A rollout is a sandbox's create and commands. The time between them is not counted."""
     sandboxes: dict[Hashable, list[Operation]] = defaultdict(list)
     for operation in operations:
         sandboxes[operation.sandbox or operation.start].append(operation)
@@ -149,32 +149,32 @@ def _mean(all_parts: Iterable[Mapping[str, float]]) -> Parts:
 
 
 def _second_quarter(items: Sequence[_Item]) -> Parts:
-    """Just below the median: typical even where half of all were slow."""
+    """The mean of the items just below the median, which is typical even where half of all were slow."""
     ordered = sorted(items, key=lambda item: item.duration)
     return _mean(item.parts for item in ordered[len(ordered) // 4 : (len(ordered) + 1) // 2])
 
 
 def _typical(own: Sequence[_Item], others: Sequence[_Item]) -> _Typical:
     parts, from_others = _second_quarter(own), False
-    if len(others) >= _LEAST_PEERS:
+    if len(others) >= _FEWEST_TO_COMPARE:
         theirs = _second_quarter(others)
         if sum(theirs.values()) < (1 - _NOTABLE) * sum(parts.values()):
             parts, from_others = theirs, True
     # Dispatch is the price of any command, and most of a very short one.
     waits = host_parts(parts).keys() - {"dispatch"}
     lost = sum(parts[part] for part in waits)
-    burdened = lost > max(_NOTABLE * sum(parts.values()), 10 * _LEAST_EXCESS)
-    if burdened:
+    host_delayed = lost > max(_NOTABLE * sum(parts.values()), 10 * _LEAST_EXCESS)
+    if host_delayed:
         parts = {part: seconds for part, seconds in parts.items() if part not in waits}
-    return _Typical(parts, sum(parts.values()), from_others, burdened)
+    return _Typical(parts, sum(parts.values()), from_others, host_delayed)
 
 
 def _switching(slowest: Sequence[_Item], slow: Parts, typical: Parts) -> float:
-    """The CPU's switch out of the guest and back lies inside `guest`, and in a storm is most of it."""
-    stormed = sum(
+    """The CPU's switch out of the guest and back lies inside `guest`, and with many exits is most of it."""
+    exit_seconds = sum(
         op.parts.get("kvm_exit", 0.0) for item in slowest for op in item.operations if op.exit_reason
     )
-    handling = stormed / len(slowest) - typical.get("kvm_exit", 0.0)
+    handling = exit_seconds / len(slowest) - typical.get("kvm_exit", 0.0)
     return max(0.0, min(slow.get("guest", 0.0) - typical.get("guest", 0.0), _SWITCH_COST * handling))
 
 
@@ -221,7 +221,7 @@ def _example(item: _Item, typical: _Typical) -> Example:
     return Example(sandbox=first.sandbox, what=what, start=first.start, duration=item.duration, cause=cause)
 
 
-def _judge(diagnosis: Diagnosis, notable: float) -> None:
+def _set_verdict(diagnosis: Diagnosis, notable: float) -> None:
     causes = diagnosis.causes
     if not causes or causes[0].excess < notable:
         diagnosis.summary = f"Nothing stands out: no cause adds more than {format_duration(notable)}."
@@ -249,6 +249,6 @@ def _notes(selected: Sequence[Operation], peers: Sequence[_Typical]) -> list[str
         (outcomes["failed"], "ended without a result"),
     )
     notes = [f"{number} of {len(selected)} operations {what}." for number, what in counted if number]
-    if any(peer.burdened for peer in peers):
+    if any(peer.host_delayed for peer in peers):
         notes.append("Even typical ones waited long for the host, so all such waiting counts as excess.")
     return notes

@@ -24,11 +24,11 @@ _AMD = {
     0x87: "rdtscp", 0x89: "wbinvd", 0x8A: "monitor", 0x8B: "mwait", 0x8D: "xsetbv", 0xA2: "invpcid",
     0xA5: "bus_lock", 0xA6: "idle_hlt", 0x400: "npf", 0x401: "avic_incomplete_ipi",
     0x402: "avic_unaccelerated_access",
-    # Not the CPU's own: see bpf/kvm.c.
+    # This code is not the CPU's own: see bpf/kvm.c.
     0x8400: "mmio",
 }  # fmt: skip
 _VENDORS = {1: ("vmx", _INTEL), 2: ("svm", _AMD)}
-#: Their time is `page_fault`, not `kvm_exit`.
+#: The time of these exits is `page_fault`, not `kvm_exit`.
 FAULTS = frozenset({"ept_violation", "npf"})
 
 

@@ -1,7 +1,7 @@
 """Past operations, on disk and within a size. The oldest file goes first.
 
-A file is named after the millisecond at which it was begun, and is a row of frames. A frame is `_HEADER`
-and a zlib stream of a MessagePack array of `Operation`. A reader skips what is torn or of another version.
+A file is named after the millisecond at which it was begun, and is a series of frames. A frame is `_HEADER`
+and a zlib stream of a MessagePack array of `Operation`. Readers skip torn frames and other versions.
 """
 
 import asyncio
@@ -17,6 +17,7 @@ from pathlib import Path
 
 import msgspec
 
+from sandboxd.background import Background
 from sandboxd.host import journal
 from sandboxd.model.diagnosis import Operation
 from sandboxd.model.units import MIB
@@ -25,7 +26,7 @@ _MAGIC = b"SBH1"
 # magic with the version, bytes that follow, operations, earliest start, latest end
 _HEADER = struct.Struct("<4sIIdd")
 _FLUSH_SECONDS = 1.0
-# Small enough to decode on the event loop between two requests.
+# A frame is small enough to decode on the event loop between two requests.
 _FRAME_OPERATIONS = 256
 # Operations that may wait for a slow disk.
 _BACKLOG = 100_000
@@ -51,7 +52,7 @@ class History:
         self._pending: list[Operation] = []
         self._lock = asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
-        self._flushing: set[asyncio.Task[None]] = set()
+        self._flushes = Background()
         self._failing = False
         # Every file with its size, oldest first. A daemon appends only to files that it began.
         self._files: deque[tuple[Path, int]] | None = None
@@ -64,17 +65,14 @@ class History:
             return
         self._pending.append(operation)
         if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._flush_behind)
+            self._timer = asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._start_flush)
 
-    def _flush_behind(self) -> None:
-        task = asyncio.create_task(self._flush())
-        self._flushing.add(task)
-        task.add_done_callback(self._flushing.discard)
+    def _start_flush(self) -> asyncio.Task[None]:
+        return self._flushes.start(self._flush())
 
     async def flush(self) -> None:
         # A query that is cancelled must not leave a write half done.
-        self._flush_behind()
-        await asyncio.wait(self._flushing)
+        await asyncio.wait([self._start_flush()])
 
     async def _flush(self) -> None:
         async with self._lock:
@@ -121,7 +119,7 @@ class History:
         return sorted(self._folder.glob("[0-9]" * 15 + ".history"))
 
     async def frames(self, since: float, until: float) -> list[Frame]:
-        """Those that may hold operations which ran between the two moments, oldest first."""
+        """The frames that may hold operations which ran between the two moments, oldest first."""
         await self.flush()
         return await asyncio.to_thread(
             lambda: [frame for path in self._paths() for frame in _frames_of(path, since, until)]

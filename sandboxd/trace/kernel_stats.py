@@ -1,10 +1,16 @@
-"""What schedstat and cgroups say of a sandbox. They are always there, so they back the probes up."""
+"""What schedstat and cgroups say of a sandbox. They serve where the probes are off."""
 
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+
+from sandboxd.host.threads import read_proc, threads_below
+
+# A fork bomb must not hold up the event loop.
+_MOST_THREADS = 2048
 
 
 @dataclass(slots=True)
@@ -48,7 +54,7 @@ def _words(descriptor: int | None) -> list[bytes]:
 
 
 class CgroupFiles:
-    """A slot's statistics, kept open from one tenant to the next: an open costs more than a read."""
+    """A slot's statistics, kept open from one sandbox to the next: an open costs more than a read."""
 
     def __init__(self, path: Path) -> None:
         self._stat = _open(path / "cpu.stat")
@@ -99,31 +105,18 @@ class KernelStats:
 def read_process_tree(pid: int) -> Stats:
     """The totals of `pid` and all below it, for sandboxes that have neither vCPUs nor pressure figures.
 
-    A process that has ended leaves its CPU time to its parent, but not its waiting. So it is taken to
-    have waited as long for each second of CPU as the living have.
+    A process that has ended leaves its CPU time to its parent, but not its waiting. So an ended process is
+    taken to have waited as long for each second of CPU as the living ones have.
     """
     ran = waited = ticks = 0
-    pending = [pid]
-    budget = 2048  # threads; a fork bomb must not hold up the event loop
-    while pending and budget > 0:
-        process = pending.pop()
+    for process, thread in islice(threads_below(pid), _MOST_THREADS):
         with suppress(OSError, IndexError, ValueError):
-            ticks += sum(map(int, _slurp(f"/proc/{process}/stat").rpartition(b")")[2].split()[13:15]))
-            for thread in os.listdir(f"/proc/{process}/task")[:budget]:
-                budget -= 1
-                figures = _slurp(f"/proc/{process}/task/{thread}/schedstat").split()
-                ran += int(figures[0])
-                waited += int(figures[1])
-                pending += map(int, _slurp(f"/proc/{process}/task/{thread}/children").split())
+            if thread == process:
+                ticks += sum(map(int, read_proc(f"/proc/{process}/stat").rpartition(b")")[2].split()[13:15]))
+            figures = read_proc(f"/proc/{process}/task/{thread}/schedstat").split()
+            ran += int(figures[0])
+            waited += int(figures[1])
     if not ran:
         return Stats()
     cpu = ran / 1e9 + ticks / os.sysconf("SC_CLK_TCK")
     return Stats(ran=cpu, waited=cpu * waited / ran)
-
-
-def _slurp(path: str) -> bytes:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return os.read(descriptor, 4096)
-    finally:
-        os.close(descriptor)

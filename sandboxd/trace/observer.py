@@ -1,4 +1,4 @@
-"""What the engine tells of its sandboxes, and what operators ask about them."""
+"""Takes the engine's reports about its sandboxes, and answers `why`, `top` and `trace`."""
 
 import asyncio
 import time
@@ -50,7 +50,7 @@ class Observer:
         self.totals = Totals()
 
     async def start(self) -> None:
-        """Returns at once. The probes take up the sandboxes when they are ready."""
+        """Start the probes, and return at once. Once compiled, they track every sandbox."""
         self.reconfigure(self._config)
 
     async def close(self) -> None:
@@ -132,7 +132,7 @@ class Observer:
                         labels=info.labels,
                         commands=len(watch.meters),
                         shares={cause: spent / window for cause, spent in by_cause(parts).items()},
-                        culprit=_holder(span, parts, window),
+                        culprit=_queue_culprit(span, parts, window),
                     )
                 )
             if number % _BATCH == 0:
@@ -140,7 +140,7 @@ class Observer:
         return Activity(seconds=seconds, sandboxes=sandboxes)
 
     def latencies(self, sandbox_id: str | None = None) -> list[Latency]:
-        """The histograms of each node, or of one sandbox since its lease."""
+        """The histograms of each NUMA node, or of one sandbox since its lease."""
         if not (counters := self.probes.counters):
             status = self.status()
             raise Conflict(f"histograms need the probes, whose state is {status.state}", status.reason)
@@ -165,7 +165,7 @@ class Observer:
             watch.follow(self.probes.counters)
 
 
-def _holder(span: Span, parts: Mapping[str, float], window: float) -> str | None:
+def _queue_culprit(span: Span, parts: Mapping[str, float], window: float) -> str | None:
     held = {part: seconds for part, seconds in parts.items() if part.startswith("run_queue/")}
     if not span.tracked or sum(held.values()) < 0.01 * window:
         return None

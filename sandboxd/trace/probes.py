@@ -35,7 +35,7 @@ def _possible_cpus() -> int:
 
 
 class Probes:
-    """`changed` is called whenever `counters` comes or goes."""
+    """`changed` is called whenever `counters` is set or cleared."""
 
     def __init__(self, command: Sequence[str], changed: Callable[[], None], first_retry: float = 2.0) -> None:
         self.counters: Counters | None = None
@@ -85,7 +85,7 @@ class Probes:
             self._changed()
 
     def _send(self, **request: object) -> None:
-        # A process that has gone is noticed by its reader.
+        # `_serve` notices if the probe process has ended.
         with suppress(OSError):
             if self._link:
                 self._link.send(json.dumps(request).encode())

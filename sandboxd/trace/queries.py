@@ -19,7 +19,7 @@ def _moment(value: float | None, default: float, now: float) -> float:
 
 
 async def select(history: History, selection: Selection, most: int = MOST_SELECTED) -> Operations:
-    """Past `most`, half of the sandboxes are dropped as often as it takes, so that rollouts stay whole."""
+    """Past `most` operations, half of the sandboxes are dropped at a time, so that rollouts stay whole."""
     now = time.time()
     since, until = _moment(selection.since, 0.0, now), _moment(selection.until, math.inf, now)
     if since > until:
@@ -36,18 +36,18 @@ async def select(history: History, selection: Selection, most: int = MOST_SELECT
             and operation.start + operation.duration >= since
             and labels <= operation.labels.items()
             and sandbox in (None, operation.sandbox)
-            and (sampled == 1 or _lot(operation) % sampled == 0)
+            and (sampled == 1 or _sample_hash(operation) % sampled == 0)
         ]
         while len(found) > most:
-            half = [operation for operation in found if _lot(operation) % (2 * sampled) == 0]
+            half = [operation for operation in found if _sample_hash(operation) % (2 * sampled) == 0]
             if len({operation.sandbox for operation in half}) > 1 and sampled < 1 << 16:
                 found, sampled = half, 2 * sampled
-            else:  # a few long-lived sandboxes: their latest
+            else:  # with a few long-lived sandboxes, keep their latest operations
                 del found[:-most]
     return Operations(operations=sorted(found, key=lambda operation: operation.start), sampled=sampled)
 
 
-def _lot(operation: Operation) -> int:
+def _sample_hash(operation: Operation) -> int:
     return zlib.crc32((operation.sandbox or repr(operation.start)).encode())
 
 

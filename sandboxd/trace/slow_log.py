@@ -13,7 +13,7 @@ _PER_SECOND = 1.0
 
 
 class SlowLog:
-    """An overloaded host makes every operation slow, so entries are limited. Each counts those left out."""
+    """An overloaded host slows every operation, so entries are rate-limited. Each counts those skipped."""
 
     def __init__(self, threshold: float) -> None:
         self.threshold = threshold

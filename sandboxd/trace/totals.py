@@ -20,13 +20,13 @@ class Distribution:
 
 
 class Totals:
-    """No key comes from a caller or a guest, so each of these stays small."""
+    """No key comes from a caller or a guest, so each table stays small."""
 
     def __init__(self) -> None:
         self.durations: dict[str, Distribution] = defaultdict(Distribution)
         self.stages: dict[str, Distribution] = defaultdict(Distribution)
         self.outcomes: dict[tuple[str, str], int] = defaultdict(int)
-        #: Commands' seconds by node and part.
+        #: Commands' seconds by NUMA node and part.
         self.parts: dict[int | None, dict[str, float]] = defaultdict(lambda: defaultdict(float))
 
     def add(self, operation: Operation) -> None:

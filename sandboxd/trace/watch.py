@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Any
 
 import psutil
 
@@ -15,8 +16,8 @@ from sandboxd.trace.kernel_stats import CgroupFiles, KernelStats, Stats, read_pr
 
 # A culprit is looked up only for a part that has this share of its command.
 _WORTH_NAMING = 0.02
-# Exits are a storm when their handling takes this share of the time in the guest.
-_STORM = 0.2
+# An exit reason is named when handling exits takes this share of the time in the guest.
+_MANY_EXITS = 0.2
 _LONGEST_PROGRAM = 64
 # The stages of a create that its caller waited for, besides `pool`.
 _WAITS = ("admission", "capture")
@@ -45,7 +46,7 @@ class Watch:
         self._counters = counters
         self._closed = closed
         self._vcpu_threads: Sequence[int] = ()
-        self.record = record
+        self._record = record
         self.pid = 0
         self.info: SandboxInfo | None = None
         self.tracked: Tracked | None = None
@@ -60,7 +61,7 @@ class Watch:
         self.follow(self._counters)
 
     def follow(self, counters: Counters | None) -> None:
-        """Take rows in the probes' maps, or do without."""
+        """Take rows in the probes' maps, or give them up where `counters` is None."""
         if self.tracked:
             self.tracked.release()
         self._counters = counters
@@ -81,21 +82,23 @@ class Watch:
         parts = {stage: seconds for stage, seconds in info.stages.items() if stage in _WAITS}
         pool = "pool/fork" if info.parent else "pool/hit" if info.pool_hit else "pool"
         parts[pool] = info.stages.get("pool", 0.0)
-        duration = sum(parts.values())
-        self.record(
-            Operation(
-                kind="create",
-                sandbox=info.id,
-                template=info.template,
-                node=info.node,
-                labels=info.labels,
-                start=time.time() - duration,
-                duration=duration,
-                program="fork" if info.parent else "",
-                parts=parts,
-                stages=info.stages,
+        program = "fork" if info.parent else ""
+        self.record(sum(parts.values()), kind="create", program=program, parts=parts, stages=info.stages)
+
+    def record(self, duration: float, **fields: Any) -> None:
+        """Add an operation that has just ended to the history, if the sandbox is leased."""
+        if info := self.info:
+            self._record(
+                Operation(
+                    sandbox=info.id,
+                    template=info.template,
+                    node=info.node,
+                    labels=info.labels,
+                    start=time.time() - duration,
+                    duration=duration,
+                    **fields,
+                )
             )
-        )
 
     def begin(self, program: str, received: float) -> "Meter":
         """Call just before the command is sent. `received` is when its request came, by time.monotonic."""
@@ -110,7 +113,7 @@ class Watch:
 
 
 class Span:
-    """A sandbox's time from now on. It falls back on the kernel's statistics if the probes go meanwhile."""
+    """A sandbox's time from now on. If the probes stop meanwhile, the kernel's statistics serve."""
 
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
@@ -122,7 +125,7 @@ class Span:
 
     @property
     def tracked(self) -> Tracked | None:
-        """The rows, if they have been counted all along."""
+        """The sandbox's rows in the probes' maps, if the probes have counted since the span began."""
         return self._tracked if self._tracked is self._watch.tracked else None
 
     def read(self) -> tuple[float, dict[str, float]]:
@@ -153,8 +156,9 @@ class Meter:
         if watch.tracked and not self._overlapped:
             watch.tracked.forget_suspects()
         self._span = Span(watch)
-        blind = not watch.tracked and self._span.stats.waited is None and self._span.stats.cpu_stall is None
-        self._tree = read_process_tree(watch.pid) if blind else None
+        stats = self._span.stats
+        measured = watch.tracked or stats.waited is not None or stats.cpu_stall is not None
+        self._tree = None if measured else read_process_tree(watch.pid)
         self._window: float | None = None
         self._parts: dict[str, float] = {}
         self._partial = True
@@ -178,7 +182,7 @@ class Meter:
             self._partial = "throttled" not in parts
             if parts.get("run_queue/process", 0.0) > _WORTH_NAMING * window:
                 self._process = process_name(*tracked.suspect())
-            if parts["kvm_exit"] > max(_WORTH_NAMING * window, _STORM * parts["guest"]):
+            if parts["kvm_exit"] > max(_WORTH_NAMING * window, _MANY_EXITS * parts["guest"]):
                 self._exit_reason = tracked.costliest_exit(self._latency)
 
     def finish(self, result: ExecResult, guest_seconds: float) -> None:
@@ -200,29 +204,22 @@ class Meter:
         accounting.add_dispatch(self._parts, duration, self._window or 0.0, guest_seconds)
         if info := self._watch.info:
             self._watch.record(
-                Operation(
-                    kind="command",
-                    sandbox=info.id,
-                    template=info.template,
-                    node=info.node,
-                    labels=info.labels,
-                    program=self._program[:_LONGEST_PROGRAM],
-                    first_after=("hit" if info.pool_hit else "miss") if self._first else "",
-                    start=time.time() - duration,
-                    duration=duration,
-                    parts={part: seconds for part, seconds in self._parts.items() if seconds},
-                    process=self._process,
-                    exit_reason=self._exit_reason,
-                    outcome=outcome,
-                    partial=self._partial,
-                    overlapped=self._overlapped,
-                )
+                duration,
+                kind="command",
+                program=self._program[:_LONGEST_PROGRAM],
+                first_after=("hit" if info.pool_hit else "miss") if self._first else "",
+                parts={part: seconds for part, seconds in self._parts.items() if seconds},
+                process=self._process,
+                exit_reason=self._exit_reason,
+                outcome=outcome,
+                partial=self._partial,
+                overlapped=self._overlapped,
             )
         return duration
 
 
 def _estimate_waiting(before: Stats, now: Stats, window: float, info: SandboxInfo | None) -> float:
-    """Without vCPUs or a cgroup: the CPU time used since `before` is taken to have waited as all has."""
+    """Without vCPUs or a cgroup: CPU time since `before` is taken to have waited at the average rate."""
     if not now.ran or not now.waited:
         return 0.0
     ran = max(0.0, now.ran - (before.ran or 0.0))

@@ -13,6 +13,7 @@ from typing import Literal
 from sandboxd.config import Config
 from sandboxd.errors import HostError
 from sandboxd.host.cgroups import REQUIRED
+from sandboxd.host.files import read_or_empty
 from sandboxd.host.install.versions import (
     TESTED,
     firecracker_version,
@@ -29,6 +30,8 @@ _CONNECTIONS_EACH = 64
 _MANY_MOUNTS = 200
 _DEFAULT_HALT_POLL_NS = 200_000
 _SETUP = "run `sandboxctl setup`"
+_INSTALL_GUEST = f"install sandboxd-guest, or {_SETUP}"
+_NO_MICROVM = "no microVM can run"
 
 
 @dataclass(frozen=True)
@@ -44,13 +47,13 @@ class Finding:
     setting: tuple[str, str] | None = None
 
 
-def _judge(check: str, good: bool, level: Level, found: str, effect: str, fix: str) -> Finding:
+def _finding(check: str, good: bool, level: Level, found: str, effect: str, fix: str) -> Finding:
     return Finding(check, "ok", found) if good else Finding(check, level, found, effect, fix)
 
 
 def _exists(check: str, path: Path, level: Level, effect: str, fix: str) -> Finding:
     there = os.path.exists(path)
-    return _judge(check, there, level, str(path) if there else f"{path} is missing", effect, fix)
+    return _finding(check, there, level, str(path) if there else f"{path} is missing", effect, fix)
 
 
 def _setting(check: str, good: bool, found: str, effect: str, path: str, value: object) -> Finding:
@@ -62,7 +65,7 @@ def _setting(check: str, good: bool, found: str, effect: str, path: str, value: 
 
 
 def mend(finding: Finding, root: Path = Path("/")) -> None:
-    """It lasts until the next boot."""
+    """Apply the finding's setting, which lasts until the next boot."""
     assert finding.setting
     path, value = finding.setting
     (root / path.lstrip("/")).write_text(value)
@@ -73,7 +76,7 @@ def which(name: str) -> str | None:
 
 
 def examine_probes(root: Path = Path("/")) -> Finding:
-    """What can be told without loading them."""
+    """What can be told about the probes without loading them."""
     return _Doctor(Config(), root).probes()
 
 
@@ -92,10 +95,7 @@ class _Doctor:
         self._release = self._read("proc/sys/kernel/osrelease")
 
     def _read(self, path: str) -> str:
-        try:
-            return (self._root / path).read_text().strip()
-        except OSError:
-            return ""
+        return read_or_empty(self._root / path)
 
     def _install(self, debian: str, fedora: str | None = None) -> str:
         if re.search(r"^ID(_LIKE)?=.*(fedora|rhel|amzn)", self._read("etc/os-release"), re.M):
@@ -104,15 +104,15 @@ class _Doctor:
 
     def platform(self) -> Iterator[Finding]:
         machine = os.uname().machine
-        yield _judge(
+        yield _finding(
             "CPU", machine == "x86_64", "failure", machine, "the guest is x86-64", "use an x86-64 host"
         )
         recent = numbers(self._release) >= (5, 14)
         effect = "sandboxes cannot be started or killed"
-        yield _judge("kernel", recent, "failure", self._release, effect, "boot Linux 5.14 or later")
+        yield _finding("kernel", recent, "failure", self._release, effect, "boot Linux 5.14 or later")
         offered = self._read("sys/fs/cgroup/cgroup.controllers").split()
         missing = [name for name in REQUIRED if name not in offered]
-        yield _judge(
+        yield _finding(
             "cgroup v2",
             not missing,
             "failure" if self._config.backend == "firecracker" else "warning",
@@ -125,7 +125,7 @@ class _Doctor:
         fix = 'use a metal host with virtualisation on in its firmware, or set backend = "bubblewrap"'
         # /dev/kvm also opens on machines that cannot run a Linux guest.
         if not {"vmx", "svm"} & set(self._read("proc/cpuinfo").split()):
-            yield Finding("KVM", "failure", "the CPU has neither vmx nor svm", "no microVM can run", fix)
+            yield Finding("KVM", "failure", "the CPU has neither vmx nor svm", _NO_MICROVM, fix)
             return
         try:
             with (self._root / "dev/kvm").open("r+b", buffering=0) as kvm:
@@ -134,17 +134,17 @@ class _Doctor:
             yield Finding("KVM", "note", "/dev/kvm is closed to this user", "it was not tried", "use sudo")
         except OSError as error:
             fix = "modprobe kvm_intel || modprobe kvm_amd"
-            yield Finding("KVM", "failure", f"/dev/kvm: {error.strerror}", "no microVM can run", fix)
+            yield Finding("KVM", "failure", f"/dev/kvm: {error.strerror}", _NO_MICROVM, fix)
         else:
             yield Finding("KVM", "ok", "it makes a VM")
         tun = (self._root / "dev/net/tun").exists()
-        yield _judge("taps", tun, "failure", "/dev/net/tun", "no microVM can run", "modprobe tun")
+        yield _finding("taps", tun, "failure", "/dev/net/tun", _NO_MICROVM, "modprobe tun")
 
     def firecracker(self) -> Iterator[Finding]:
-        config, effect = self._config, "no microVM can run"
+        config = self._config
         for name in (config.firecracker.binary, config.firecracker.jailer):
             if not which(name):
-                yield Finding("Firecracker", "failure", f"{name} was not found", effect, _SETUP)
+                yield Finding("Firecracker", "failure", f"{name} was not found", _NO_MICROVM, _SETUP)
                 return
         try:
             binary = config.firecracker.binary
@@ -152,27 +152,20 @@ class _Doctor:
             if fault := known_fault(version, guest_kernel_version(config.kernel)):
                 raise fault
         except HostError as error:
-            yield Finding(
-                "Firecracker",
-                "failure",
-                error.message,
-                "sandboxd will not start",
-                f"{_SETUP}, or {error.hint}",
-            )
+            fix = f"{_SETUP}, or {error.hint}"
+            yield Finding("Firecracker", "failure", error.message, "sandboxd will not start", fix)
         else:
             untried = f"sandboxd has been run only with {TESTED}"
-            yield _judge(
+            yield _finding(
                 "Firecracker", version == TESTED, "note", version, untried, "run `make test` with it"
             )
-        yield _exists(
-            "guest kernel", config.kernel, "failure", effect, f"install sandboxd-guest, or {_SETUP}"
-        )
+        yield _exists("guest kernel", config.kernel, "failure", _NO_MICROVM, _INSTALL_GUEST)
 
     def guest_files(self) -> Iterator[Finding]:
         yield _exists("guest agent", self._config.agent, "failure", "no sandbox can run", _SETUP)
         for name, recipe in self._config.templates.items():
             if recipe.rootfs:
-                fix = f"install sandboxd-guest, or {_SETUP}" if name == "python" else "correct its rootfs"
+                fix = _INSTALL_GUEST if name == "python" else "correct its rootfs"
                 yield _exists(f"template {name}", Path(recipe.rootfs), "warning", "it cannot be built", fix)
 
     def probes(self) -> Finding:
@@ -200,7 +193,7 @@ class _Doctor:
         else:
             effect = "disks are copied in full for each fork and pause"
             reflinks = kind in ("xfs", "btrfs")
-            yield _judge(
+            yield _finding(
                 "store", reflinks, "note", f"{kind} at {point}", effect, "put `store` on XFS or Btrfs"
             )
 
@@ -213,19 +206,19 @@ class _Doctor:
             yield _setting(check, not on, "on" if on else "off", effect, path, off)
         swap = len(self._read("proc/swaps").splitlines()) > 1
         effect = "the daemon can be paged out, and stall every call"
-        yield _judge("swap", not swap, "warning", "on" if swap else "off", effect, "swapoff --all")
+        yield _finding("swap", not swap, "warning", "on" if swap else "off", effect, "swapoff --all")
         smt = self._read("sys/devices/system/cpu/smt/active") == "1"
         effect = "sandboxes on sibling threads can observe and slow each other"
-        yield _judge("SMT", not smt, "note", "on" if smt else "off", effect, 'set placement = "core"')
+        yield _finding("SMT", not smt, "note", "on" if smt else "off", effect, 'set placement = "core"')
         if numbers(self._release)[:2] == (6, 1):
             never = self._read("sys/module/kvm/parameters/nx_huge_pages") == "never"
             quick = never or "favordynmods" in self._read("proc/self/mounts")
             fix = "mount -o remount,favordynmods /sys/fs/cgroup"
-            yield _judge("VM creation", quick, "warning", "Linux 6.1", "each restore waits on a lock", fix)
+            yield _finding("VM creation", quick, "warning", "Linux 6.1", "each restore waits on a lock", fix)
         arguments = self._read("proc/cmdline")
         loud = "console=tty" in arguments and not re.search(r"\b(quiet|loglevel=[0-3])\b", arguments)
         effect, fix = "kernel messages slow restores", "boot with quiet loglevel=1"
-        yield _judge("host console", not loud, "note", "verbose" if loud else "quiet", effect, fix)
+        yield _finding("host console", not loud, "note", "verbose" if loud else "quiet", effect, fix)
         if (period := self._read(path := "sys/module/kvm/parameters/min_timer_period_us")).isdigit():
             effect = "a guest's timers can keep a host CPU busy"
             yield _setting("guest timers", int(period) >= 200, f"{period} us apart", effect, path, 200)
@@ -235,20 +228,18 @@ class _Doctor:
             yield _setting("halt polling", usual, f"{polling} ns", effect, path, _DEFAULT_HALT_POLL_NS)
         mounts = len(self._read("proc/self/mounts").splitlines())
         effect, fix = "the jailer copies them all at each restore", "unmount what is unused; see `findmnt`"
-        yield _judge("mounts", mounts <= _MANY_MOUNTS, "warning", str(mounts), effect, fix)
+        yield _finding("mounts", mounts <= _MANY_MOUNTS, "warning", str(mounts), effect, fix)
         yield from self._tables()
 
     def _tables(self) -> Iterator[Finding]:
         density = self._config.density or 16 * (os.cpu_count() or 1)
         if density == "auto":
             density = self._config.auto_density.ceiling or 64 * (os.cpu_count() or 1)
-        for check, key, needed in (
-            ("neighbour table", "net.ipv4.neigh.default.gc_thresh3", 4 * density),
-            ("connection table", "net.netfilter.nf_conntrack_max", _CONNECTIONS_EACH * density),
+        for check, path, needed in (
+            ("neighbour table", "proc/sys/net/ipv4/neigh/default/gc_thresh3", 4 * density),
+            ("connection table", "proc/sys/net/netfilter/nf_conntrack_max", _CONNECTIONS_EACH * density),
         ):
-            if self._config.network.enabled and (
-                size := self._read(path := f"proc/sys/{key.replace('.', '/')}")
-            ):
+            if self._config.network.enabled and (size := self._read(path)):
                 effect = f"with network in {density} sandboxes, packets are dropped"
                 yield _setting(check, int(size) >= needed, f"{size} entries", effect, path, needed)
 
@@ -264,4 +255,4 @@ class _Doctor:
             needs.append(("nft", "nftables", "note", "sandboxes cannot have network"))
         for program, package, level, effect in needs:
             path = which(program)
-            yield _judge(program, bool(path), level, path or "not found", effect, self._install(package))
+            yield _finding(program, bool(path), level, path or "not found", effect, self._install(package))

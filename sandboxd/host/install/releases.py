@@ -7,25 +7,25 @@ import shutil
 import tarfile
 import tempfile
 import urllib.error
-import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
+from urllib.request import urlopen
 
 from sandboxd.errors import HostError, InvalidRequest
 from sandboxd.host.files import file_digest
 from sandboxd.host.install.versions import firecracker_version, known_fault
 
 DEFAULT_FIRECRACKER = "1.17.0"
-#: Of each release's archive for x86-64.
+#: The checksum of each release's archive for x86-64.
 FIRECRACKER_SHA256 = {
     "1.12.1": "0a75e67ef6e4c540a2cf248b06822b0be9820cbba9fe19f9e0321200fe76ff6b",
     "1.16.2": "32e3cdcd4081f91fe2b024a266f57dcb3b4e5fec5033e0cb22467ad7f7820bda",
     "1.17.0": "06094a1108ae9e82aa4c23a775aa92758f53f1175d422270d9d6162cb9ade558",
 }
 PROGRAMS = ("firecracker", "jailer")
-#: The one that Firecracker's own tests boot.
+#: The guest kernel that Firecracker's own tests boot.
 KERNEL = "vmlinux-6.1.128"
 KERNEL_SHA256 = "27a8310b9a727517e9eb02044524b6ceb77de5728e3491b6974d5c846227ecc8"
 
@@ -33,13 +33,13 @@ _RELEASES = "https://github.com/firecracker-microvm/firecracker/releases/downloa
 _KERNELS = "https://s3.amazonaws.com/spec.ccfc.min/firecracker-ci/v1.12/x86_64"
 _ARCHIVE = re.compile(r"firecracker-v(\d+\.\d+\.\d+)-x86_64\.tgz")
 _LARGEST = 512 << 20
-_SILENCE = 60
+_TIMEOUT = 60
 
 
 @dataclass(frozen=True)
 class Fetched:
     source: str
-    #: Whose checksum it matched.
+    #: Which checksum the file matched.
     checked_by: str
 
 
@@ -61,32 +61,26 @@ def version_named_in(places: Sequence[str]) -> str | None:
 
 
 def install_firecracker(version: str, folder: Path, places: Sequence[str], sha256: str | None) -> Fetched:
-    """`places` are files, folders or URLs. With any, upstream is never asked."""
+    """`places` are files, folders or URLs. If there are any, upstream is never asked."""
     if fault := known_fault(version, None):
         raise fault
     name = f"firecracker-v{version}-x86_64.tgz"
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".firecracker-") as scratch:
         archive = Path(scratch, name)
-        source = _fetch(
-            name,
-            _candidates(places, name, f"v{version}") if places else [f"{_RELEASES}/v{version}/{name}"],
-            archive,
-        )
+        upstream = f"{_RELEASES}/v{version}/{name}"
+        source = _fetch(name, _candidates(places, name, f"v{version}") if places else [upstream], archive)
         if sha256:
             checked_by = "the checksum given"
         elif sha256 := FIRECRACKER_SHA256.get(version):
             checked_by = "sandboxd's own checksum"
         else:
-            sha256, checked_by = (
-                _published_checksum(source),
-                "the checksum file beside it, which shows only that it arrived whole",
-            )
+            sha256 = _published_checksum(source)
+            checked_by = "the checksum file beside it, which shows only that it arrived whole"
         _verify(archive, sha256, source)
         _unpack(archive, version, Path(scratch), source)
-        if (
-            found := firecracker_version(Path(scratch, "firecracker"), f"the firecracker in {source}")
-        ) != version:
+        found = firecracker_version(Path(scratch, "firecracker"), f"the firecracker in {source}")
+        if found != version:
             raise HostError(f"{source} holds Firecracker {found}, not {version}")
         for program in PROGRAMS:
             Path(scratch, program).replace(folder / program)
@@ -108,16 +102,16 @@ def _is_url(place: str) -> bool:
     return place.startswith(("http://", "https://"))
 
 
-def _shown(place: str) -> str:
+def _without_login(place: str) -> str:
     return re.sub(r"(?<=://)[^/]*@", "", place)
 
 
 def _candidates(places: Sequence[str], name: str, *folders: str) -> list[str]:
     found = []
     for place in places:
-        if _is_url(place) and _shown(place) != place:
+        if _is_url(place) and _without_login(place) != place:
             raise InvalidRequest(
-                f"the URL for {_shown(place)} holds a password", "download the file, and name that"
+                f"the URL for {_without_login(place)} holds a password", "download the file, and name that"
             )
         if not _is_url(place) and not Path(place).exists():
             raise InvalidRequest(f"there is no {place}", "name a file, a folder, or an http or https URL")
@@ -140,13 +134,9 @@ def _fetch(name: str, candidates: Sequence[str], target: Path) -> str:
 
 
 def _copy(source: str, target: BinaryIO) -> bool:
-    """False if there is no such file."""
+    """Copy a file or a URL into `target`. False if there is no such file."""
     try:
-        with (
-            urllib.request.urlopen(source, timeout=_SILENCE)
-            if _is_url(source)
-            else open(source, "rb") as file
-        ):
+        with urlopen(source, timeout=_TIMEOUT) if _is_url(source) else open(source, "rb") as file:
             while chunk := file.read(1 << 20):
                 if target.write(chunk) and target.tell() > _LARGEST:
                     raise HostError(f"{source} is over {_LARGEST >> 20} MiB, and so is no release")

@@ -31,13 +31,13 @@ def run(*argv: str | Path, fix: str | None = None) -> str:
     except FileNotFoundError:
         raise HostError(f"{argv[0]} was not found", fix) from None
     if done.returncode:
-        said = " | ".join(done.stderr.strip().splitlines()[-3:]) or f"status {done.returncode}"
-        raise HostError(f"{Path(argv[0]).name} failed: {said}", fix)
+        cause = " | ".join(done.stderr.strip().splitlines()[-3:]) or f"status {done.returncode}"
+        raise HostError(f"{Path(argv[0]).name} failed: {cause}", fix)
     return done.stdout
 
 
 def build_agent(target: Path) -> bool:
-    """Whether that changed it."""
+    """Compile the guest agent to `target`. Returns whether the file changed."""
     fix = "the guest agent needs make and musl-gcc (musl-tools on Debian); the deb and the rpm have it built"
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
@@ -72,7 +72,7 @@ def unit_files(lib: Path) -> dict[Path, str]:
 
 
 def install_units(lib: Path) -> bool:
-    """Whether that changed any."""
+    """Write the systemd units and their programs. Returns whether any file changed."""
     if missing := [name for name in ("uvloop", "systemd") if not importlib.util.find_spec(name)]:
         raise HostError(
             f"the service needs the Python module {missing[0]}", "install sandboxd with [daemon,systemd]"

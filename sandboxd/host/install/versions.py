@@ -7,7 +7,6 @@ from pathlib import Path
 from sandboxd.errors import HostError
 
 TESTED = "1.12.1"
-Version = tuple[int, ...]
 
 
 def firecracker_version(binary: Path, name: str) -> str:
@@ -21,7 +20,7 @@ def firecracker_version(binary: Path, name: str) -> str:
 
 
 def guest_kernel_version(kernel: Path) -> str | None:
-    """From the folder's `config`. Finding it in `vmlinux` would mean reading 50 MB at each start."""
+    """The version in the kernel folder's `config`. Searching `vmlinux` would read 50 MB at each start."""
     try:
         with (kernel / "config").open() as config:
             match = re.search(r"^# Linux/\S+ (\S+) Kernel", config.read(512), re.M)
@@ -30,7 +29,7 @@ def guest_kernel_version(kernel: Path) -> str | None:
     return match[1] if match else None
 
 
-def numbers(version: str) -> Version:
+def numbers(version: str) -> tuple[int, ...]:
     match = re.match(r"\d+(\.\d+)*", version)
     return tuple(map(int, match[0].split("."))) if match else ()
 

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence, Set
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ from sandboxd.host.launcher import PROTOCOL_VERSION
 #: Set by sandboxd.service to the holder's socket.
 HOLDER_VARIABLE = "SANDBOXD_HOLDER"
 _START_TIMEOUT = 60
+
+Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Ending:
 
 
 class Process:
-    """A child of the launcher. Await `ended` only through `wait`, which a cancellation cannot spoil."""
+    """A child of the launcher. Await `ended` only through `wait`, which shields it from cancellation."""
 
     def __init__(self, launcher: "Launcher", name: str, pid: int = 0) -> None:
         self._launcher = launcher
@@ -53,7 +55,7 @@ class Process:
         return await asyncio.shield(self.ended)
 
     async def stop(self) -> Ending:
-        """Kill it and wait until it is reaped: only then are its tap and its uid free."""
+        """Kill the process and wait until it is reaped: only then are its tap and its uid free."""
         self.kill()
         return await self.wait()
 
@@ -63,42 +65,42 @@ class Process:
 
 
 class Launcher:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, private: bool) -> None:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, hello: Message) -> None:
+        """`hello` is the launcher's reply to the greeting, which lists the children that it has already."""
         self._writer = writer
         self._ids = itertools.count(1)
-        self._replies: dict[int, asyncio.Future[dict[str, Any]]] = {}
-        #: Each spawn's child, by request. Its caller may be gone when it fails.
+        self._replies: dict[int, asyncio.Future[Message]] = {}
+        #: Each spawn's child, by request. The spawn's caller may be gone when it fails.
         self._spawns: dict[int, str] = {}
         self._helpers = itertools.count(1)
-        #: A private launcher ends with this daemon, and its sandboxes with it.
-        self.private = private
-        self.pid = 0
-        self.cgroup: Path | None = None
-        self.namespaces: dict[str, int] = {}
-        self.children: dict[str, Process] = {}
+        self.pid: int = hello["pid"]
+        self.cgroup = Path(hello["cgroup"]) if hello["cgroup"] else None
+        self.children: dict[str, Process] = {
+            name: Process(self, name, pid) for name, pid in hello["children"].items()
+        }
         #: Done once the launcher is gone.
         self.listening = asyncio.create_task(self._listen(reader))
 
     def post(self, request_id: int | None, op: str, **arguments: object) -> None:
         if not self.listening.done():
-            self._writer.write(msgspec.json.encode({"id": request_id, "op": op, **arguments}) + b"\n")
+            self._writer.write(_request(request_id, op, **arguments))
 
-    async def call(self, op: str, **arguments: object) -> dict[str, Any]:
+    async def call(self, op: str, **arguments: object) -> Message:
         if self.listening.done():
             raise _gone()
         self.post(request_id := next(self._ids), op, **arguments)
         if op == "spawn":
             self._spawns[request_id] = str(arguments["name"])
         future = self._replies[request_id] = asyncio.get_running_loop().create_future()
-        reply: dict[str, Any] = await future
+        reply: Message = await future
         if "error" in reply:
             raise HostError(f"the launcher's {op} failed: {reply['error']}")
         return reply
 
     async def namespace(self, name: str) -> Path:
         """The network namespace of that name, made if need be."""
-        self.namespaces[name] = (await self.call("namespace", name=name))["descriptor"]
-        return Path(f"/proc/{self.pid}/fd/{self.namespaces[name]}")
+        reply = await self.call("namespace", name=name)
+        return Path(f"/proc/{self.pid}/fd/{reply['descriptor']}")
 
     async def spawn(
         self,
@@ -113,7 +115,7 @@ class Launcher:
     ) -> Process:
         """Start `argv`, whose first word is a full path. A failure to execute shows as status 127.
 
-        If this is cancelled, the process is in `children` until someone stops it.
+        If the call is cancelled, the process stays in `children` until someone stops it.
         """
         process = self.children[name] = Process(self, name)
         try:
@@ -144,15 +146,9 @@ class Launcher:
     ) -> Ending:
         """Run a host program to its end. The daemon is too large to fork cheaply."""
         name = f"helper-{os.getpid()}-{next(self._helpers)}"
+        env = env or {"PATH": os.environ.get("PATH", "")}
         try:
-            process = await self.spawn(
-                name,
-                argv,
-                cgroup=cgroup,
-                namespace=namespace,
-                cpus=cpus,
-                env=env or {"PATH": os.environ.get("PATH", "")},
-            )
+            process = await self.spawn(name, argv, cgroup=cgroup, namespace=namespace, cpus=cpus, env=env)
             return await process.wait()
         finally:
             await self.stop(name)
@@ -166,33 +162,17 @@ class Launcher:
         known = (await self.call("ending", name=name))["ending"]
         return Ending(known["code"], known["console"]) if known else None
 
-    async def greet(self, leftovers: Sequence[Path], agent: Path | None = None) -> None:
-        hello = await self.call("hello", leftovers=list(map(str, leftovers)), agent=agent and str(agent))
-        if hello["version"] != PROTOCOL_VERSION:
-            raise HostError(
-                f"the running holder speaks protocol {hello['version']}, and this daemon {PROTOCOL_VERSION}",
-                "stop sandboxd and start it again, which ends its sandboxes",
-            )
-        self.pid = hello["pid"]
-        self.cgroup = Path(hello["cgroup"]) if hello["cgroup"] else None
-        self.namespaces = hello["namespaces"]
-
     async def _listen(self, reader: asyncio.StreamReader) -> None:
-        try:
+        with suppress(ConnectionError):
             while (line := await reader.readline()).endswith(b"\n"):
                 message = msgspec.json.decode(line)
                 if "exit" in message:
                     self._end(message["exit"], Ending(message["code"], message["console"]))
                     continue
-                # Taken here, since the next line may already be the exit of one of them.
-                for name, pid in message.get("children", {}).items():
-                    self.children[name] = Process(self, name, pid)
                 if (child := self._spawns.pop(message["id"], None)) and "error" in message:
                     self._end(child, Ending(127, message["error"]))
                 if (future := self._replies.pop(message["id"], None)) and not future.done():
                     future.set_result(message)
-        except ConnectionError:
-            pass
         for future in self._replies.values():
             if not future.done():
                 future.set_exception(_gone())
@@ -204,6 +184,10 @@ class Launcher:
             process.ended.set_result(ending)
 
 
+def _request(request_id: int | None, op: str, **arguments: object) -> bytes:
+    return msgspec.json.encode({"id": request_id, "op": op, **arguments}) + b"\n"
+
+
 def _gone() -> HostError:
     return HostError("the launcher is gone", "see `journalctl -u sandboxd-holder`")
 
@@ -212,23 +196,40 @@ def _gone() -> HostError:
 async def open_launcher(
     runtime_dir: Path, leftovers: Sequence[Path], agent: Path | None = None
 ) -> AsyncIterator[Launcher]:
-    """Join the holder's launcher, or start a private one. It deletes `leftovers` when it stops.
+    """Join the holder's launcher, or start a private one, which ends with this daemon.
 
-    Given the guest `agent`, it has that fork for it.
+    The launcher deletes `leftovers` when it stops. Given the guest `agent`, it forks through that program.
     """
     async with AsyncExitStack() as stack:
         path = os.environ.get(HOLDER_VARIABLE)
-        private = path is None
         if path is None:
             path = str(runtime_dir / "launcher.sock")
             child = stack.enter_context(_start_private(path))
             stack.callback(child.terminate)
         reader, writer = await _connect(path)
         stack.callback(writer.close)
-        launcher = Launcher(reader, writer, private=private)
+        writer.write(_request(0, "hello", leftovers=list(map(str, leftovers)), agent=agent and str(agent)))
+        launcher = Launcher(reader, writer, await _read_hello(reader))
         stack.callback(launcher.listening.cancel)
-        await launcher.greet(leftovers, agent)
         yield launcher
+
+
+async def _read_hello(reader: asyncio.StreamReader) -> Message:
+    hello: Message = {}
+    # An exit that is reported before the reply is of a child that the reply does not list.
+    while "id" not in hello:
+        try:
+            hello = msgspec.json.decode(await reader.readuntil())
+        except (ConnectionError, asyncio.IncompleteReadError):
+            raise _gone() from None
+    if "error" in hello:
+        raise HostError(f"the launcher's hello failed: {hello['error']}")
+    if hello["version"] != PROTOCOL_VERSION:
+        raise HostError(
+            f"the running holder speaks protocol {hello['version']}, and this daemon {PROTOCOL_VERSION}",
+            "stop sandboxd and start it again, which ends its sandboxes",
+        )
+    return hello
 
 
 def _start_private(path: str) -> "subprocess.Popen[bytes]":

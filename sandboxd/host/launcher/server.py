@@ -21,8 +21,8 @@ from sandboxd.host.launcher.spawner import Spawner
 Message = dict[str, Any]
 
 _CONSOLE_TAIL = 8192
-# A console rests between reads, so a flood fills its own pipe and costs the launcher next to nothing.
-_CONSOLE_REST = 0.1
+# The pause between reads of one console, so that a flood fills its own pipe and costs the launcher little.
+_CONSOLE_PAUSE = 0.1
 _PIPE_SIZE = 65536
 _ENDINGS_KEPT = 1024
 
@@ -55,9 +55,9 @@ class Server:
         self._handlers: dict[int, Callable[[], None]] = {}
         self._children: dict[str, Child] = {}
         self._by_pid: dict[int, Child] = {}
-        self._resting: deque[tuple[float, Child]] = deque()
+        self._paused_consoles: deque[tuple[float, Child]] = deque()
         self._namespaces: dict[str, int] = {}
-        # Deaths that nobody asked for. One may fall between two daemons.
+        # Exits of children that nobody killed. A child may exit while no daemon is connected.
         self._endings: dict[str, Message] = {}
         self._leftovers: set[str] = set()
         self._spawner: Spawner | None = None
@@ -67,7 +67,7 @@ class Server:
         self._backed_up = False
         self._stopping = False
 
-    def serve(self, lifeline: int | None) -> None:
+    def serve(self, daemon_pipe: int | None) -> None:
         wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -75,20 +75,20 @@ class Server:
         signal.signal(signal.SIGINT, lambda *_: self._stop())
         self._watch(wake, lambda: self._reap(wake))
         self._watch(self._listener.fileno(), self._accept)
-        if lifeline is not None:
-            self._watch(lifeline, self._stop)
+        if daemon_pipe is not None:
+            self._watch(daemon_pipe, self._stop)
         try:
             while not self._stopping:
-                self._turn()
+                self._poll_once()
         finally:
             self._tear_down()
 
-    def _turn(self) -> None:
-        for descriptor, _ in self._poll.poll(_CONSOLE_REST if self._resting else -1):
+    def _poll_once(self) -> None:
+        for descriptor, _ in self._poll.poll(_CONSOLE_PAUSE if self._paused_consoles else -1):
             if handler := self._handlers.get(descriptor):
                 handler()
-        while self._resting and self._resting[0][0] <= time.monotonic():
-            child = self._resting.popleft()[1]
+        while self._paused_consoles and self._paused_consoles[0][0] <= time.monotonic():
+            child = self._paused_consoles.popleft()[1]
             if child.console is not None:
                 self._poll.modify(child.console, select.EPOLLIN | select.EPOLLONESHOT)
         self._flush()
@@ -190,7 +190,7 @@ class Server:
 
     def _read_console(self, child: Child) -> None:
         if child.drain():
-            self._resting.append((time.monotonic() + _CONSOLE_REST, child))
+            self._paused_consoles.append((time.monotonic() + _CONSOLE_PAUSE, child))
         else:
             self._close_console(child)
 
@@ -269,7 +269,7 @@ def _take_delegated_cgroup() -> str:
 
 
 def main() -> None:
-    """`sandboxd-holder SOCKET` under systemd. With `--private` it has no cgroups and ends with its stdin."""
+    """`sandboxd-holder SOCKET` under systemd. A `--private` one has no cgroups, and ends with its stdin."""
     if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         sys.exit("usage: sandboxd-holder SOCKET [--private]; systemd starts it with sandboxd.service")
     path, private = sys.argv[1], "--private" in sys.argv[2:]

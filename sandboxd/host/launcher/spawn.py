@@ -21,7 +21,7 @@ def _check(result: int) -> int:
 
 
 def new_network_namespace() -> int:
-    """A descriptor is all that keeps it alive. A named one would be a mount, and slow every jailer."""
+    """Only the returned descriptor keeps it alive. A named namespace is a mount, and slows every jailer."""
     home = os.open("/proc/self/ns/net", os.O_RDONLY)
     try:
         _check(_libc.unshare(_CLONE_NEWNET))
@@ -36,12 +36,12 @@ def new_network_namespace() -> int:
 def spawn(request: dict[str, Any], namespace: int | None, console: int) -> int:
     pid = _fork_into(request["cgroup"]) if request.get("cgroup") else os.fork()
     if pid == 0:
-        _become(request, namespace, console)
+        _exec_in_child(request, namespace, console)
     return pid
 
 
 def _fork_into(cgroup: str) -> int:
-    # Being born there skips the write to cgroup.procs, which waits on a host-wide lock and on RCU.
+    # Starting in the cgroup skips the write to cgroup.procs, which waits on a host-wide lock and on RCU.
     target = os.open(cgroup, os.O_PATH | os.O_DIRECTORY)
     try:
         arguments = struct.pack("11Q", _CLONE_INTO_CGROUP, 0, 0, 0, signal.SIGCHLD, 0, 0, 0, 0, 0, target)
@@ -50,16 +50,16 @@ def _fork_into(cgroup: str) -> int:
         os.close(target)
 
 
-def _become(request: dict[str, Any], namespace: int | None, console: int) -> NoReturn:
+def _exec_in_child(request: dict[str, Any], namespace: int | None, console: int) -> NoReturn:
     try:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(console, 1)
         os.dup2(console, 2)
         os.setsid()
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would keep that
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would keep that
             signal.signal(number, signal.SIG_DFL)
         with open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
-            score.write(b"500")  # when the host runs out, a sandbox goes before the services
+            score.write(b"500")  # the OOM killer takes a sandbox before the host's services
         if namespace is not None:
             _check(_libc.setns(namespace, _CLONE_NEWNET))
         if request.get("cpus"):

@@ -1,4 +1,4 @@
-"""The launcher's end of guest/spawner.c, which forks for it at a tenth of the cost."""
+"""The launcher's end of guest/spawner.c, which forks at a tenth of the cost of forking Python."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ _MOST_WORDS, _MOST_BYTES = 256, 16384
 
 class Spawner:
     def __init__(self, agent: str) -> None:
-        """Raises OSError if `agent` is missing, or of a release that cannot do this."""
+        """Raises OSError if `agent` is missing, or of a release that has no spawner mode."""
         self._socket, its_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         actions = [(os.POSIX_SPAWN_DUP2, its_end.fileno(), 0), (os.POSIX_SPAWN_DUP2, 0, 2)]
         try:

@@ -2,11 +2,11 @@
 
     guest eth0 -- tap0 [the slot's namespace] uplink -- sbxN [the host] -- the world
 
-The slot's namespace holds the sandbox's policy, and the host's table closes the same ranges again: there
-it also knows the host's own addresses, and sees a destination after other software has rewritten it.
+The slot's namespace holds the sandbox's policy, and the host's table closes the same ranges again. The
+host's table also knows the host's own addresses, and sees a destination that other software has rewritten.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 
@@ -14,30 +14,27 @@ from sandboxd.errors import InvalidRequest
 from sandboxd.host.net.tap import TAP_NAME, UPLINK
 from sandboxd.model.network import DNS, Destination, Network, parse_destination
 
-# The same in every slot, since a fork's children inherit them. guest/tools.c has them too.
+# These addresses are the same in every slot, since a fork's children inherit them. See guest/tools.c too.
 GUEST_ADDRESS = "169.254.0.2"
 GATEWAY = "169.254.0.1"
 HOST_LINK_PREFIX = "sbx"
 TABLE = "inet sandboxd"
-#: Private, shared, loopback, link-local (cloud metadata), benchmarking, multicast and reserved.
-CLOSED = tuple(
-    map(
-        IPv4Network,
-        (
-            *("0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16", "172.16.0.0/12"),
-            *("192.0.0.0/24", "192.168.0.0/16", "198.18.0.0/15", "224.0.0.0/3"),
-            "168.63.129.16/32",  # Azure's host endpoint, which is in no private range
-        ),
-    )
+# Private, shared, loopback, link-local (cloud metadata), benchmarking, multicast and reserved.
+_CLOSED_RANGES = (
+    *("0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16", "172.16.0.0/12"),
+    *("192.0.0.0/24", "192.168.0.0/16", "198.18.0.0/15", "224.0.0.0/3"),
+    "168.63.129.16/32",  # Azure's host endpoint, which is in no private range
 )
+CLOSED = tuple(map(IPv4Network, _CLOSED_RANGES))
 # The connection table is shared by the whole host.
 _CONNECTIONS = 1024
 _REFUSE = "goto refuse"
+_SOURCE_NAT = "type nat hook postrouting priority srcnat;"
 
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What the operator and the host bring to every policy."""
+    """The config's and the host's addresses, which apply under every policy."""
 
     subnet: IPv4Network
     opened: Sequence[Destination]
@@ -59,11 +56,10 @@ class Policy:
 
 
 def read_policy(network: Network, around: Surroundings) -> Policy:
-    """Refuses an entry that could never be reached, since its sandbox would only fail later and mutely."""
+    """Refuses an entry that could never be reached, since its sandbox would fail later with no hint why."""
     if isinstance(network, str):
-        return (
-            Policy((Destination(IPv4Network("0.0.0.0/0")),), dns=True) if network == "internet" else Policy()
-        )
+        everywhere = Destination(IPv4Network("0.0.0.0/0"))
+        return Policy((everywhere,), dns=True) if network == "internet" else Policy()
     allowed = []
     for entry in network:
         if entry == DNS:
@@ -82,30 +78,26 @@ def read_policy(network: Network, around: Surroundings) -> Policy:
 
 
 def slot_rules(policy: Policy, around: Surroundings) -> str:
-    """Outbound packets are judged one by one, so a new policy also ends the old one's connections."""
-    outbound = [
-        f"ip saddr != {GUEST_ADDRESS} drop",
-        f"ct state new ct count over {_CONNECTIONS} {_REFUSE}",
-        *(f"{match} accept" for match in _matches(_resolvers(around) if policy.dns else ())),
-        "jump closed",
-        *(f"{match} accept" for match in _matches(policy.allowed)),
-        _REFUSE,
-    ]
+    """Outbound packets are checked one by one, so a new policy also ends the old one's connections."""
     return _table(
-        _chain("closed", _closed(around.opened, around.closed)),
-        _chain("outbound", outbound),
-        _chain("input", ["type filter hook input priority filter; policy drop;"]),
+        _closed_chain(around.opened, around.closed),
+        _chain(
+            "outbound",
+            f"ip saddr != {GUEST_ADDRESS} drop",
+            f"ct state new ct count over {_CONNECTIONS} {_REFUSE}",
+            *_rules(_resolvers(around) if policy.dns else (), "accept"),
+            "jump closed",
+            *_rules(policy.allowed, "accept"),
+            _REFUSE,
+        ),
+        _chain("input", "type filter hook input priority filter; policy drop;"),
         _chain(
             "forward",
-            [
-                "type filter hook forward priority filter; policy drop;",
-                f'iifname "{TAP_NAME}" meta nfproto ipv4 jump outbound',
-                *([f'iifname "{UPLINK}" ct state established,related accept'] if policy else []),
-            ],
+            "type filter hook forward priority filter; policy drop;",
+            f'iifname "{TAP_NAME}" meta nfproto ipv4 jump outbound',
+            *([f'iifname "{UPLINK}" ct state established,related accept'] if policy else []),
         ),
-        _chain(
-            "postrouting", ["type nat hook postrouting priority srcnat;", f'oifname "{UPLINK}" masquerade']
-        ),
+        _chain("postrouting", _SOURCE_NAT, f'oifname "{UPLINK}" masquerade'),
     )
 
 
@@ -113,32 +105,22 @@ def host_rules(around: Surroundings) -> str:
     ours = f'"{HOST_LINK_PREFIX}*"'
     opened = [*around.opened, *_resolvers(around)]
     return _table(
-        _chain("closed", _closed(opened, CLOSED)),
+        _closed_chain(opened, CLOSED),
         _chain(
             "input",
-            [
-                "type filter hook input priority filter - 1;",
-                f"iifname != {ours} accept",
-                *(f"{match} accept" for match in _matches(opened)),
-                _REFUSE,
-            ],
+            "type filter hook input priority filter - 1;",
+            f"iifname != {ours} accept",
+            *_rules(opened, "accept"),
+            _REFUSE,
         ),
         _chain(
             "forward",
-            [
-                "type filter hook forward priority filter - 1;",
-                f"iifname {ours} oifname {ours} {_REFUSE}",
-                f"iifname {ours} jump closed",
-                f"oifname {ours} ct state != {{ established, related }} drop",
-            ],
+            "type filter hook forward priority filter - 1;",
+            f"iifname {ours} oifname {ours} {_REFUSE}",
+            f"iifname {ours} jump closed",
+            f"oifname {ours} ct state != {{ established, related }} drop",
         ),
-        _chain(
-            "postrouting",
-            [
-                "type nat hook postrouting priority srcnat;",
-                f"iifname {ours} ip saddr {around.subnet} masquerade",
-            ],
-        ),
+        _chain("postrouting", _SOURCE_NAT, f"iifname {ours} ip saddr {around.subnet} masquerade"),
     )
 
 
@@ -146,25 +128,20 @@ def _resolvers(around: Surroundings) -> list[Destination]:
     return [Destination(IPv4Network(address), (53, 53)) for address in around.resolvers]
 
 
-def _closed(opened: Iterable[Destination], closed: Iterable[IPv4Network]) -> list[str]:
-    return [
-        *(f"{match} return" for match in _matches(opened)),
-        *(f"ip daddr {addresses} {_REFUSE}" for addresses in closed),
-    ]
+def _closed_chain(opened: Iterable[Destination], closed: Iterable[IPv4Network]) -> str:
+    return _chain("closed", *_rules(opened, "return"), *_rules(map(Destination, closed), _REFUSE))
 
 
-def _matches(destinations: Iterable[Destination]) -> list[str]:
-    matches = []
+def _rules(destinations: Iterable[Destination], verdict: str) -> Iterator[str]:
     for destination in destinations:
         match = f"ip daddr {destination.addresses}"
         if destination.ports:
             first, last = destination.ports
             match += f" meta l4proto {{ tcp, udp }} th dport {first}" + (f"-{last}" if last > first else "")
-        matches.append(match)
-    return matches
+        yield f"{match} {verdict}"
 
 
-def _chain(name: str, rules: Iterable[str]) -> str:
+def _chain(name: str, *rules: str) -> str:
     return f"  chain {name} {{\n" + "".join(f"    {rule}\n" for rule in rules) + "  }\n"
 
 
@@ -172,5 +149,5 @@ def _table(*chains: str) -> str:
     """One transaction, which replaces the table whether or not it exists."""
     # A refusal fails at once. A drop would run a command into its time-out.
     refuse = ["meta l4proto tcp reject with tcp reset", "reject with icmpx admin-prohibited"]
-    chains = (_chain("refuse", refuse), *chains)
+    chains = (_chain("refuse", *refuse), *chains)
     return f"table {TABLE}\ndelete table {TABLE}\ntable {TABLE} {{\n{''.join(chains)}}}\n"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sandboxd.errors import HostError
 
-# The same in every namespace, since a clone inherits both from its snapshot.
+# The tap's name and address are the same in every namespace, since a clone inherits both from its snapshot.
 TAP_NAME = "tap0"
 TAP_MAC = "06:00:00:00:00:01"
 UPLINK = "uplink"
@@ -25,9 +25,9 @@ def make_tap(namespace: Path, owner: int) -> bool:
     """Give the namespace a tap that only `owner` may open. Blocks, so call it on a worker thread.
 
     The tap has no address and the namespace no other link, so a guest's packets end there.
-    Returns whether the last tenant had network, and so has left firewall rules.
+    Returns whether the slot's last sandbox had network, and so has left firewall rules.
     """
-    # Imported here: it is the daemon's slowest import, and a restart with all slots made needs none.
+    # pyroute2 is the daemon's slowest import, and a restart that finds its slots made does not need it.
     from pyroute2 import Conntrack, IPRoute, NetlinkError
 
     try:

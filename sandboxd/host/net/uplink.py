@@ -1,4 +1,4 @@
-"""A slot's way out. It is made only when a sandbox asks for network, so the others pay nothing for it."""
+"""A slot's link to the host. It is made only for a sandbox that asks for network, so others pay nothing."""
 
 import asyncio
 import os
@@ -28,9 +28,9 @@ from sandboxd.host.net.tap import TAP_NAME, UPLINK, inside
 from sandboxd.host.programs import find_program
 from sandboxd.host.slots import Slot
 
-_TRUSTED_FOR = 5.0
+_RELOAD_AFTER = 5.0
 _FORWARDING = Path("/proc/sys/net/ipv4/ip_forward")
-# The second names the real resolvers where the first has only systemd's stub.
+# The second file names the real resolvers where the first has only systemd's stub.
 _RESOLVER_FILES = (Path("/etc/resolv.conf"), Path("/run/systemd/resolve/resolv.conf"))
 
 
@@ -62,7 +62,7 @@ class Uplinks:
         self._loading = asyncio.Lock()
 
     async def apply(self, slot: Slot, policy: Policy, around: Surroundings) -> None:
-        """The rules come before the link, so that nothing ever passes unfiltered. Do not cancel it."""
+        """The rules come before the link, so that nothing ever passes unfiltered. Do not cancel this call."""
         assert slot.namespace
         slot.fresh_tap = False
         await self._prepare_host(around)
@@ -72,9 +72,9 @@ class Uplinks:
 
     async def _prepare_host(self, around: Surroundings) -> None:
         async with self._loading:
-            # Now and then even if they are the same: another firewall's reload flushes every table.
+            # Unchanged rules are loaded again now and then: another firewall's reload flushes every table.
             rules = host_rules(around)
-            if rules != self._host_rules or time.monotonic() - self._loaded_at > _TRUSTED_FOR:
+            if rules != self._host_rules or time.monotonic() - self._loaded_at > _RELOAD_AFTER:
                 await self._load(rules, None)
                 self._host_rules, self._loaded_at = rules, time.monotonic()
             if _FORWARDING.read_text().strip() == "0":

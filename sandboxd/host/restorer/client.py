@@ -18,7 +18,7 @@ _encoder = msgspec.json.Encoder(enc_hook=str)
 
 
 class Restorer:
-    """Its process starts at the first call, and again at the first after its death."""
+    """One NUMA node's restorer. Its process starts at the first call, and at the next after it has died."""
 
     def __init__(self, slots: Slots, node: int) -> None:
         self._slots = slots
@@ -30,7 +30,7 @@ class Restorer:
         return self._link.process.pid if self._link else None
 
     async def call(self, op: str, *arguments: object) -> Any:
-        """Runs a function of `server`, and raises its OSError. Once cancelled, it may still be at work."""
+        """Runs a function of `server`, and raises its OSError. A cancelled call may still be running."""
         return _result(await self._send(op, arguments))
 
     async def call_to_its_end(self, op: str, *arguments: object) -> None:

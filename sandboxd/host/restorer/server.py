@@ -17,7 +17,7 @@ from typing import Any
 
 from sandboxd.host.jail import Jail, vcpu_threads
 
-# They mostly wait: for a VMM, or for the disk.
+# The threads mostly wait: for a VMM, or for the disk.
 _THREADS = 256
 _MAX_REPLY = 4096
 
@@ -31,7 +31,7 @@ def remove(folder: str) -> None:
 
 
 def load(folder: str, pid: int, request: str) -> tuple[float, str, tuple[int, ...]] | None:
-    """When the VMM began to listen, its answer, and its vCPUs' threads. None if it died."""
+    """When the VMM began to listen, its answer, and its vCPUs' threads. None if the VMM died."""
     with suppress(ProcessLookupError, ConnectionError), _connect(Jail(Path(folder)), pid) as api:
         listening, answer = time.monotonic(), b""
         api.sendall(request.encode())
@@ -69,10 +69,10 @@ _OPERATIONS: dict[str, Callable[..., object]] = {"populate": populate, "load": l
 
 
 def main() -> None:
-    # The daemon decides when this ends, and may still have jails to clear.
+    # The daemon decides when this process ends, and may still have jails to delete.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    daemon, speaking = socket.socket(fileno=0), threading.Lock()
+    daemon, send_lock = socket.socket(fileno=0), threading.Lock()
 
     def serve(serial: int, op: str, *arguments: Any) -> None:
         try:
@@ -81,7 +81,7 @@ def main() -> None:
             reply = [serial, None, [error.errno, error.strerror or str(error), error.filename]]
         except Exception as error:
             reply = [serial, None, [None, repr(error), None]]
-        with speaking, suppress(ConnectionError):
+        with send_lock, suppress(ConnectionError):
             daemon.sendall(json.dumps(reply, default=str).encode() + b"\n")
 
     threads = ThreadPoolExecutor(_THREADS)
@@ -89,5 +89,5 @@ def main() -> None:
         for line in sys.stdin.buffer:
             if line.endswith(b"\n"):
                 threads.submit(serve, *json.loads(line))
-    # Not waiting for the threads: the next daemon must find nobody at work in the jails.
+    # Not waiting for the threads: none may still be changing a jail when the next daemon starts.
     os._exit(0)
