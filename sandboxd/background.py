@@ -1,14 +1,15 @@
-"""Work that no request waits for."""
+"""Work that no request waits for, and events that other parts follow."""
 
 import asyncio
 import traceback
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from sandboxd.errors import HostError, SandboxdError
 from sandboxd.host import journal
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 
 def as_error(error: Exception) -> SandboxdError:
@@ -21,6 +22,20 @@ def as_error(error: Exception) -> SandboxdError:
     trace = "".join(traceback.format_exception(error))
     journal.log("error", "bug", f"internal error: {trace}")
     return SandboxdError(f"internal error: {error!r}", "see `journalctl -u sandboxd`, and report it")
+
+
+class Listeners(Generic[P]):
+    """An event of one part, to which the parts that are built on it subscribe."""
+
+    def __init__(self) -> None:
+        self._callbacks: list[Callable[P, object]] = []
+
+    def add(self, callback: Callable[P, object]) -> None:
+        self._callbacks.append(callback)
+
+    def notify(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        for callback in self._callbacks:
+            callback(*args, **kwargs)
 
 
 class Background:

@@ -1,1 +1,1 @@
-"""The HTTP fronts. They translate and forward; all policy is the engine's."""
+"""The HTTP fronts. Each knows its wire format and `Sandboxes`, and holds no policy."""

@@ -1,61 +1,49 @@
-"""Routes that only other daemons call."""
+"""Routes that only other daemons call. They are the fleet's own protocol, not a front."""
 
 import re
-from collections.abc import Callable
 
 from aiohttp import web
 
-from sandboxd.api.routes import Handler, Route
-from sandboxd.engine import Engine
+from sandboxd.api.v1.routes import Routes
 from sandboxd.errors import NotFound
-from sandboxd.fleet import Fleet
+from sandboxd.fleet.membership import Membership
 from sandboxd.fleet.wire import PATH, Answer, Changes, Holdings, Offer, Report
 from sandboxd.model.reference import DIGEST
-
-PEER_ROUTES: list[Route] = []
-
-
-def _route(method: str, path: str) -> Callable[[Handler], Handler]:
-    def register(handler: Handler) -> Handler:
-        PEER_ROUTES.append(Route(method, PATH + path, "admin", handler, None, None))
-        return handler
-
-    return register
+from sandboxd.templates.store import Store
 
 
-@_route("GET", "/report")
-async def report(fleet: Fleet) -> Report:
-    return fleet.report()
+def peer_routes(member: Membership, store: Store) -> Routes:
+    routes = Routes()
 
+    @routes.add("GET", f"{PATH}/report", "admin")
+    async def report() -> Report:
+        return member.report()
 
-@_route("POST", "/offers")
-async def offer(fleet: Fleet, body: Offer) -> Answer:
-    return await fleet.line.take(body)
+    @routes.add("POST", f"{PATH}/offers", "admin")
+    async def offer(body: Offer) -> Answer:
+        return await member.offers.take(body)
 
+    @routes.add("DELETE", f"{PATH}/offers", "admin")
+    async def withdraw(key: str) -> None:
+        member.offers.withdraw(key)
 
-@_route("DELETE", "/offers")
-async def withdraw(fleet: Fleet, key: str) -> None:
-    fleet.line.withdraw(key)
+    @routes.add("GET", f"{PATH}/holdings", "admin")
+    async def holdings(key: str | None = None, checkpoint: str | None = None) -> Holdings:
+        return member.creates.holdings(key, checkpoint)
 
+    @routes.add("GET", f"{PATH}/recipes", "admin")
+    async def recipes(instance: str = "", after: int = 0) -> Changes:
+        return await member.recipes.page(after if instance == member.instance else 0)
 
-@_route("GET", "/holdings")
-async def holdings(fleet: Fleet, key: str | None = None, checkpoint: str | None = None) -> Holdings:
-    return fleet.creates.holdings(key, checkpoint)
+    @routes.add("POST", f"{PATH}/pull", "admin")
+    async def pull(node: str) -> None:
+        if peer := member.peers.named(node):
+            await member.recipes.pull(peer)
 
+    @routes.add("GET", f"{PATH}/roots/{{digest}}", "admin")
+    async def root(digest: str) -> web.StreamResponse:
+        if not (re.fullmatch(DIGEST, digest) and store.root(digest).exists()):
+            raise NotFound(f"there is no upload {digest!r}")
+        return web.FileResponse(store.root(digest))
 
-@_route("GET", "/recipes")
-async def recipes(fleet: Fleet, instance: str = "", after: int = 0) -> Changes:
-    return await fleet.recipes.page(after if instance == fleet.instance else 0)
-
-
-@_route("POST", "/pull")
-async def pull(fleet: Fleet, node: str) -> None:
-    if peer := fleet.peers.named(node):
-        await fleet.recipes.pull(peer)
-
-
-@_route("GET", "/roots/{digest}")
-async def root(engine: Engine, digest: str) -> web.StreamResponse:
-    if not (re.fullmatch(DIGEST, digest) and engine.store.root(digest).exists()):
-        raise NotFound(f"there is no upload {digest!r}")
-    return web.FileResponse(engine.store.root(digest))
+    return routes

@@ -1,17 +1,12 @@
-"""Pass a request on to a peer, and its reply back. Both may be streams."""
+"""Pass a request on to another host, and its reply back. Both may be streams."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 
-from aiohttp import hdrs, web
+from aiohttp import web
 
-from sandboxd.api.routes import FLEET
 from sandboxd.errors import SandboxdError
-from sandboxd.fleet import Fleet
-from sandboxd.fleet.link import Body
-from sandboxd.fleet.peer import Peer
-from sandboxd.fleet.wire import MISDIRECTED
-from sandboxd.model.fleet import ANY_NODE, NODE_HEADER
 from sandboxd.model.units import MIB
+from sandboxd.service import Body, OtherHost
 
 # Up to this, a body goes in one piece, and a reply that breaks off is still a typed error.
 _SMALL = MIB
@@ -20,28 +15,11 @@ _NOT_PASSED_ON = frozenset(
 )
 
 
-def fleet_for(request: web.Request) -> Fleet | None:
-    """None where the request must be served here. A peer's always must, so nothing goes in circles."""
-    return None if NODE_HEADER in request.headers else request.app.get(FLEET)
-
-
-@web.middleware
-async def refuse_misdirected(
-    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
-) -> web.StreamResponse:
-    """An address may have passed from one node to another."""
-    if request.headers.get(NODE_HEADER, ANY_NODE) not in (ANY_NODE, request.app[FLEET].peers.tag):
-        return web.Response(status=MISDIRECTED)
-    return await handler(request)
-
-
-async def relay(
-    request: web.Request, peer: Peer, credentials: Mapping[str, str] | None = None
-) -> web.StreamResponse:
-    """The caller has been authorised. With no other `credentials`, its own give way to this daemon's."""
-    dropped = _NOT_PASSED_ON | {name.lower() for name in credentials or (hdrs.AUTHORIZATION,)}
+async def relay(request: web.Request, host: OtherHost, credentials: Mapping[str, str]) -> web.StreamResponse:
+    """The caller has been authorised, and `credentials` replace its own."""
+    dropped = _NOT_PASSED_ON | {name.lower() for name in credentials}
     headers = {name: value for name, value in request.headers.items() if name.lower() not in dropped}
-    headers |= credentials or {}
+    headers |= credentials
     body: Body = None
     if request.body_exists:
         small = request.content_length is not None and request.content_length <= _SMALL
@@ -49,7 +27,7 @@ async def relay(
     stream = None
     try:
         target = request.rel_url.raw_path_qs
-        async with peer.exchange(request.method, target, headers, body, patient=True) as reply:
+        async with host.exchange(request.method, target, headers, body, patient=True) as reply:
             kept = {name: it for name, it in reply.headers.items() if name.lower() not in _NOT_PASSED_ON}
             if reply.status == 204 or (reply.content_length is not None and reply.content_length <= _SMALL):
                 return web.Response(status=reply.status, headers=kept, body=await reply.read())

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, cast
 
@@ -12,16 +12,16 @@ import msgspec
 from aiohttp import web
 
 from sandboxd.api.app import make_app
-from sandboxd.api.fronts import Fronts
+from sandboxd.api.front import Front
 from sandboxd.api.listeners import BACKLOG, open_listeners
 from sandboxd.api.tls import Certificate
-from sandboxd.engine import Engine
 from sandboxd.errors import HostOverloaded
-from sandboxd.fleet import Fleet
 from sandboxd.model.status import ErrorBody
+from sandboxd.service import Host, Sandboxes
 
 # What takes longer is cut off, and its client sends it again to the next daemon.
 _FINISH_SECONDS = 3.0
+_DRAIN_STEP = 0.02
 _IDLE_SECONDS = 600.0
 _FIRST_REQUEST_SECONDS = 30.0
 _HANDSHAKE_SECONDS = 20.0
@@ -51,22 +51,19 @@ class _Refusal(asyncio.Protocol):
 
 
 @asynccontextmanager
-async def serving(engine: Engine) -> AsyncIterator[None]:
+async def serving(sandboxes: Sandboxes, fronts: Sequence[Front]) -> AsyncIterator[None]:
     # aiohttp would log each malformed request with its bytes, which may hold a token.
     logging.getLogger("aiohttp").setLevel(logging.CRITICAL)
-    api = engine.config.api
+    api = sandboxes.host.config.api
     certificate = Certificate(api.tls_cert, api.tls_key) if api.tls_cert and api.tls_key else None
-    unix, tcp = open_listeners(engine.config)
+    unix, tcp = open_listeners(sandboxes.host.config)
     async with AsyncExitStack() as stack:
-        if fleet := Fleet(engine) if engine.config.fleet.enabled else None:
-            stack.push_async_callback(fleet.close)
         runners: list[web.AppRunner] = []
         stack.push_async_callback(lambda: asyncio.gather(*(runner.cleanup() for runner in runners)))
-        fronts = Fronts(engine, fleet)
-        stack.push_async_callback(fronts.drain, lambda: any(map(_awaits_a_first_request, runners)))
+        stack.push_async_callback(_drain, sandboxes, fronts, runners)
         for sock in filter(None, (unix, tcp)):
             runner = web.AppRunner(
-                make_app(engine, fronts, fleet, trusted=sock is unix),
+                make_app(sandboxes, fronts, trusted=sock is unix),
                 access_log=None,
                 handler_cancellation=True,
                 auto_decompress=False,
@@ -77,15 +74,18 @@ async def serving(engine: Engine) -> AsyncIterator[None]:
             )
             await runner.setup()
             runners.append(runner)
-            stack.callback((await _accept(engine, runner, sock, certificate)).close)
-        if fleet:
-            stack.callback(fleet.load.stop)
+            stack.callback((await _accept(sandboxes.host, runner, sock, certificate)).close)
         yield
 
 
-def _awaits_a_first_request(runner: web.AppRunner) -> bool:
-    assert runner.server
-    return any(map(_is_unused, runner.server.connections))
+async def _drain(sandboxes: Sandboxes, fronts: Sequence[Front], runners: list[web.AppRunner]) -> None:
+    """Answer whoever has connected. To a caller of /run_code, a dropped connection is a failed test."""
+    await sandboxes.stop()
+    for _ in range(int(_FINISH_SECONDS / _DRAIN_STEP)):
+        await asyncio.sleep(_DRAIN_STEP)
+        connections = (it for runner in runners if runner.server for it in runner.server.connections)
+        if not (any(front.unanswered for front in fronts) or any(map(_is_unused, connections))):
+            return
 
 
 def _is_unused(connection: web.RequestHandler) -> bool:
@@ -100,14 +100,14 @@ def _close_if_unused(connection: web.RequestHandler) -> None:
 
 
 async def _accept(
-    engine: Engine, runner: web.AppRunner, sock: socket.socket, certificate: Certificate | None
+    host: Host, runner: web.AppRunner, sock: socket.socket, certificate: Certificate | None
 ) -> asyncio.AbstractServer:
     loop, server = asyncio.get_running_loop(), runner.server
     assert server
 
     def protocol() -> asyncio.BaseProtocol:
         # Each listener has its own count, so that a flood on TCP leaves the operator's socket open.
-        limit = engine.config.limits.connections
+        limit = host.config.limits.connections
         if len(server.connections) >= limit:
             return _Refusal(limit)
         connection = server()

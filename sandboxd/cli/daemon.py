@@ -70,37 +70,36 @@ def _run(path: Path, config: Config, trouble: str | None = None) -> None:
 
 
 async def _serve(path: Path, config: Config, trouble: str | None) -> None:
-    from sandboxd.api.server import serving
-    from sandboxd.engine import open_engine
+    from sandboxd.daemon import serve
+    from sandboxd.engine.wiring import open_engine
 
     loop, stop, reload = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     loop.add_signal_handler(signal.SIGINT, stop.set)
     loop.add_signal_handler(signal.SIGHUP, reload.set)
-    async with open_engine(path, config) as engine, serving(engine):
+    async with open_engine(path, config) as engine, serve(engine):
 
         async def follow_reloads() -> None:
             while await reload.wait():
                 reload.clear()
                 with suppress(ConfigError):  # it is logged, and shown in `status`
-                    engine.reload()
+                    engine.host.reload()
 
-        engine.leases.open_for_renewal()
-        engine.settings.remember()
+        engine.host.settings.remember()
         if trouble:
-            engine.settings.error = trouble
+            engine.host.settings.error = trouble
             journal.log("error", "bad_config", trouble)
         # What start-up has made lives for good, and need not be walked by every collection.
         gc.freeze()
         journal.log("info", "started", f"sandboxd {__version__} serves {config.backend} on {config.socket}")
         journal.notify("READY=1")
         chores = [asyncio.create_task(chore) for chore in (follow_reloads(), _feed_watchdog())]
-        engine.launcher.listening.add_done_callback(lambda _: stop.set())
+        engine.host.holder_gone.add_done_callback(lambda _: stop.set())
         await stop.wait()
         journal.notify("STOPPING=1")
         for chore in chores:
             chore.cancel()
-        if engine.launcher.listening.done():
+        if engine.host.holder_gone.done():
             raise HostError("the holder has stopped, and its sandboxes with it")
 
 

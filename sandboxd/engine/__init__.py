@@ -1,5 +1,1 @@
-"""All policy: admission, the pool, leases, commands and recovery."""
-
-from sandboxd.engine.engine import Engine, open_engine
-
-__all__ = ["Engine", "open_engine"]
+"""All policy for one host. `wiring` builds the parts, and `engine` serves `Sandboxes` from them."""

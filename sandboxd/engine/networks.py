@@ -9,7 +9,6 @@ from contextlib import suppress
 from sandboxd.backends.base import Backend, Site
 from sandboxd.background import Background
 from sandboxd.config.schema import Networking
-from sandboxd.engine.pool.clones import Clone
 from sandboxd.errors import Conflict, FileError, InvalidRequest
 from sandboxd.guestlink import GuestLink, Launch
 from sandboxd.host.net.firewall import Surroundings, read_policy
@@ -37,9 +36,6 @@ class Networks:
             if not self._site.config.network.enabled:
                 raise InvalidRequest("this host gives sandboxes no network", "see network.enabled")
             read_policy(network, self._surroundings())
-
-    async def apply(self, clone: Clone, network: Network, in_force: Callable[[], None] | None = None) -> None:
-        await self.connect(clone.slot, clone.machine.link, network, lambda: clone.discarded, in_force)
 
     async def connect(
         self,

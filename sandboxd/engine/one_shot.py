@@ -3,11 +3,8 @@
 import asyncio
 
 from sandboxd.config import Config
-from sandboxd.engine.commands.command import crashed_result
 from sandboxd.engine.commands.deadline import Deadline
-from sandboxd.engine.leases.lease import Lease
-from sandboxd.engine.leases.table import Leases
-from sandboxd.errors import SandboxCrashed
+from sandboxd.engine.sandbox import LocalSandbox
 from sandboxd.model.command import ExecResult, RunRequest
 from sandboxd.model.sandbox import CreateRequest
 
@@ -24,14 +21,11 @@ def sandbox_for(run: RunRequest, config: Config) -> CreateRequest:
     )
 
 
-async def run_once(leases: Leases, lease: Lease, run: RunRequest) -> ExecResult:
+async def run_once(box: LocalSandbox, run: RunRequest) -> ExecResult:
     try:
-        result = await lease.commands.run(run)
-    except SandboxCrashed:
-        result = crashed_result()
+        result = await box.run(run)
     except BaseException:
-        leases.destroy(lease.id)
+        box.destroy()
         raise
-    # After the reply has gone out.
-    asyncio.get_running_loop().call_soon(leases.destroy, lease.id)
+    asyncio.get_running_loop().call_soon(box.destroy)  # after the reply has gone out
     return result

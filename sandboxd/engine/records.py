@@ -2,6 +2,7 @@
 
 The first line is the lease, and each later one a change. Lines are written before they are acted on or
 acknowledged. Moments are on the monotonic clock, since neither the file nor its sandbox survives a boot.
+The class names are the lines' tags on disk, so they never change.
 """
 
 import os
@@ -16,6 +17,15 @@ from sandboxd.model.sandbox import SandboxInfo
 from sandboxd.model.template import Recipe
 
 VERSION = 1
+
+
+def records_folder(runtime_dir: Path) -> Path:
+    return runtime_dir / "leases"
+
+
+def drain_mark(runtime_dir: Path) -> Path:
+    """Among the records, so that a drain ends with the holder."""
+    return records_folder(runtime_dir) / ".draining"
 
 
 class Leased(Struct, tag=True, kw_only=True):

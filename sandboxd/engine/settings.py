@@ -12,7 +12,7 @@ from typing import Any
 from sandboxd.config import Config, load_config, parse_config
 from sandboxd.config.overrides import with_overrides
 from sandboxd.config.schema import NEEDS_RESTART
-from sandboxd.engine.leases.table import records_folder
+from sandboxd.engine.records import records_folder
 from sandboxd.errors import ConfigError, Conflict
 from sandboxd.host import journal
 from sandboxd.host.files import write_atomically

@@ -1,4 +1,4 @@
-"""The path of a create through the fleet: offers to one node after another, until one leases it."""
+"""The path of a create through the fleet: offers to one host after another, until one leases it."""
 
 import asyncio
 import secrets
@@ -11,7 +11,7 @@ from msgspec import structs
 
 from sandboxd.background import Background
 from sandboxd.client.calls import Call, encode, new_id, target
-from sandboxd.engine import Engine
+from sandboxd.engine.engine import Engine
 from sandboxd.engine.one_shot import sandbox_for
 from sandboxd.errors import (
     Conflict,
@@ -25,8 +25,8 @@ from sandboxd.errors import (
     TemplateNotFound,
     error_from_code,
 )
-from sandboxd.fleet.line import Line, wish_of
 from sandboxd.fleet.load import Load
+from sandboxd.fleet.offers import Offers, wish_of
 from sandboxd.fleet.peer import Peer
 from sandboxd.fleet.peers import Peers
 from sandboxd.fleet.placement import PATIENCE, Choice, choose
@@ -44,40 +44,40 @@ _FAULTS = (HostError, HostOverloaded, SandboxLost)
 
 
 def _holder(found: Mapping[str, Holdings]) -> str | None:
-    """The node that has the key's sandboxes, or else the checkpoint."""
+    """The host that has the key's sandboxes, or else the checkpoint."""
     name = max(sorted(found), key=lambda name: (found[name].key, found[name].checkpoint))
     return name if found[name].key or found[name].checkpoint else None
 
 
 class Creates:
-    def __init__(self, engine: Engine, peers: Peers, load: Load, line: Line, work: Background) -> None:
+    def __init__(self, engine: Engine, peers: Peers, load: Load, offers: Offers, work: Background) -> None:
         self._engine = engine
         self._peers = peers
         self._load = load
-        self._line = line
+        self._offers = offers
         self._work = work
 
-    async def create(self, request: CreateRequest, count: int, *, first_try: bool) -> list[SandboxInfo]:
-        return (await self._lease(Offer(request=request, count=count, wait=True), first_try)).sandboxes
+    async def create(self, request: CreateRequest, count: int, *, new_key: bool) -> list[SandboxInfo]:
+        return (await self._lease(Offer(request=request, count=count, wait=True), new_key)).sandboxes
 
-    async def run(self, run: RunRequest, *, first_try: bool) -> ExecResult:
-        """If its node goes away, it runs again on another. It has no network, so that leaves no trace."""
-        offer = Offer(request=sandbox_for(run, self._engine.config), count=1, wait=True, run=run)
-        answer = await self._lease(offer, first_try)
+    async def run(self, run: RunRequest, *, new_key: bool) -> ExecResult:
+        """If its host goes away, it runs again on another. It has no network, so that leaves no trace."""
+        offer = Offer(request=sandbox_for(run, self._engine.host.config), count=1, wait=True, run=run)
+        answer = await self._lease(offer, new_key)
         if answer.failure:
             raise error_from_code(answer.failure.code, answer.failure.message, answer.failure.hint)
         assert answer.result
         return answer.result
 
     def holdings(self, key: str | None, checkpoint: str | None) -> Holdings:
-        names = (it.name for it in self._engine.branching.checkpoints()) if checkpoint else ()
-        return Holdings(key=self._line.has_key(key), checkpoint=checkpoint in names)
+        names = (it.name for it in self._engine.snapshots.checkpoints()) if checkpoint else ()
+        return Holdings(key=self._offers.has_key(key), checkpoint=checkpoint in names)
 
-    async def node_with_checkpoint(self, name: str) -> str | None:
+    async def host_with_checkpoint(self, name: str) -> str | None:
         return _holder(await self._search(None, name))
 
-    async def _lease(self, offer: Offer, first_try: bool) -> Answer:
-        key, checkpoint = None if first_try else offer.request.idempotency_key, offer.request.checkpoint
+    async def _lease(self, offer: Offer, new_key: bool) -> Answer:
+        key, checkpoint = None if new_key else offer.request.idempotency_key, offer.request.checkpoint
         offer.request.idempotency_key = offer.request.idempotency_key or new_id()
         if key is None and checkpoint is None:
             return await self._place(offer, {})
@@ -99,19 +99,19 @@ class Creates:
         holders = sorted(name for name, it in found.items() if it.checkpoint)
         if len(holders) > 1:  # made at the same moment, or while one of them was lost
             raise Conflict(
-                f"nodes {' and '.join(holders)} each have a checkpoint {checkpoint!r}",
+                f"hosts {' and '.join(holders)} each have a checkpoint {checkpoint!r}",
                 "remove it, and make it again",
             )
         holder = _holder(found)
         if not holder and (lost := [peer.name for peer in self._peers if peer.name not in found]):
             raise NodeLost(
-                f"no node within reach has checkpoint {checkpoint!r}; it may be on {' or '.join(lost)}",
+                f"no host within reach has checkpoint {checkpoint!r}; it may be on {' or '.join(lost)}",
                 "see `sandboxctl status --fleet`",
             )
         return holder or self._peers.name
 
     async def _search(self, key: str | None, checkpoint: str | None) -> dict[str, Holdings]:
-        """By node, of those that answered. A checkpoint that none has waits for those that are down."""
+        """By host, of those that answered. A checkpoint that none has waits for those that are down."""
         found = {self._peers.name: self.holdings(key, checkpoint)}
         call = Call("GET", target(f"{PATH}/holdings", key=key, checkpoint=checkpoint), Holdings)
 
@@ -128,7 +128,7 @@ class Creates:
     async def _place(self, first: Offer, failed: dict[str, SandboxdError]) -> Answer:
         request = first.request
         wish, seed, began = wish_of(request, first.count), secrets.token_hex(8), time.monotonic()
-        timeout = self._engine.config.timeouts.create if request.timeout is None else request.timeout
+        timeout = self._engine.host.config.timeouts.create if request.timeout is None else request.timeout
         full: set[str] = set()
         moves, instead = 0, None
         while True:
@@ -136,22 +136,22 @@ class Creates:
             left = max(0.0, timeout - waited)
             errors = [error for error in failed.values() if not isinstance(error, _ABSENT)]
             faults = [error for error in errors if isinstance(error, _FAULTS)]
-            nodes = [
-                replace(node, room=0) if node.name in full else node
-                for node in self._load.candidates(wish.template)
+            hosts = [
+                replace(host, room=0) if host.name in full else host
+                for host in self._load.candidates(wish.template)
                 # With no time left for it, another build would only spread the image.
-                if node.name not in failed and (left or not faults or node.holds)
+                if host.name not in failed and (left or not faults or host.holds)
             ]
-            if len(faults) >= _MOST_FAULTS or (errors and not nodes):
+            if len(faults) >= _MOST_FAULTS or (errors and not hosts):
                 raise (faults or errors)[0]
             if timeout <= PATIENCE:
                 waited = PATIENCE
-            if not nodes:  # this node says why it takes nothing, or takes it after all
+            if not hosts:  # this host says why it takes nothing, or takes it after all
                 choice = Choice(self._peers.name, wait=True)
-            elif instead and any(node.name == instead for node in nodes):
+            elif instead and any(host.name == instead for host in hosts):
                 choice = Choice(instead, wait=False)
             else:
-                choice = choose(nodes, wish, seed, waited)
+                choice = choose(hosts, wish, seed, waited)
             offer = structs.replace(
                 first,
                 request=structs.replace(request, timeout=left),
@@ -160,28 +160,28 @@ class Creates:
                 waited=waited,
             )
             try:
-                answer = await self._offer(choice.node, offer, patient=False)
+                answer = await self._offer(choice.host, offer, patient=False)
             except (*_ABSENT, *_UNABLE, *_FAULTS) as error:
-                if not nodes:
+                if not hosts:
                     raise
-                if isinstance(error, _ABSENT) and (peer := self._peers.named(choice.node)):
+                if isinstance(error, _ABSENT) and (peer := self._peers.named(choice.host)):
                     self._work.start(self._withdraw(peer, request.idempotency_key))
-                failed[choice.node], instead = error, None
+                failed[choice.host], instead = error, None
                 continue
             if answer.sandboxes:
                 return answer
             if instead := answer.instead:
                 moves, full = moves + 1, set()
-            full.add(choice.node)
+            full.add(choice.host)
 
     async def _withdraw(self, peer: Peer, key: str | None) -> None:
         """It may have leased the sandboxes before it went away, and nobody knows their ids."""
         with suppress(SandboxdError):
             await peer.send(Call("DELETE", target(f"{PATH}/offers", key=key), type(None)), patient=True)
 
-    async def _offer(self, node: str, offer: Offer, *, patient: bool) -> Answer:
-        if (peer := self._peers.named(node)) is None:
-            return await self._line.take(offer)
+    async def _offer(self, host: str, offer: Offer, *, patient: bool) -> Answer:
+        if (peer := self._peers.named(host)) is None:
+            return await self._offers.take(offer)
         template = wish_of(offer.request, offer.count).template
         call = Call("POST", f"{PATH}/offers", Answer, encode(offer))
         offered = peer.offered

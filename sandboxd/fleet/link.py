@@ -2,7 +2,7 @@
 
 import os
 import ssl
-from collections.abc import AsyncIterable, Callable, Mapping
+from collections.abc import Callable, Mapping
 
 import aiohttp
 from yarl import URL
@@ -10,13 +10,12 @@ from yarl import URL
 from sandboxd.client.aio_transport import tcp_socket
 from sandboxd.config import Config
 from sandboxd.errors import ConfigError
-
-Body = bytes | AsyncIterable[bytes] | None
+from sandboxd.service import Body
 
 #: Nothing was sent.
 NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 BROKEN = (aiohttp.ClientError, OSError)
-#: Seconds without an answer, after which what another node could do is not left waiting for this one.
+#: Seconds without an answer, after which what another host could do is not left waiting for this one.
 SILENCE = 5.0
 
 

@@ -1,10 +1,10 @@
-"""What this node and its peers have room for, in the terms of placement."""
+"""What this host and its peers have room for, in the terms of placement."""
 
 import time
 
-from sandboxd.engine import Engine
+from sandboxd.engine.admission.ledger import Need
 from sandboxd.engine.catalog.template import Template
-from sandboxd.engine.leases.creates import need_of
+from sandboxd.engine.engine import Engine
 from sandboxd.fleet.peer import Peer
 from sandboxd.fleet.peers import Peers
 from sandboxd.fleet.placement import Candidate
@@ -40,7 +40,7 @@ class Load:
     def stock(self, name: str, recipe: Recipe | None = None) -> Stock:
         engine, admission = self._engine, self._engine.admission
         template = engine.catalog.templates.get(name)
-        need = need_of(name, recipe or (template.recipe if template else _USUAL))
+        need = Need.of(name, recipe or (template.recipe if template else _USUAL))
         first_in_line = not admission.queued or admission.ledger.within_reserve(need, 1)
         return Stock(
             room=admission.ledger.room(need)[0] if first_in_line else 0,
@@ -57,10 +57,10 @@ class Load:
         if time.monotonic() >= self._next_survey:
             self._next_survey = time.monotonic() + _SURVEY_EVERY
             self._held = {name for name, template in catalog.templates.items() if self._holds(template)}
-        return {name: self.stock(name) for name in self._held.union(catalog.shelving.pooled)}
+        return {name: self.stock(name) for name in self._held.union(catalog.pooled.templates)}
 
     def candidates(self, template: str) -> list[Candidate]:
-        """The nodes that take new work."""
+        """The hosts that take new work."""
         found = [_of_peer(peer, template) for peer in self._peers.up() if peer.report.accepting]
         if self.accepting:
             queued = self._engine.admission.queued
@@ -70,7 +70,7 @@ class Load:
     def _holds(self, template: Template) -> bool:
         """Only while it is in use. The idle ones in the cache may be thousands, and hashing finds them."""
         return bool(
-            template.name in self._engine.catalog.shelving.pooled
+            template.name in self._engine.catalog.pooled.templates
             or (template.build and not template.queued)
             or template.source == "config"
             or (template.image and self._engine.admission.ledger.leased(template=template.name))

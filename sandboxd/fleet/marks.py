@@ -1,4 +1,4 @@
-"""The version of each recipe that this node has stored or removed."""
+"""The version of each recipe that this host has stored or removed."""
 
 import asyncio
 import hashlib

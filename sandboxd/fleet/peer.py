@@ -1,4 +1,4 @@
-"""Another node: whether it lives, and calls that end when it does not."""
+"""Another host: whether it lives, and calls that end when it does not."""
 
 import asyncio
 import time
@@ -11,12 +11,13 @@ from aiohttp import ClientResponse
 
 from sandboxd.client.calls import Call
 from sandboxd.errors import DaemonUnavailable, NodeLost, SandboxdError
-from sandboxd.fleet.link import BROKEN, NOT_CONNECTED, SILENCE, Body, Link, describe
-from sandboxd.fleet.wire import MISDIRECTED, Report
+from sandboxd.fleet.link import BROKEN, NOT_CONNECTED, SILENCE, Link, describe
+from sandboxd.fleet.wire import Report
 from sandboxd.host import journal
-from sandboxd.model.fleet import NODE_HEADER
+from sandboxd.model.fleet import MISDIRECTED, NODE_HEADER
 from sandboxd.model.ids import node_tag
 from sandboxd.model.units import format_duration
+from sandboxd.service import Body
 
 T = TypeVar("T")
 _PAUSE = 0.1
@@ -52,7 +53,7 @@ class Peer:
 
     def answered(self, url: str, report: Report) -> None:
         if not self.up:
-            journal.log("info", "peer_up", f"node {self.name} is back after {format_duration(self.down_for)}")
+            journal.log("info", "peer_up", f"host {self.name} is back after {format_duration(self.down_for)}")
         self.url, self.report, self.problem, self._down_since = url, report, None, None
         self.offered = Counter()
         self._back.set()
@@ -60,7 +61,7 @@ class Peer:
     def failed(self, problem: str, since: float | None = None) -> None:
         self.problem = problem
         if self.up:
-            journal.log("warning", "peer_down", f"node {self.name} at {self.url} is down: {problem}")
+            journal.log("warning", "peer_down", f"host {self.name} at {self.url} is down: {problem}")
             self._down_since = since or time.monotonic()
             self._back.clear()
 
@@ -74,7 +75,7 @@ class Peer:
     async def exchange(
         self, method: str, target: str, headers: Mapping[str, str], body: Body, *, patient: bool
     ) -> AsyncIterator[ClientResponse]:
-        """A `patient` call waits for a node that is down, until that is lost. None is sent twice."""
+        """A `patient` call waits for a host that is down, until that is lost. None is sent twice."""
         if self.state == "lost":
             raise self._absence()
         scope = asyncio.timeout(None)
@@ -86,7 +87,7 @@ class Peer:
         except BROKEN as error:
             if scope.expired():
                 raise self._absence() from None
-            raise DaemonUnavailable(f"the connection to node {self.name} broke: {describe(error)}") from None
+            raise DaemonUnavailable(f"the connection to host {self.name} broke: {describe(error)}") from None
         finally:
             del self._calls[scope]
 
@@ -121,11 +122,11 @@ class Peer:
             if response.status != MISDIRECTED and not refused:
                 return response
             response.close()
-            self.failed("its admin token differs" if refused else "another node has its address")
+            self.failed("its admin token differs" if refused else "another host has its address")
             raise self._absence()
 
     def _absence(self) -> SandboxdError:
-        cause = f"node {self.name} has been out of reach for {format_duration(self.down_for)}"
+        cause = f"host {self.name} has been out of reach for {format_duration(self.down_for)}"
         if self.state == "lost":
             return NodeLost(f"{cause} ({self.problem})", "run the rollout again, in a new sandbox")
         return DaemonUnavailable(f"{cause} ({self.problem})", "see `sandboxctl status --fleet`")

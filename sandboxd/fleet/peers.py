@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from sandboxd.background import Background
+from sandboxd.background import Background, Listeners
 from sandboxd.client.calls import Call
 from sandboxd.config import Config
 from sandboxd.errors import NodeLost, SandboxdError
@@ -23,7 +23,7 @@ _POLL_EVERY = 0.5
 _POLLS_A_SECOND = 50
 _LOOK_UP_EVERY = 2.0
 _STEP = 0.1
-# Of a lost node that DNS no longer lists.
+# Of a lost host that DNS no longer lists.
 _REMEMBERED_FOR = 3600.0
 _MOST_STRANGERS = 1024
 
@@ -31,9 +31,8 @@ _MOST_STRANGERS = 1024
 @dataclass(eq=False)
 class _Address:
     url: str
-    task: asyncio.Task[None] = field(init=False)
     tried: asyncio.Event = field(default_factory=asyncio.Event)
-    #: Whether a known node, or this one, has answered here.
+    #: Whether a known host, or this one, has answered here.
     known: bool = False
     problem: str | None = None
 
@@ -44,13 +43,14 @@ class Peers:
         self.tag = node_tag(self.name)
         self.url: str | None = None
         self.dns_problem: str | None = None
-        self.on_report: Callable[[Peer], None] = lambda _: None
+        self.reported: Listeners[Peer] = Listeners()
         self._config = config
         self._link = link
         self._instance = instance
         self._by_tag: dict[str, Peer] = {}
         self._addresses: dict[str, _Address] = {}
-        #: When each tag of no known node was first asked for.
+        self._polls: dict[str, asyncio.Task[None]] = {}
+        #: When each tag of no known host was first asked for.
         self._strangers: dict[str, float] = {}
         self._work = Background()
 
@@ -77,7 +77,7 @@ class Peers:
         await self._work.cancel()
 
     async def find(self, tag: str) -> Peer:
-        """It waits for a node that may be new, or that has been restarting since this daemon started."""
+        """It waits for a host that may be new, or that has been restarting since this daemon started."""
         while (peer := self._by_tag.get(tag)) is None:
             since = self._strangers.setdefault(tag, time.monotonic())
             if len(self._strangers) > _MOST_STRANGERS:
@@ -85,7 +85,7 @@ class Peers:
             complete = not self._config.fleet.dns and all(it.known for it in self._addresses.values())
             if complete or time.monotonic() - since >= self._config.fleet.lost_after:
                 raise NodeLost(
-                    f"no node within reach of {self.name} has the ids that begin with sb-{tag}",
+                    f"no host within reach of {self.name} has the ids that begin with sb-{tag}",
                     "run the rollout again, in a new sandbox",
                 )
             await asyncio.sleep(_STEP)
@@ -114,12 +114,12 @@ class Peers:
         urls = in_dns.union(self._config.fleet.peers)
         for url in self._addresses.keys() - urls:
             gone = self._addresses.pop(url)
-            gone.task.cancel()
+            self._polls.pop(url).cancel()
             gone.tried.set()
             self._fail(gone, "DNS no longer lists it")
         for url in urls - self._addresses.keys():
             self._addresses[url] = address = _Address(url)
-            address.task = self._work.start(self._poll(address))
+            self._polls[url] = self._work.start(self._poll(address))
 
     async def _watch(self) -> None:
         while True:
@@ -161,19 +161,19 @@ class Peers:
         peer = self._by_tag.get(tag)
         for other in self._by_tag.values():
             if other.url == address.url and other is not peer:
-                other.failed(f"node {report.name} has its address")
+                other.failed(f"host {report.name} has its address")
         elsewhere = peer and peer.up and peer.url != address.url
         if report.instance == self._instance:
             self.url = address.url
         elif tag == self.tag or (peer and elsewhere and peer.report.instance != report.instance):
             address.known = False
-            address.problem = f"its name, {report.name}, is taken; give each node its own fleet.node"
+            address.problem = f"its name, {report.name}, is taken; give each host its own fleet.node"
             return
         elif not elsewhere:  # else it is one daemon with two addresses
             if peer is None:
                 peer = Peer(self._link, address.url, report, self._config.fleet.lost_after)
                 self._by_tag[tag] = peer
-                journal.log("info", "peer_up", f"node {peer.name} is at {peer.url}")
+                journal.log("info", "peer_up", f"host {peer.name} is at {peer.url}")
             peer.answered(address.url, report)
-            self.on_report(peer)
+            self.reported.notify(peer)
         address.known, address.problem = True, None

@@ -1,20 +1,20 @@
-"""Which node gets a create: pure functions, with no clock and no I/O."""
+"""Which host gets a create: pure functions, with no clock and no I/O."""
 
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-#: Seconds that a create waits for its group's or its image's node, before it takes room elsewhere.
+#: Seconds that a create waits for its group's or its image's host, before it takes room elsewhere.
 PATIENCE = 2.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Candidate:
-    """A node, as it stands for one template. All counts are sandboxes."""
+    """A host, as it stands for one template. All counts are sandboxes."""
 
     name: str
-    #: It does not follow the load, so that every daemon ranks the nodes alike.
+    #: It does not follow the load, so that every daemon ranks the hosts alike.
     capacity: int
     #: What it would admit at once, and what it would when empty.
     room: int
@@ -36,30 +36,30 @@ class Wish:
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    node: str
-    #: Stand in line there. Otherwise the node admits the create at once, or declines it.
+    host: str
+    #: Stand in line there. Otherwise the host admits the create at once, or declines it.
     wait: bool
 
 
 def score(key: str, name: str, weight: float = 1) -> float:
-    """Rendezvous hashing: a node has the highest score for a share of all keys that follows its weight."""
+    """Rendezvous hashing: a host has the highest score for a share of all keys that follows its weight."""
     digest = hashlib.blake2b(f"{name}\0{key}".encode(errors="replace"), digest_size=6).digest()
     return weight / -math.log((int.from_bytes(digest) + 0.5) / (1 << 48))
 
 
-def rank(key: str, nodes: Iterable[Candidate]) -> list[Candidate]:
-    return sorted(nodes, key=lambda node: score(key, node.name, node.capacity), reverse=True)
+def rank(key: str, hosts: Iterable[Candidate]) -> list[Candidate]:
+    return sorted(hosts, key=lambda host: score(key, host.name, host.capacity), reverse=True)
 
 
-def choose(nodes: Sequence[Candidate], wish: Wish, seed: str, waited: float = 0.0) -> Choice:
-    """`nodes` is not empty. `seed` settles what is left to chance."""
-    able = _preferring(nodes, lambda node: node.ceiling >= wish.count)
-    home, *others = rank(wish.template, _preferring(able, lambda node: not node.unfit))
-    near = [home, *(node for node in others if node.holds)]
-    far = [node for node in others if not node.holds] if waited >= PATIENCE else []
+def choose(hosts: Sequence[Candidate], wish: Wish, seed: str, waited: float = 0.0) -> Choice:
+    """`hosts` is not empty. `seed` settles what is left to chance."""
+    able = _preferring(hosts, lambda host: host.ceiling >= wish.count)
+    home, *others = rank(wish.template, _preferring(able, lambda host: not host.unfit))
+    near = [home, *(host for host in others if host.holds)]
+    far = [host for host in others if not host.holds] if waited >= PATIENCE else []
 
     def with_room(some: Iterable[Candidate]) -> list[Candidate]:
-        return [node for node in some if node.room >= wish.count]
+        return [host for host in some if host.room >= wish.count]
 
     if wish.group is not None:
         near = rank(wish.group, near)
@@ -67,22 +67,22 @@ def choose(nodes: Sequence[Candidate], wish: Wish, seed: str, waited: float = 0.
             return Choice(free[0].name, wait=False)
         return Choice(near[0].name, wait=True)
     if free := with_room(near):
-        free = _preferring(_preferring(free, lambda node: node.holds), lambda node: node.warm >= wish.count)
+        free = _preferring(_preferring(free, lambda host: host.holds), lambda host: host.warm >= wish.count)
         # By chance and not the emptiest, to which every daemon would rush at once.
-        return Choice(max(free, key=lambda node: score(seed, node.name, node.room)).name, wait=False)
+        return Choice(max(free, key=lambda host: score(seed, host.name, host.room)).name, wait=False)
     if free := with_room(far):
         return Choice(free[0].name, wait=False)
-    line = min(rank(seed, _preferring(near, lambda node: node.holds)), key=lambda n: n.queued / n.capacity)
+    line = min(rank(seed, _preferring(near, lambda host: host.holds)), key=lambda n: n.queued / n.capacity)
     return Choice(line.name, wait=True)
 
 
-def choose_for_program(nodes: Sequence[Candidate], seed: str) -> str:
-    """For `/run_code`, whose few templates every node may as well build."""
-    fit = _preferring(nodes, lambda node: not node.unfit)
-    if free := [node for node in fit if node.room > 0]:
-        return max(free, key=lambda node: score(seed, node.name, node.room)).name
+def choose_for_program(hosts: Sequence[Candidate], seed: str) -> str:
+    """For `/run_code`, whose few templates every host may as well build."""
+    fit = _preferring(hosts, lambda host: not host.unfit)
+    if free := [host for host in fit if host.room > 0]:
+        return max(free, key=lambda host: score(seed, host.name, host.room)).name
     return rank(seed, fit)[0].name
 
 
-def _preferring(nodes: Sequence[Candidate], holds: Callable[[Candidate], bool]) -> list[Candidate]:
-    return [node for node in nodes if holds(node)] or list(nodes)
+def _preferring(hosts: Sequence[Candidate], holds: Callable[[Candidate], bool]) -> list[Candidate]:
+    return [host for host in hosts if holds(host)] or list(hosts)

@@ -1,14 +1,12 @@
-"""Copy the archives that recipes name from the nodes that have them."""
+"""Copy the archives that recipes name from the hosts that have them."""
 
 import asyncio
 import random
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
-from aiohttp import ClientResponse
-
-from sandboxd.engine import Engine
+from sandboxd.engine.engine import Engine
 from sandboxd.errors import DaemonUnavailable, NodeLost
 from sandboxd.fleet.peers import Peers
 from sandboxd.fleet.wire import PATH
@@ -24,7 +22,7 @@ class Uploads:
         return [digest for digest in digests if not self._engine.store.root(digest).exists()]
 
     async def fetch(self, digests: Iterable[str]) -> None:
-        """Those that no node within reach has stay missing."""
+        """Those that no host within reach has stay missing."""
         for digest in self.missing(digests):
             async with self._turns.setdefault(digest, asyncio.Lock()):
                 peers = self._peers.up()
@@ -36,9 +34,4 @@ class Uploads:
                             "GET", f"{PATH}/roots/{digest}", {}, None, patient=False
                         ) as response:
                             if response.status == 200:  # it is stored under the digest of what arrives
-                                await self._engine.store.add_root(self._chunks(response))
-
-    async def _chunks(self, response: ClientResponse) -> AsyncIterator[bytes]:
-        async for chunk in response.content.iter_any():
-            await self._engine.catalog.cache.keep_disk_free()
-            yield chunk
+                                await self._engine.templates.upload(response.content.iter_any())

@@ -9,12 +9,10 @@ from sandboxd.model.sandbox import CreateRequest, SandboxInfo
 from sandboxd.model.status import ErrorBody
 
 PATH = "/v1/peer"
-#: The status for a request that was meant for another node.
-MISDIRECTED = 421
 
 
 class Stock(Struct, kw_only=True):
-    """What a node has for one template. placement.Candidate explains the fields."""
+    """What a host has for one template. placement.Candidate explains the fields."""
 
     room: int
     ceiling: int
@@ -34,7 +32,7 @@ class Report(Struct, kw_only=True):
     templates: dict[str, Stock]
     #: For any other template, by a guess at its size.
     other: Stock
-    #: Equal on nodes that know the same recipes.
+    #: Equal on hosts that know the same recipes.
     recipes: str
     #: The number of its last change to them.
     changes: int
@@ -57,7 +55,7 @@ class Offer(Struct, kw_only=True):
 
 
 class Answer(Struct, kw_only=True):
-    """Without `sandboxes` the offer was declined, perhaps for the node `instead`."""
+    """Without `sandboxes` the offer was declined, perhaps for the host `instead`."""
 
     sandboxes: list[SandboxInfo] = []
     instead: str | None = None
@@ -86,7 +84,7 @@ class Mark(Struct, frozen=True, order=True, array_like=True):
 class Change(Struct):
     name: str
     mark: Mark
-    #: As JSON, so that a node can pass on a recipe that only later versions understand.
+    #: As JSON, so that a host can pass on a recipe that only later versions understand.
     recipe: Raw
 
 

@@ -61,6 +61,15 @@ class CommandStarted(Struct):
     id: str
 
 
+class CommandProgress(Struct):
+    """`pid` is in the sandbox, and 0 if it never started. The offsets are where the last read began."""
+
+    pid: int = 0
+    terminal: bool = False
+    stdout_offset: int = 0
+    stderr_offset: int = 0
+
+
 class SignalRequest(Struct, forbid_unknown_fields=True):
     signal: Annotated[int, Meta(ge=1, le=64)]
 

@@ -12,6 +12,10 @@ NODE_HEADER = "Sandboxd-Node"
 ANY_NODE = "local"
 #: This header says that a create's idempotency key is new, so that no other host need be asked.
 FIRST_TRY_HEADER = "Sandboxd-First-Try"
+#: Seconds that a caller of /run_code had waited before its request reached this host.
+WAITED_HEADER = "Sandboxd-Waited"
+#: The status for a request that was meant for another host.
+MISDIRECTED = 421
 
 
 class Member(Struct, kw_only=True):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandboxd.config import Config
-from sandboxd.engine.leases.table import drain_mark, records_folder
+from sandboxd.engine.records import drain_mark, records_folder
 from sandboxd.errors import HostError
 from sandboxd.host import journal
 from sandboxd.host.files import remove_tree, sync_tree

@@ -8,13 +8,14 @@ pins/HASH.json   the digest of an image that the config file or a create named
 import asyncio
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
+from sandboxd.background import Listeners
 from sandboxd.errors import TemplateError
 from sandboxd.host import journal
 from sandboxd.host.files import sync_tree, write_atomically
@@ -49,7 +50,7 @@ class Recipes:
 
     def __init__(self, folder: Path) -> None:
         #: Told the name of each recipe that has been saved or removed, perhaps on another thread.
-        self.on_change: Callable[[str], None] = lambda _: None
+        self.changed: Listeners[str] = Listeners()
         self._folder = folder
         (folder / "pins").mkdir(mode=0o700, exist_ok=True)
 
@@ -76,7 +77,7 @@ class Recipes:
 
     async def save(self, name: str, recipe: Recipe) -> None:
         await _write(self._folder / f"{name}.json", _StoredRecipe(VERSION, recipe))
-        self.on_change(name)
+        self.changed.notify(name)
 
     def save_many(self, recipes: Mapping[str, Recipe], work: Path) -> None:
         """With two flushes in all, by way of the empty folder `work`. Blocks."""
@@ -85,14 +86,14 @@ class Recipes:
         sync_tree(work)
         for name in recipes:
             (work / name).replace(self._folder / f"{name}.json")
-            self.on_change(name)
+            self.changed.notify(name)
         sync_tree(work)
 
     def remove(self, name: str) -> None:
         self._pin_path(name).unlink(missing_ok=True)
         if is_template_name(name):
             (self._folder / f"{name}.json").unlink(missing_ok=True)
-            self.on_change(name)
+            self.changed.notify(name)
 
     def pin(self, name: str, image: str) -> str:
         pin = _read(self._pin_path(name), _Pin)

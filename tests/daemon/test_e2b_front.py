@@ -12,16 +12,15 @@ from urllib.parse import quote
 import e2b
 import pytest
 import requests
-from aiohttp import web
 from e2b import AsyncSandbox, Sandbox, SandboxQuery, Template
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import convert
 
 from sandboxd import AsyncClient
-from sandboxd.api.e2b import E2bFront
-from sandboxd.api.e2b.calls import ROUTES, Refusal
+from sandboxd.api.e2b.calls import Refusal
 from sandboxd.api.e2b.filesystem import parse_entries
+from sandboxd.api.e2b.front import E2bFront
 from sandboxd.api.e2b.network import NetworkOptions, policy_of
 from tests.support.fronts import point_clients_at
 from tests.support.local import SANDBOXES_TOKEN, LocalDaemon
@@ -191,7 +190,7 @@ def test_a_listing_keeps_any_name(names):
 
 
 def test_no_bad_request_is_an_internal_error(daemon):
-    E2bFront(None).add_routes(web.Application(), trusted=False)  # fills ROUTES
+    routes = [(it.method, it.path) for it in E2bFront().endpoints() if it.method != "*"]
     rng = random.Random(0)
     fields = "timeout templateID metadata envVars network allowOut count name path source depth process pid"
     fields += " pty size rows input stdin signal cmd args cwd tags memoryMB steps type fromImage fromTemplate"
@@ -210,7 +209,7 @@ def test_no_bad_request_is_an_internal_error(daemon):
         session.headers["E2b-Sandbox-Id"] = sandbox.sandbox_id
         session.headers["X-Access-Token"] = sandbox._envd_access_token
         for method, path, *_ in 12 * [
-            it for it in ROUTES if it[0] != "DELETE" and not it[1].endswith("timeout")
+            it for it in routes if it[0] != "DELETE" and not it[1].endswith("timeout")
         ]:
             path = re.sub("{.*?}", lambda match: sandbox.sandbox_id if match[0] == "{id}" else text(), path)
             key = rng.choice(

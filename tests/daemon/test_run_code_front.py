@@ -12,9 +12,10 @@ import requests
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandboxd.api.run_code.program import Program, read_program
+from sandboxd.api.run_code import read_program
 from sandboxd.config.parse import parse_config
 from sandboxd.errors import ConfigError, InvalidRequest
+from sandboxd.model.program import Program
 from sandboxd.model.units import GIB
 from tests.support.fronts import variables, verl_scores
 from tests.support.local import ADMIN_TOKEN, RUN_CODE_TOKEN, LocalDaemon
@@ -152,7 +153,9 @@ def test_a_stopping_daemon_tells_everyone_who_has_connected_to_try_again(daemon,
         daemon.process.terminate()
         try:
             assert [reply.result().status_code for reply in replies] == [504] * 4
-            late.sendall(f"POST /run_code?token={RUN_CODE_TOKEN} HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+            body = '{"language": "bash", "code": "true"}'
+            head = f"POST /run_code?token={RUN_CODE_TOKEN} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}"
+            late.sendall(f"{head}\r\n\r\n{body}".encode())
             assert late.recv(100).startswith(b"HTTP/1.1 504")
         finally:
             daemon.process.wait(60)

@@ -138,7 +138,7 @@ def test_only_an_authorised_call_is_passed_on_and_only_once_to_a_known_node(flee
     assert http(entry, "GET", "/v1/peer/report").status_code == 403
     assert http(entry, "GET", path, headers={"Sandboxd-Node": node_tag(entry.name)}).status_code == 404
     assert http(entry, "GET", path, headers={"Sandboxd-Node": node_tag("node-2")}).status_code == 421
-    with pytest.raises(NodeLost, match="no node"):
+    with pytest.raises(NodeLost, match="no host"):
         client.get(new_sandbox_id(node_tag("a stranger")))
     with pytest.raises(SandboxNotFound):
         client.get("sb-0123")
@@ -400,7 +400,7 @@ def test_a_checkpoint_is_found_on_the_node_that_has_it(fleet, client):
     assert [it.name for it in client.checkpoints()] == ["kept"]
     with pytest.raises(Conflict, match="it needs the moon"):
         client.create(checkpoint="kept")
-    with pytest.raises(Conflict, match="exists, on node node-2"):
+    with pytest.raises(Conflict, match="exists, on host node-2"):
         box.checkpoint("kept")
     shutil.copytree(folder, twin := fleet.nodes[0].store / "checkpoints/kept")
     fleet.nodes[0].restart()

@@ -1,19 +1,18 @@
 """What is known of the builds that came through this front. The catalog does the building."""
 
-import asyncio
 import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from sandboxd.api.e2b.calls import timestamp
-from sandboxd.engine.catalog.template import Template
+from sandboxd.background import Background
+from sandboxd.service import Templates
 
 V = TypeVar("V")
 
 _REMEMBERED = 4096
 _LOG_LINES = 1000
-_LOOK_EVERY = 0.2
 
 
 class Recent(OrderedDict[str, V]):
@@ -38,19 +37,18 @@ class Build:
     error: str | None = None
     log: list[dict[str, str]] = field(default_factory=list)
 
-    async def follow(self, template: Template) -> None:
-        """Apart from the template, whose failure a create forgets if an older recipe still holds."""
-        while (task := template.build) and not task.done():
-            line = template.detail or ""
+    async def follow(self, templates: Templates, name: str) -> None:
+        def note(line: str) -> None:
             if len(self.log) < _LOG_LINES and (not self.log or self.log[-1]["message"] != line):
                 self.log.append({"timestamp": timestamp(time.time()), "level": "info", "message": line})
-            await asyncio.wait([task], timeout=_LOOK_EVERY)
-        self.error = "the template was removed" if template.build else template.error
+
+        self.error = await templates.follow_build(name, note)
         self.status = "error" if self.error else "ready"
 
 
 class Builds:
     def __init__(self) -> None:
+        self.work = Background()
         #: Both by build id.
         self.ordered: Recent[Order] = Recent()
         self.started: Recent[Build] = Recent()

@@ -1,31 +1,24 @@
 """What the handlers share: the route table, tokens, and E2B's forms of bodies, times and pages."""
 
-import hashlib
-import hmac
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TypeVar
 
-import msgspec
 from aiohttp import web
 
-from sandboxd.api.routes import json_response, read_bytes
+from sandboxd.api.auth import Scope, require
+from sandboxd.api.bodies import decode, json_response, read_bytes
+from sandboxd.api.front import Endpoint, Locate
 from sandboxd.config.schema import Tokens
 from sandboxd.errors import InvalidRequest, SandboxdError
-
-if TYPE_CHECKING:
-    from sandboxd.api.e2b.front import E2bFront
+from sandboxd.service import OtherHost, Sandboxes
 
 T = TypeVar("T")
-#: `envd` calls carry their sandbox's access token. An `open` handler checks its caller by itself.
-Scope = Literal["sandboxes", "admin", "envd", "open"]
-Handler = Callable[["E2bFront", web.Request], Awaitable[web.StreamResponse]]
+Handler = Callable[[Sandboxes, web.Request], Awaitable[web.StreamResponse]]
 
 #: The SDK gates its features on this. It is the last before file metadata, which we do not keep.
 ENVD_VERSION = "0.6.1"
 _PAGE = 100
-
-ROUTES: list[tuple[str, str, Scope, Handler]] = []
 
 
 class Refusal(Exception):
@@ -41,26 +34,34 @@ def unsupported(what: str, instead: str = "") -> Refusal:
     return Refusal(501, f"{what} is unsupported by sandboxd" + (f"; {instead}" if instead else ""))
 
 
-def route(method: str, *paths: str, scope: Scope = "sandboxes") -> Callable[[Handler], Handler]:
-    def register(handler: Handler) -> Handler:
-        ROUTES.extend((method, path, scope, handler) for path in paths)
-        return handler
+class Routes(list[Endpoint]):
+    def add(
+        self, method: str, *paths: str, scope: Scope = "sandboxes", at: Locate | None = None
+    ) -> Callable[[Handler], Handler]:
+        """`envd`'s calls have the scope `own`. An `open` handler checks its caller by itself."""
 
-    return register
+        def register(handler: Handler) -> Handler:
+            for path in paths:
+                locate = _at_sandbox if scope == "own" or "{id}" in path else at
+                self.append(Endpoint(method, path, scope, handler, locate))
+            return handler
+
+        return register
 
 
-def access_token(tokens: Tokens, sandbox_id: str) -> str | None:
-    """Derived, so that it outlives a restart, and ends when the token behind it is changed."""
-    if secret := tokens.sandboxes or tokens.admin:
-        return hmac.new(secret.encode(), sandbox_id.encode(errors="replace"), hashlib.sha256).hexdigest()
-    return None
+def sandbox_id_of(request: web.Request) -> str:
+    return request.match_info.get("id") or request.headers.get("E2b-Sandbox-Id", "")
 
 
-def decode(data: bytes, kind: type[T]) -> T:
-    try:
-        return msgspec.json.decode(data or b"{}", type=kind)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise InvalidRequest(f"bad request: {str(error)[:500]}") from None
+async def _at_sandbox(sandboxes: Sandboxes, request: web.Request) -> OtherHost | None:
+    return await sandboxes.owner(sandbox_id_of(request))
+
+
+def require_key(request: web.Request, scope: Scope, tokens: Tokens) -> None:
+    key = request.headers.get("X-API-KEY", "")
+    # Older SDKs insist on the prefix.
+    given: dict[str, Scope] = {key: "admin", key.removeprefix("e2b_"): "admin"}
+    require(tokens, scope, given, f"set E2B_API_KEY to the value of api.tokens.{scope}")
 
 
 async def read_body(request: web.Request, kind: type[T]) -> T:

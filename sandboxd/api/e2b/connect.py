@@ -9,8 +9,8 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
-from sandboxd.api.e2b.calls import decode, read_body, unsupported
-from sandboxd.api.routes import MAX_BODY, json_response
+from sandboxd.api.bodies import MAX_BODY, decode, json_response
+from sandboxd.api.e2b.calls import read_body, unsupported
 from sandboxd.errors import InvalidRequest
 
 T = TypeVar("T")

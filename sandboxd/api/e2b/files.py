@@ -4,62 +4,60 @@ import posixpath
 import re
 import zlib
 from collections.abc import AsyncIterable, AsyncIterator
-from typing import TYPE_CHECKING
 
 from aiohttp import BodyPartReader, web
 
-from sandboxd.api.e2b.calls import route
-from sandboxd.api.e2b.guest import resolve, user_of
-from sandboxd.api.routes import json_response
-from sandboxd.api.sandboxes import read_file
-from sandboxd.engine.leases.lease import Lease
+from sandboxd.api.bodies import file_response, json_response
+from sandboxd.api.e2b.calls import Routes
+from sandboxd.api.e2b.guest import resolve, sandbox_of, user_of
 from sandboxd.errors import InvalidRequest
 from sandboxd.model.units import KIB
+from sandboxd.service import Sandbox, Sandboxes
 
-if TYPE_CHECKING:
-    from sandboxd.api.e2b.front import E2bFront
+routes = Routes()
+
 
 _PIECE = 256 * KIB
 _GZIP = zlib.MAX_WBITS | 16
 
 
-@route("GET", "/health", scope="envd")
-async def health(front: "E2bFront", request: web.Request) -> web.StreamResponse:
-    front.lease(request)
+@routes.add("GET", "/health", scope="own")
+async def health(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    sandbox_of(sandboxes, request)
     return web.Response(status=204)
 
 
-@route("GET", "/files", scope="envd")
-async def download(front: "E2bFront", request: web.Request) -> web.StreamResponse:
-    lease = front.lease(request)
-    path = await resolve(lease, user_of(request, lease), request.query.get("path"))
-    return await read_file(front.engine, request, lease.id, path)
+@routes.add("GET", "/files", scope="own")
+async def download(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    box = sandbox_of(sandboxes, request)
+    path = await resolve(box, user_of(request, box), request.query.get("path"))
+    return await file_response(request, box.read_file(path))
 
 
-@route("POST", "/files", scope="envd")
-async def upload(front: "E2bFront", request: web.Request) -> web.StreamResponse:
-    lease, path = front.lease(request), request.query.get("path")
-    user = user_of(request, lease)
+@routes.add("POST", "/files", scope="own")
+async def upload(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    box, path = sandbox_of(sandboxes, request), request.query.get("path")
+    user = user_of(request, box)
     if request.content_type != "multipart/form-data":
         body: AsyncIterable[bytes] = request.content.iter_any()
         if request.headers.get("Content-Encoding") == "gzip":
             body = _inflate(body)
-        return json_response([await _write(lease, user, path, body)])
+        return json_response([await _write(box, user, path, body)])
     written = []
     try:
         async for part in await request.multipart():
             if isinstance(part, BodyPartReader):
-                written.append(await _write(lease, user, path or _filename(part), _pieces(part)))
+                written.append(await _write(box, user, path or _filename(part), _pieces(part)))
     except (ValueError, AssertionError) as error:
         raise InvalidRequest(f"the upload is broken: {error}") from None
     return json_response(written)
 
 
-async def _write(lease: Lease, user: str, path: str | None, data: AsyncIterable[bytes]) -> dict[str, str]:
+async def _write(box: Sandbox, user: str, path: str | None, data: AsyncIterable[bytes]) -> dict[str, str]:
     if not path:
         raise InvalidRequest("the path is empty", "name a file")
-    path = await resolve(lease, user, path)
-    await lease.write_file(path, data, None, user)
+    path = await resolve(box, user, path)
+    await box.write_file(path, data, user=user)
     return {"name": posixpath.basename(path), "type": "file", "path": path}
 
 

@@ -3,21 +3,21 @@
 import posixpath
 import secrets
 import stat
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from sandboxd.api.bodies import json_response
 from sandboxd.api.e2b import connect
-from sandboxd.api.e2b.calls import Refusal, route, timestamp, unsupported
-from sandboxd.api.e2b.guest import account_of, resolve, user_of
-from sandboxd.api.routes import json_response
-from sandboxd.engine.leases.lease import Lease
+from sandboxd.api.e2b.calls import Refusal, Routes, timestamp, unsupported
+from sandboxd.api.e2b.guest import account_of, resolve, sandbox_of, user_of
 from sandboxd.errors import FileError, FileNotFound, LimitExceeded
 from sandboxd.model.command import MAX_OUTPUT_LIMIT, ExecRequest
+from sandboxd.service import Sandbox, Sandboxes
 
-if TYPE_CHECKING:
-    from sandboxd.api.e2b.front import E2bFront
+routes = Routes()
+
 
 _MISSING, _EXISTS = 44, 45
 # MARK ends each field, since a name may hold anything else. A link is followed by a record of its own.
@@ -61,48 +61,48 @@ class Paths(Struct):
     depth: Annotated[int, Meta(ge=0, le=4096)] = 0
 
 
-async def _read(front: "E2bFront", request: web.Request) -> tuple[Lease, str, Paths, str]:
-    body, lease = await connect.read_unary(request, Paths), front.lease(request)
-    user = user_of(request, lease)
-    return lease, user, body, await resolve(lease, user, body.path or body.source)
+async def _read(sandboxes: Sandboxes, request: web.Request) -> tuple[Sandbox, str, Paths, str]:
+    body, box = await connect.read_unary(request, Paths), sandbox_of(sandboxes, request)
+    user = user_of(request, box)
+    return box, user, body, await resolve(box, user, body.path or body.source)
 
 
-@route("POST", "/filesystem.Filesystem/Stat", scope="envd")
-async def describe(front: "E2bFront", request: web.Request) -> web.StreamResponse:
-    lease, _, _, path = await _read(front, request)
-    return _one(await _run(lease, _STAT, path), path)
+@routes.add("POST", "/filesystem.Filesystem/Stat", scope="own")
+async def describe(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    box, _, _, path = await _read(sandboxes, request)
+    return _one(await _run(box, _STAT, path), path)
 
 
-@route("POST", "/filesystem.Filesystem/ListDir", scope="envd")
-async def list_dir(front: "E2bFront", request: web.Request) -> web.StreamResponse:
-    lease, _, body, path = await _read(front, request)
-    return json_response({"entries": await _run(lease, _LIST, path, str(body.depth or 1), _DESCRIBE)})
+@routes.add("POST", "/filesystem.Filesystem/ListDir", scope="own")
+async def list_dir(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    box, _, body, path = await _read(sandboxes, request)
+    return json_response({"entries": await _run(box, _LIST, path, str(body.depth or 1), _DESCRIBE)})
 
 
-@route("POST", "/filesystem.Filesystem/MakeDir", scope="envd")
-async def make_dir(front: "E2bFront", request: web.Request) -> web.StreamResponse:
-    lease, user, _, path = await _read(front, request)
-    return _one(await _run(lease, _MAKE_DIR, path, (await account_of(lease, user)).owner), path)
+@routes.add("POST", "/filesystem.Filesystem/MakeDir", scope="own")
+async def make_dir(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    box, user, _, path = await _read(sandboxes, request)
+    return _one(await _run(box, _MAKE_DIR, path, (await account_of(box, user)).owner), path)
 
 
-@route("POST", "/filesystem.Filesystem/Move", scope="envd")
-async def move(front: "E2bFront", request: web.Request) -> web.StreamResponse:
-    lease, user, body, source = await _read(front, request)
-    destination = await resolve(lease, user, body.destination)
-    return _one(await _run(lease, _MOVE, source, destination, (await account_of(lease, user)).owner), source)
+@routes.add("POST", "/filesystem.Filesystem/Move", scope="own")
+async def move(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    box, user, body, source = await _read(sandboxes, request)
+    destination = await resolve(box, user, body.destination)
+    return _one(await _run(box, _MOVE, source, destination, (await account_of(box, user)).owner), source)
 
 
-@route("POST", "/filesystem.Filesystem/Remove", scope="envd")
-async def remove(front: "E2bFront", request: web.Request) -> web.StreamResponse:
-    lease, _, body, path = await _read(front, request)
+@routes.add("POST", "/filesystem.Filesystem/Remove", scope="own")
+async def remove(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    box, _, body, path = await _read(sandboxes, request)
     if not body.path:
         raise Refusal(400, "the path is empty; name a file or a folder")
-    await _run(lease, 'rm -rf -- "$1"', path)
+    await _run(box, 'rm -rf -- "$1"', path)
     return json_response({})
 
 
-@route("POST", "/filesystem.Filesystem/WatchDir", "/filesystem.Filesystem/CreateWatcher", scope="envd")
-async def watch(front: "E2bFront", request: web.Request) -> web.StreamResponse:
+@routes.add("POST", "/filesystem.Filesystem/WatchDir", "/filesystem.Filesystem/CreateWatcher", scope="own")
+async def watch(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     raise unsupported("watching a directory", "poll it with files.list")
 
 
@@ -112,11 +112,11 @@ def _one(entries: list[dict[str, object]], path: str) -> web.Response:
     return json_response({"entry": entries[0]})
 
 
-async def _run(lease: Lease, script: str, path: str, *more: str) -> list[dict[str, object]]:
+async def _run(box: Sandbox, script: str, path: str, *more: str) -> list[dict[str, object]]:
     mark = secrets.token_hex(6)
     command = ["/bin/sh", "-c", script, "sh", path, *more]
     env = _ENV | {"MARK": f"<{mark}>"}
-    result = await lease.commands.run(
+    result = await box.run(
         ExecRequest(command=command, env=env, cwd="/", user="root", max_output=MAX_OUTPUT_LIMIT)
     )
     if result.exit_code == _MISSING:

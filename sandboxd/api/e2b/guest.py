@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from sandboxd.engine.leases.lease import Lease
-from sandboxd.errors import FileError, InvalidRequest
+from sandboxd.api.e2b.calls import sandbox_id_of
+from sandboxd.errors import FileError, InvalidRequest, SandboxPaused
 from sandboxd.model.units import MIB
+from sandboxd.service import Sandbox, Sandboxes
 
 #: E2B's default template. Unless the host has one of that name, it is STAND_IN with these defaults.
 BASE, STAND_IN = "base", "python"
@@ -24,15 +25,23 @@ class Account:
     home: str
 
 
-def _stands_in(lease: Lease) -> bool:
-    return lease.env.get(TEMPLATE_VARIABLE) == BASE != lease.info.template
+def sandbox_of(sandboxes: Sandboxes, request: web.Request) -> Sandbox:
+    """Raises unless the sandbox runs."""
+    box = sandboxes.sandbox(sandbox_id_of(request))
+    if box.info.state == "paused":
+        raise SandboxPaused(f"sandbox {box.id} is paused", "resume it")
+    return box
 
 
-def default_workdir(lease: Lease) -> str:
-    return HOME if _stands_in(lease) else lease.clone.image.recipe.workdir
+def _stands_in(box: Sandbox) -> bool:
+    return box.env.get(TEMPLATE_VARIABLE) == BASE != box.info.template
 
 
-def user_of(request: web.Request, lease: Lease) -> str:
+def default_workdir(box: Sandbox) -> str:
+    return HOME if _stands_in(box) else box.recipe.workdir
+
+
+def user_of(request: web.Request, box: Sandbox) -> str:
     scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
     user = request.query.get("username", "")
     if scheme.lower() == "basic":
@@ -40,13 +49,13 @@ def user_of(request: web.Request, lease: Lease) -> str:
             user = base64.b64decode(credentials).decode().rpartition(":")[0]
         except ValueError:
             raise InvalidRequest("the user's name is not Basic authentication") from None
-    return user or (USER if _stands_in(lease) else lease.clone.image.recipe.user or "root")
+    return user or (USER if _stands_in(box) else box.recipe.user or "root")
 
 
-async def account_of(lease: Lease, user: str) -> Account:
+async def account_of(box: Sandbox, user: str) -> Account:
     name, passwd = user.partition(":")[0], b""
     with suppress(FileError):
-        async with aclosing(lease.read_file("/etc/passwd")) as pieces:
+        async with aclosing(box.read_file("/etc/passwd")) as pieces:
             async for piece in pieces:
                 if len(passwd := passwd + piece) > MIB:
                     break
@@ -60,13 +69,13 @@ async def account_of(lease: Lease, user: str) -> Account:
     raise InvalidRequest(f"the sandbox has no user {name!r}", "name one from its /etc/passwd")
 
 
-async def resolve(lease: Lease, user: str, path: str | None) -> str:
+async def resolve(box: Sandbox, user: str, path: str | None) -> str:
     """A relative path starts at the user's home, and none at all is the workdir."""
     if not path:
-        return default_workdir(lease)
+        return default_workdir(box)
     if "\0" in path:
         raise InvalidRequest("the path contains a NUL byte")
     if not path.startswith("/"):
         rest = "" if path == "~" else path.removeprefix("~/")
-        path = f"{(await account_of(lease, user)).home}/{rest}"
+        path = f"{(await account_of(box, user)).home}/{rest}"
     return posixpath.normpath("/" + path.lstrip("/"))

@@ -4,10 +4,9 @@ import uuid
 from contextlib import suppress
 
 from sandboxd.api.e2b.guest import BASE, STAND_IN
-from sandboxd.engine import Engine
-from sandboxd.engine.catalog.template import Template
 from sandboxd.errors import TemplateNotFound
-from sandboxd.model.template import is_template_name
+from sandboxd.model.template import TemplateInfo, is_template_name
+from sandboxd.service import Templates
 
 DEFAULT_TAG = "default"
 _BEFORE_TAG = ".."
@@ -27,23 +26,23 @@ def build_id(name: str) -> str:
     return str(uuid.uuid5(uuid.NAMESPACE_URL, f"sandboxd:{name}"))
 
 
-def tags_of(engine: Engine, name: str) -> dict[str, str]:
+async def tags_of(templates: Templates, name: str) -> dict[str, str]:
     """Each tag's template."""
-    known = {*engine.catalog.templates, *engine.store.recipes.names()}
+    known = await templates.names(name)
     tags = {it.removeprefix(name + _BEFORE_TAG): it for it in known if it.startswith(name + _BEFORE_TAG)}
     return tags | ({DEFAULT_TAG: name} if name in known else {})
 
 
-def find_template(engine: Engine, reference: str) -> Template | None:
+async def find_template(templates: Templates, reference: str) -> TemplateInfo | None:
     """`reference` is NAME, NAME:TAG or NAME:BUILD_ID."""
     name, _, tag = reference.partition(":")
     candidates = [our_name(reference)]
     with suppress(ValueError):
         uuid.UUID(tag)
-        candidates += [it for it in tags_of(engine, name).values() if build_id(it) == tag]
+        candidates += [it for it in (await tags_of(templates, name)).values() if build_id(it) == tag]
     if candidates == [BASE]:
         candidates.append(STAND_IN)
     for candidate in filter(is_template_name, candidates):
         with suppress(TemplateNotFound):
-            return engine.catalog.find(candidate)
+            return await templates.describe(candidate)
     return None

@@ -6,8 +6,8 @@ from typing import Any
 from msgspec import Struct, field
 
 from sandboxd.api.e2b.calls import unsupported
-from sandboxd.engine import Engine
 from sandboxd.model.network import Network
+from sandboxd.service import Host
 
 _EVERYTHING = IPv4Network("0.0.0.0/0")
 
@@ -21,9 +21,9 @@ class NetworkOptions(Struct, rename="camel"):
     rules: Any = None
 
 
-def default_policy(engine: Engine) -> Network:
-    can = engine.backend.capabilities.taps and engine.config.network.enabled
-    return "internet" if can and engine.config.e2b.internet else "none"
+def default_policy(host: Host) -> Network:
+    can = host.has_network and host.config.network.enabled
+    return "internet" if can and host.config.e2b.internet else "none"
 
 
 def policy_of(options: NetworkOptions, default: Network) -> Network:

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from sandboxd.api.e2b.calls import Refusal
-from sandboxd.engine.leases.lease import Lease
-from sandboxd.errors import CommandNotFound, SandboxCrashed, SandboxdError
-from sandboxd.guestlink import Description
+from sandboxd.background import Background
+from sandboxd.errors import CommandNotFound, SandboxdError
 from sandboxd.model.command import ExecResult, StartRequest
 from sandboxd.model.units import KIB, MIB
+from sandboxd.service import Sandbox
 
 #: A process's event in E2B's form, or the failure that ends its stream.
 Event = dict[str, dict[str, object]] | SandboxdError | Refusal
@@ -66,16 +66,16 @@ class Process:
             while not queue.empty():  # this also frees the reader, if it waits for room
                 self._keep(queue.get_nowait())
 
-    async def follow(self, lease: Lease, stdout_offset: int, stderr_offset: int) -> None:
+    async def follow(self, box: Sandbox, work: Background, stdout_offset: int, stderr_offset: int) -> None:
         timer = None
         if deadline := int(self.command_id.rpartition("-")[2]):
             timer = asyncio.get_running_loop().call_later(
-                deadline / 1000 - time.time(), lambda: lease.work.start(self._time_out(lease))
+                deadline / 1000 - time.time(), lambda: work.start(self._time_out(box))
             )
         end: Event | None = None
         try:
             while end is None:
-                piece = await lease.commands.output(self.command_id, stdout_offset, stderr_offset)
+                piece = await box.output(self.command_id, stdout_offset, stderr_offset)
                 stdout_offset, stderr_offset = piece.stdout_offset, piece.stderr_offset
                 if timer and piece.result:
                     timer.cancel()
@@ -97,10 +97,10 @@ class Process:
         self.ended = True
         await self._tell(end)
 
-    async def _time_out(self, lease: Lease) -> None:
+    async def _time_out(self, box: Sandbox) -> None:
         self._timed_out = True
         with suppress(SandboxdError):
-            await lease.commands.kill(self.command_id)
+            await box.kill(self.command_id)
 
     async def _tell(self, event: Event) -> None:
         for queue in list(self._listeners):
@@ -129,22 +129,22 @@ class Process:
 
 
 class Processes:
-    """It holds no lease, so that it goes with its lease."""
-
-    def __init__(self, lease: Lease) -> None:
+    def __init__(self, box: Sandbox) -> None:
+        self._box = box
+        self._work = Background()
         self._all: dict[str, Process] = {}
         # Those of an earlier daemon, or of the sandbox that this one is a copy of.
-        inherited = {b.id: b.program for b in lease.commands.uncollected() if _is_ours(b.id)}
-        self._adoption = lease.work.start(self._adopt(lease, inherited)) if inherited else None
+        inherited = {it: program for it, program in box.uncollected().items() if _is_ours(it)}
+        self._adoption = self._work.start(self._adopt(inherited)) if inherited else None
 
-    async def start(self, lease: Lease, request: StartRequest, config: object, tag: str | None) -> Process:
+    async def start(self, request: StartRequest, config: object, tag: str | None) -> Process:
         async def start() -> Process:
-            process = await self._follow(lease, await lease.commands.start(request))
+            process = await self._follow(await self._box.start(request))
             process.config, process.tag, process.takes_stdin = config, tag, request.keep_stdin
             return process
 
         # Shielded: once started, it needs its reader, whether or not the caller is still there.
-        return await asyncio.shield(lease.work.start(start()))
+        return await asyncio.shield(self._work.start(start()))
 
     async def running(self) -> list[Process]:
         await self._adopted()
@@ -163,23 +163,20 @@ class Processes:
             await asyncio.wait([self._adoption])
             self._adoption = None
 
-    async def _adopt(self, lease: Lease, programs: dict[str, str]) -> None:
+    async def _adopt(self, programs: dict[str, str]) -> None:
         for command_id, program in programs.items():
             with suppress(SandboxdError):
-                (await self._follow(lease, command_id)).config = {"cmd": program}
+                (await self._follow(command_id)).config = {"cmd": program}
 
-    async def _follow(self, lease: Lease, command_id: str) -> Process:
-        try:
-            facts = await lease.commands.describe(command_id)
-        except SandboxCrashed:  # its end will say so
-            facts = Description(0, False, 0, 0)
+    async def _follow(self, command_id: str) -> Process:
+        facts = await self._box.progress(command_id)
         ended = [process for process in self._all.values() if process.ended]
         kept = [process for process in ended if process.unheard][-_UNHEARD_ENDS:]
         for process in ended:
             if process not in kept:
                 del self._all[process.command_id]
         self._all[command_id] = process = Process(command_id, facts.pid, facts.terminal)
-        lease.work.start(process.follow(lease, facts.stdout_offset, facts.stderr_offset))
+        self._work.start(process.follow(self._box, self._work, facts.stdout_offset, facts.stderr_offset))
         return process
 
 

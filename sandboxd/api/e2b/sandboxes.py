@@ -2,41 +2,44 @@
 
 import hashlib
 import time
+from contextlib import suppress
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 from urllib.parse import parse_qsl, unquote
 
 from aiohttp import web
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
+from sandboxd.api.auth import sandbox_token
+from sandboxd.api.bodies import json_response
 from sandboxd.api.e2b.calls import (
     ENVD_VERSION,
     Refusal,
-    access_token,
-    gone,
+    Routes,
     page,
     read_body,
-    route,
     timestamp,
     unsupported,
 )
 from sandboxd.api.e2b.guest import BASE, TEMPLATE_VARIABLE
 from sandboxd.api.e2b.names import build_id, find_template, our_name, their_name
 from sandboxd.api.e2b.network import NetworkOptions, default_policy, policy_of
-from sandboxd.api.e2b.owners import catch_up
-from sandboxd.api.relay import fleet_for
-from sandboxd.api.routes import json_response
-from sandboxd.engine import Engine
-from sandboxd.errors import CheckpointNotFound, HostOverloaded, InvalidRequest, SandboxCrashed, SandboxLost
+from sandboxd.errors import (
+    CheckpointNotFound,
+    HostOverloaded,
+    InvalidRequest,
+    SandboxdError,
+)
 from sandboxd.model.checkpoint import ResumeRequest
 from sandboxd.model.sandbox import CreateRequest, Labels, SandboxInfo
 from sandboxd.model.template import is_template_name
 from sandboxd.model.text import Argument, VariableName
 from sandboxd.model.units import MIB
+from sandboxd.service import Sandboxes, Templates
 
-if TYPE_CHECKING:
-    from sandboxd.api.e2b.front import E2bFront
+routes = Routes()
+
 
 Lifetime = Annotated[float, Meta(ge=0, le=366 * 86400)]
 DEFAULT_LIFETIME = 300.0
@@ -74,9 +77,9 @@ class NewSandbox(Terms, rename="camel"):
     volume_mounts: Any = None
 
 
-@route("POST", "/v2/sandboxes", "/sandboxes")
-async def create(front: "E2bFront", request: web.Request) -> web.StreamResponse:
-    engine, body = front.engine, await read_body(request, NewSandbox)
+@routes.add("POST", "/v2/sandboxes", "/sandboxes")
+async def create(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    body = await read_body(request, NewSandbox)
     for name in ("auto_pause", "paused_retention_seconds", "mcp", "iam", "volume_mounts"):
         if getattr(body, name):
             raise unsupported(f"the option {name}")
@@ -87,17 +90,11 @@ async def create(front: "E2bFront", request: web.Request) -> web.StreamResponse:
         labels=body.metadata,
         env=body.env_vars,
         timeout=WAIT,
-        network=policy_of(options, default_policy(engine)),
+        network=policy_of(options, default_policy(sandboxes.host)),
         idempotency_key=hashlib.sha256(key.encode(errors="replace")).hexdigest() if key else None,
     )
-    fleet = fleet_for(request)
     try:
-        await catch_up(request, body.template)
-        wanted = _with_origin(engine, body, wanted)
-        if fleet:
-            (info,) = await fleet.creates.create(wanted, 1, first_try=False)
-        else:
-            info = (await engine.branching.create(wanted, 1))[0].info
+        (info,) = await sandboxes.create(await _with_origin(sandboxes.templates, body, wanted), 1)
     except CheckpointNotFound:
         raise Refusal(404, f"the template {body.template!r} does not exist") from None
     except HostOverloaded as error:
@@ -107,38 +104,34 @@ async def create(front: "E2bFront", request: web.Request) -> web.StreamResponse:
     try:
         body.check(info.vcpus, info.memory)
     except Refusal:
-        if fleet:
-            await fleet.destroy(info.id)
-        else:
-            engine.leases.destroy(info.id)
+        await sandboxes.destroy(info.id)
         raise
-    return json_response(describe(engine, info), 201)
+    return json_response(describe(sandboxes, info), 201)
 
 
-@route("POST", "/v2/sandboxes/{id}/connect", "/sandboxes/{id}/connect", "/sandboxes/{id}/resume")
-async def connect(front: "E2bFront", request: web.Request) -> web.StreamResponse:
-    engine, body = front.engine, await read_body(request, Terms)
-    info, lifetime = find(engine, request), body.timeout or DEFAULT_LIFETIME
+@routes.add("POST", "/v2/sandboxes/{id}/connect", "/sandboxes/{id}/connect", "/sandboxes/{id}/resume")
+async def connect(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    body, box = await read_body(request, Terms), sandboxes.sandbox(request.match_info["id"])
+    info, lifetime = box.info, body.timeout or DEFAULT_LIFETIME
     if info.state == "paused":
         body.check(info.vcpus, info.memory)
-        info = await engine.branching.resume(info.id, ResumeRequest(ttl=lifetime, timeout=WAIT))
-        return json_response(describe(engine, info), 201)
+        info = await box.resume(ResumeRequest(ttl=lifetime, timeout=WAIT))
+        return json_response(describe(sandboxes, info), 201)
     if time.time() + lifetime > info.expires_at:
-        engine.leases.find(info.id).renew(lifetime)
-    return json_response(describe(engine, info))
+        box.renew(lifetime)
+    return json_response(describe(sandboxes, info))
 
 
-@route("GET", "/v2/sandboxes", "/sandboxes")
-async def list_sandboxes(front: "E2bFront", request: web.Request) -> web.StreamResponse:
-    engine, query = front.engine, request.query
+@routes.add("GET", "/v2/sandboxes", "/sandboxes")
+async def list_sandboxes(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    query = request.query
     # The SDK quotes each key and value twice.
     pairs = parse_qsl(query.get("metadata", ""), keep_blank_values=True)
-    labels, fleet = {unquote(key): unquote(value) for key, value in pairs}, fleet_for(request)
-    infos = await fleet.sandboxes(labels) if fleet else engine.leases.describe_all(labels)
+    infos = await sandboxes.describe_all({unquote(key): unquote(value) for key, value in pairs})
     if states := query.get("state"):
         infos = [info for info in infos if info.state in states.split(",")]
     if reference := query.get("template"):
-        template = find_template(engine, reference)
+        template = await find_template(sandboxes.templates, reference)
         infos = [
             info for info in infos if info.template == (template.name if template else our_name(reference))
         ]
@@ -148,56 +141,50 @@ async def list_sandboxes(front: "E2bFront", request: web.Request) -> web.StreamR
         except (ValueError, OverflowError):
             raise InvalidRequest(f"startedAfter is not a time: {after!r}") from None
         infos = [info for info in infos if info.created_at >= moment]
-    entries = [(info.created_at, info.id, _summary(engine, info)) for info in infos]
+    entries = [(info.created_at, info.id, _summary(sandboxes, info)) for info in infos]
     return page(request, entries, newest_first=query.get("order") != "asc")
 
 
-@route("GET", "/sandboxes/{id}")
-async def get_info(front: "E2bFront", request: web.Request) -> web.StreamResponse:
-    return json_response(describe(front.engine, find(front.engine, request)))
+@routes.add("GET", "/sandboxes/{id}")
+async def get_info(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    return json_response(describe(sandboxes, sandboxes.sandbox(request.match_info["id"]).info))
 
 
-@route("DELETE", "/sandboxes/{id}")
-async def kill(front: "E2bFront", request: web.Request) -> web.StreamResponse:
-    front.engine.leases.destroy(find(front.engine, request).id)
+@routes.add("DELETE", "/sandboxes/{id}")
+async def kill(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    await sandboxes.destroy(sandboxes.sandbox(request.match_info["id"]).info.id)  # 404 for one that is gone
     return web.Response(status=204)
 
 
-@route("POST", "/sandboxes/{id}/timeout")
-async def set_timeout(front: "E2bFront", request: web.Request) -> web.StreamResponse:
+@routes.add("POST", "/sandboxes/{id}/timeout")
+async def set_timeout(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     body = await read_body(request, Terms)
     lifetime = DEFAULT_LIFETIME if body.timeout is None else body.timeout
-    front.engine.leases.find(find(front.engine, request).id).renew(max(lifetime, _AT_ONCE))
+    sandboxes.sandbox(request.match_info["id"]).renew(max(lifetime, _AT_ONCE))
     return web.Response(status=204)
 
 
-@route("PUT", "/sandboxes/{id}/network")
-async def update_network(front: "E2bFront", request: web.Request) -> web.StreamResponse:
-    engine, body = front.engine, await read_body(request, NetworkOptions)
-    await engine.leases.find(find(engine, request).id).set_network(policy_of(body, default_policy(engine)))
+@routes.add("PUT", "/sandboxes/{id}/network")
+async def update_network(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    policy = policy_of(await read_body(request, NetworkOptions), default_policy(sandboxes.host))
+    await sandboxes.sandbox(request.match_info["id"]).set_network(policy)
     return web.Response(status=204)
 
 
-def find(engine: Engine, request: web.Request) -> SandboxInfo:
-    try:
-        return engine.leases.describe(request.match_info["id"])
-    except (SandboxCrashed, SandboxLost) as error:
-        raise Refusal(404, gone(error)) from None
-
-
-def describe(engine: Engine, info: SandboxInfo) -> dict[str, object]:
+def describe(sandboxes: Sandboxes, info: SandboxInfo) -> dict[str, object]:
     network = {"allowOut": info.network, "denyOut": ["0.0.0.0/0"]} if isinstance(info.network, list) else {}
-    return _summary(engine, info) | {
-        "envdAccessToken": access_token(engine.config.api.tokens, info.id),
+    return _summary(sandboxes, info) | {
+        "envdAccessToken": sandbox_token(sandboxes.host.config.api.tokens, info.id),
         "domain": _DOMAIN,
         "allowInternetAccess": info.network == "internet",
         "network": network,
     }
 
 
-def _summary(engine: Engine, info: SandboxInfo) -> dict[str, object]:
-    lease = engine.leases.live.get(info.id)
-    name = (lease and lease.env.get(TEMPLATE_VARIABLE)) or their_name(info.template)
+def _summary(sandboxes: Sandboxes, info: SandboxInfo) -> dict[str, object]:
+    box, name, disk = sandboxes.sandbox(info.id), their_name(info.template), 0
+    with suppress(SandboxdError):  # only a running sandbox of this host tells these
+        name, disk = box.env.get(TEMPLATE_VARIABLE) or name, box.recipe.disk
     return {
         "sandboxID": info.id,
         "templateID": name,
@@ -210,25 +197,25 @@ def _summary(engine: Engine, info: SandboxInfo) -> dict[str, object]:
         "metadata": info.labels,
         "cpuCount": info.vcpus,
         "memoryMB": info.memory // MIB,
-        "diskSizeMB": lease.clone.image.recipe.disk // MIB if lease else 0,
+        "diskSizeMB": disk // MIB,
         "pausedRetentionSeconds": None,
         "expiresAt": None,
     }
 
 
-def _with_origin(engine: Engine, body: NewSandbox, request: CreateRequest) -> CreateRequest:
+async def _with_origin(templates: Templates, body: NewSandbox, request: CreateRequest) -> CreateRequest:
     """Add the template, image or checkpoint that the caller means."""
     reference = body.template
     # slime names no template, and puts its image under a key that its user chooses.
     images = [value for key, value in body.metadata.items() if key.rpartition("/")[2] == "image"]
     if reference == BASE and images:
         reference = images[0]
-        if not (is_template_name(our_name(reference)) and find_template(engine, reference)):
+        if not (is_template_name(our_name(reference)) and await find_template(templates, reference)):
             return replace(request, image=reference)
-    template = find_template(engine, reference)
+    template = await find_template(templates, reference)
     if template is None:
         return replace(request, checkpoint=our_name(reference))
-    if reference.endswith(build_id(template.name)) and template.state != "cold" and not template.image:
+    if reference.endswith(build_id(template.name)) and template.state != "cold" and not template.key:
         raise Refusal(404, f"a finished build {reference!r} does not exist")
     named = BASE if our_name(reference) == BASE else their_name(template.name)
     return replace(request, template=template.name, env=request.env | {TEMPLATE_VARIABLE: named})

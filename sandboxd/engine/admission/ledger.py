@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from sandboxd.config import Config
 from sandboxd.host.placement import NodePlan, plan_placement
+from sandboxd.model.template import Recipe
 from sandboxd.model.topology import Topology
 
 _VCPUS_PER_CPU = 16
@@ -31,6 +32,10 @@ class Need:
     vcpus: int
     memory: int
     disk: int
+
+    @classmethod
+    def of(cls, template: str, recipe: Recipe) -> "Need":
+        return cls(template, recipe.vcpus, recipe.memory, recipe.disk)
 
     def amounts(self) -> dict[str, int]:
         return {"density": 1, "vcpus": self.vcpus, "memory": self.memory, "disk": self.disk}
@@ -108,7 +113,7 @@ class Ledger:
         if node is not None:
             return self._by_node[node]["density"]
         if template is not None:
-            return self._by_template.get(template, Counter())["density"]
+            return self._by_template[template]["density"] if template in self._by_template else 0
         return self._host["density"]
 
     def room(self, need: Need) -> tuple[int, str]:

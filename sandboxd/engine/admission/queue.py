@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from sandboxd.background import Listeners
 from sandboxd.engine.admission.ledger import SETTINGS, Capacity, Grant, Ledger, Need
 from sandboxd.errors import HostOverloaded, LimitExceeded, SandboxdError
 from sandboxd.model.units import format_duration
@@ -25,7 +26,7 @@ class Admission:
         self.queued = 0
         self.draining = False
         #: Told the size of each request that cannot be admitted at once, before it joins the queue.
-        self.on_wait: Callable[[int], None] | None = None
+        self.must_wait: Listeners[int] = Listeners()
         self._warm = warm
         self._waiters: OrderedDict[_Waiter, None] = OrderedDict()
         self._by_template: dict[str, OrderedDict[_Waiter, None]] = {}
@@ -38,10 +39,9 @@ class Admission:
             return grants
         if error := self._impossible(need, count):
             raise error
-        if self.on_wait:
-            self.on_wait(count)
-            if not self._waiters and (grants := self.ledger.take(need, count, self._warm(need.template))):
-                return grants
+        self.must_wait.notify(count)  # the governor may raise the limit
+        if not self._waiters and (grants := self.ledger.take(need, count, self._warm(need.template))):
+            return grants
         if self.queued + count > queue_limit:
             raise HostOverloaded(
                 f"the host is full, and {self.queued} sandboxes are waiting already (limits.queue)",

@@ -51,12 +51,13 @@ class Builds:
         site: Site,
         backend: Backend,
         store: Store,
+        cache: Cache,
         clones: Clones,
         networks: Networks,
         memory: dict[int, int],
     ) -> None:
-        """`memory` is each node's."""
-        self.cache = Cache(site, backend, store, clones)
+        """`memory` is each NUMA node's."""
+        self._cache = cache
         self._site = site
         self._backend = backend
         self._store = store
@@ -91,7 +92,7 @@ class Builds:
         except TemplateError:
             return None
         # A lock means that it has yet to pass its trial.
-        sound = key in self.cache.notes and key not in self._locks and self._store.image(key).exists()
+        sound = key in self._cache.notes and key not in self._locks and self._store.image(key).exists()
         return self._image(name, recipe, key) if sound else None
 
     async def image(self, order: Order) -> Image:
@@ -99,12 +100,12 @@ class Builds:
         self.check_fits(order.name, order.recipe)
         order.progress("reading the root files")
         key = await self._key(order.recipe, await self._backend.fingerprint())
-        with self.cache.holding(key):
+        with self._cache.holding(key):
             order.progress("waiting for other builds")
             async with self._locks.setdefault(key, asyncio.Lock()):
-                if key in self.cache.notes and not self._store.image(key).exists():  # deleted by hand
-                    self.cache.delete(key)
-                if key not in self.cache.notes:
+                if key in self._cache.notes and not self._store.image(key).exists():  # deleted by hand
+                    self._cache.delete(key)
+                if key not in self._cache.notes:
                     async with self._turns:
                         await self._build(order, key)
             return self._image(order.name, order.recipe, key)
@@ -116,12 +117,12 @@ class Builds:
         return image_key(recipe, root, fingerprint)
 
     def _image(self, name: str, recipe: Recipe, key: str) -> Image:
-        return Image(name, key, self._store.image(key), plan(recipe, self.cache.notes[key].defaults)[1])
+        return Image(name, key, self._store.image(key), plan(recipe, self._cache.notes[key].defaults)[1])
 
     async def _build(self, order: Order, key: str) -> None:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
-                if key not in self.cache.notes:
+                if key not in self._cache.notes:
                     await self._watching_disk(self._assemble(order, key))
                 order.progress("trying a first sandbox")
                 image = self._image(order.name, order.recipe, key)
@@ -133,15 +134,15 @@ class Builds:
                 if isinstance(error, SandboxLost) and attempt < _ATTEMPTS:
                     journal.log("warning", "build_retried", f"{order.name}: {error}", template=order.name)
                     continue
-                if key in self.cache.notes:
-                    self.cache.delete(key)
+                if key in self._cache.notes:
+                    self._cache.delete(key)
                 raise
 
     async def _watching_disk(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         try:
             while not task.done():
-                await self.cache.keep_disk_free()
+                await self._cache.keep_disk_free()
                 await asyncio.wait([task], timeout=_DISK_CHECK_EVERY)
             task.result()
         finally:
@@ -163,7 +164,7 @@ class Builds:
             size = await asyncio.to_thread(disk_usage, folder) + growth * len(self._memory)
             order.progress("placing it in the cache")
             note = Note(template=order.name, size=size, defaults=defaults)
-            await self.cache.add(folder, key, note, always=order.resident)
+            await self._cache.add(folder, key, note, always=order.resident)
 
     async def _unpack(self, order: Order, root: Path) -> Defaults:
         recipe = order.recipe

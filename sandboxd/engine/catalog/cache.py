@@ -22,13 +22,21 @@ _LOOK_AGAIN = 0.5
 
 
 class Cache:
-    """It never takes an image that a sandbox stands on, that is held, or that `needed` names."""
+    """The cache never evicts an image that a sandbox uses, that is held, or that `needed` names."""
 
-    def __init__(self, site: Site, backend: Backend, store: Store, clones: Clones) -> None:
-        self.needed: Callable[[], set[str]] = set
-        self.on_gone: Callable[[str], None] = lambda key: None
-        #: Called while only images in use are left, to free one that only a pool stands on.
-        self.on_pressure: Callable[[], None] = lambda: None
+    def __init__(
+        self,
+        site: Site,
+        backend: Backend,
+        store: Store,
+        clones: Clones,
+        *,
+        needed: Callable[[], set[str]],
+        on_gone: Callable[[str], None],
+        on_pressure: Callable[[], None],
+    ) -> None:
+        """`on_pressure` is called while only images in use are left, to free one that only a pool uses."""
+        self._needed, self._on_gone, self._on_pressure = needed, on_gone, on_pressure
         #: In order of last use.
         self.notes = store.notes()
         self.used = sum(note.size for note in self.notes.values())
@@ -44,7 +52,7 @@ class Cache:
         self._deleting = Background()
         self._next_tidy: asyncio.TimerHandle | None = None
         self._closed = True
-        clones.on_image_unused = self.tidy
+        clones.image_unused.add(self.tidy)
 
     @property
     def budget(self) -> int:
@@ -120,7 +128,7 @@ class Cache:
             for key in self._unwanted - self._busy():
                 self.delete(key)
         # A pool that is still filling gives way only once it is full, and nothing tells of that.
-        if not self._make_room(0) and self.notes.keys() - self.needed():
+        if not self._make_room(0) and self.notes.keys() - self._needed():
             if self._next_tidy:
                 self._next_tidy.cancel()
             self._next_tidy = asyncio.get_running_loop().call_later(_LOOK_AGAIN, self.tidy)
@@ -132,7 +140,7 @@ class Cache:
             self._deleting.start(asyncio.to_thread(remove_tree, self._store.retire_image(key)))
         if note := self.notes.pop(key, None):
             self.used -= note.size
-        self.on_gone(key)
+        self._on_gone(key)
 
     def open(self) -> None:
         """Nothing is deleted before this, while the leases of an earlier daemon are still being counted."""
@@ -144,12 +152,12 @@ class Cache:
         await self._deleting.cancel()
 
     def _busy(self) -> set[str]:
-        return self.needed() | self._holds.keys() | self._clones.image_users.keys()
+        return self._needed() | self._holds.keys() | self._clones.image_users.keys()
 
     def _make_room(self, size: int) -> bool:
         while self.used + size > self.budget:
             if not self._evict():
-                self.on_pressure()
+                self._on_pressure()
                 return False
         return True
 

@@ -3,15 +3,17 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 
 from sandboxd.backends.base import Backend, Image, Site
-from sandboxd.background import Background, as_error
+from sandboxd.background import Background, Listeners, as_error
 from sandboxd.engine.catalog.builds import Builds, Order
-from sandboxd.engine.catalog.pooled import Shelving
+from sandboxd.engine.catalog.cache import Cache
+from sandboxd.engine.catalog.pooled import PooledTemplates
 from sandboxd.engine.catalog.register import Register
 from sandboxd.engine.catalog.template import LONGEST_BACK_OFF, Template
+from sandboxd.engine.networks import Networks
 from sandboxd.engine.pool.clones import Clones
 from sandboxd.engine.pool.pool import Pool
 from sandboxd.errors import HostOverloaded, SandboxdError, TemplateError
@@ -21,24 +23,38 @@ from sandboxd.model.units import format_duration
 from sandboxd.templates.archives import BadImage
 from sandboxd.templates.store import Store
 
-__all__ = ["Catalog", "Template"]
-
 
 class Catalog:
     def __init__(
-        self, site: Site, backend: Backend, store: Store, builds: Builds, clones: Clones, pool: Pool
+        self,
+        site: Site,
+        backend: Backend,
+        store: Store,
+        clones: Clones,
+        pool: Pool,
+        networks: Networks,
+        memory: dict[int, int],
     ) -> None:
+        """`memory` is each NUMA node's."""
         #: Those that have been asked for. The rest are only in the store.
         self.templates: dict[str, Template] = {}
         #: Set while overrides are on, since the images that they displace will be wanted again.
         self.keep_images = False
-        self.on_change: Callable[[], None] = lambda: None
-        self.cache = cache = builds.cache
-        self.shelving = Shelving(site, clones, pool, store.recipes)
+        self.changed: Listeners[[]] = Listeners()
+        self.pooled = PooledTemplates(site, clones, pool, store.recipes)
+        self.cache = Cache(
+            site,
+            backend,
+            store,
+            clones,
+            needed=self._needed,
+            on_gone=self._lose_image,
+            on_pressure=self.pooled.drop_an_idle_one,
+        )
         self._site = site
         self._backend = backend
         self._recipes = store.recipes
-        self._builds = builds
+        self._builds = Builds(site, backend, store, self.cache, clones, networks, memory)
         self._register = Register(site, store)
         self._to_resume = store.recipes.pooled()
         self._holders: Counter[str] = Counter()
@@ -46,8 +62,6 @@ class Catalog:
         # Fewer than there are turns, so that a create never waits behind a long list of them.
         self._prefetches = asyncio.Semaphore(max(1, site.config.images.build_concurrency - 1))
         self._work = Background()
-        cache.needed, cache.on_gone = self._needed, self._lose_image
-        cache.on_pressure = self.shelving.drop_an_idle_one
 
     def follow_config(self, *, recheck: bool = False) -> None:
         """`recheck` also notices new root files."""
@@ -63,7 +77,7 @@ class Catalog:
                 self._set(self._register.load(name), recheck)
             except SandboxdError as error:
                 journal.log("error", "bad_recipe", str(error), template=name)
-                self.shelving.drop(name)
+                self.pooled.drop(name)
         self._to_resume = []
         self.cache.open()
 
@@ -110,7 +124,7 @@ class Catalog:
                 template = self._want(name, soon=True)  # it may have been registered anew
             self._handed_out.setdefault(name, set()).add(template.image.key)
             self.cache.touch(template.image.key)
-            self.shelving.use(template)
+            self.pooled.use(template)
             return template.image
 
     async def settled(self, name: str, timeout: float) -> Template:
@@ -160,7 +174,7 @@ class Catalog:
     async def close(self) -> None:
         await self.cache.close()
         await self._work.cancel()
-        await self.shelving.close()
+        await self.pooled.close()
 
     def _check(self, name: str, recipe: Recipe) -> None:
         self._register.check(name, recipe, self.templates.values())
@@ -205,8 +219,8 @@ class Catalog:
     def _drop(self, name: str, *, retire: bool) -> None:
         if (template := self.templates.pop(name, None)) and template.build:
             template.build.cancel()
-        self.shelving.drop(name)
-        self.on_change()
+        self.pooled.drop(name)
+        self.changed.notify()
         if retire:
             self.cache.retire(name)
 
@@ -235,7 +249,7 @@ class Catalog:
             if template.source == "image":  # anybody can name any number of these
                 asyncio.get_running_loop().call_later(2 * LONGEST_BACK_OFF, self._forget_failed, template)
         template.build = template.detail = None
-        self.on_change()
+        self.changed.notify()
 
     async def _serve_new_image(self, template: Template) -> None:
         def progress(step: str) -> None:
@@ -248,7 +262,7 @@ class Catalog:
             await asyncio.shield(self._work.start(self._save(template, recipe, asyncio.current_task())))
             template.recipe, template.image, template.error = recipe, image, None
             self.cache.touch(image.key)
-            self.shelving.stock(template)
+            self.pooled.stock(template)
         if not self.keep_images:
             self.cache.retire(template.name, image.key)
 
@@ -263,7 +277,7 @@ class Catalog:
 
     def _needed(self) -> set[str]:
         held = (self.templates.get(name) for name in self._holders)
-        resident = (template for template in self.shelving.pooled.values() if template.resident)
+        resident = (template for template in self.pooled.templates.values() if template.resident)
         serving = {template.image.key for template in (*held, *resident) if template and template.image}
         # At the daemon's start they have yet to find their images.
         starting = {t.name for t in self.templates.values() if t.build and not t.image and t.resident}
@@ -273,4 +287,4 @@ class Catalog:
     def _lose_image(self, key: str) -> None:
         for template in [t for t in self.templates.values() if t.image and t.image.key == key]:
             template.image = None
-            self.shelving.drop(template.name)
+            self.pooled.drop(template.name)

@@ -10,10 +10,10 @@ from sandboxd.engine.pool.pool import Pool
 from sandboxd.templates.recipes import Recipes
 
 
-class Shelving:
+class PooledTemplates:
     def __init__(self, site: Site, clones: Clones, pool: Pool, recipes: Recipes) -> None:
         #: In order of last use.
-        self.pooled: dict[str, Template] = {}
+        self.templates: dict[str, Template] = {}
         self._site = site
         self._clones = clones
         self._pool = pool
@@ -23,8 +23,8 @@ class Shelving:
         self._work = Background()
 
     def use(self, template: Template) -> None:
-        if template.name in self.pooled:
-            self.pooled[template.name] = self.pooled.pop(template.name)
+        if template.name in self.templates:
+            self.templates[template.name] = self.templates.pop(template.name)
         else:
             self.stock(template)
 
@@ -33,22 +33,22 @@ class Shelving:
         if template.image is None or (template.image.recipe.pool == 0 and not template.resident):
             self.drop(template.name)
             return
-        self.pooled.pop(template.name, None)
-        self.pooled[template.name] = template
+        self.templates.pop(template.name, None)
+        self.templates[template.name] = template
         self._pool.stock(template.image)
-        passing = [name for name, other in self.pooled.items() if not other.resident]
+        passing = [name for name, other in self.templates.items() if not other.resident]
         for name in passing[: max(0, len(passing) - self._site.config.pool.templates)]:
             self.drop(name)
-        self._remember(template.name, template.source == "api" and template.name in self.pooled)
+        self._remember(template.name, template.source == "api" and template.name in self.templates)
 
     def drop(self, name: str) -> None:
-        if self.pooled.pop(name, None):
+        if self.templates.pop(name, None):
             self._pool.drop(name)
         self._remember(name, False)
 
     def drop_an_idle_one(self) -> None:
         """So that its image can be evicted."""
-        for name, template in self.pooled.items():
+        for name, template in self.templates.items():
             users = self._clones.image_users[template.image.key] if template.image else 0
             if not template.resident and 0 < users <= sum(self._pool.warm(name).values()):
                 self.drop(name)

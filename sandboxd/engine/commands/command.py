@@ -4,20 +4,21 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from enum import Enum, auto
+from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
+from sandboxd.background import Background
 from sandboxd.engine.commands.deadline import Deadline, Verdict
-from sandboxd.engine.records import Began, Fed, Stopped
+from sandboxd.engine.records import Began, Change, Fed, Stopped
 from sandboxd.errors import HostOverloaded, SandboxCrashed, SandboxdError, SandboxLost
-from sandboxd.guestlink import Exit, Launch, Outcome
-from sandboxd.host import journal
+from sandboxd.guestlink import Exit, GuestLink, Launch, Outcome
 from sandboxd.model.command import ExecResult, Output
 from sandboxd.model.units import KIB, format_duration
+from sandboxd.trace.observer import Meter
 
-if TYPE_CHECKING:
-    from sandboxd.engine.leases.lease import Lease
+T = TypeVar("T")
 
 # Larger output is fetched from the agent again if it is asked for again.
 _OUTPUT_KEPT_HERE = 16 * KIB
@@ -30,11 +31,44 @@ def crashed_result() -> ExecResult:
     return ExecResult(exit_code=_KILLED, crashed=True, timing_partial=True)
 
 
+class State(Enum):
+    #: Recorded by an earlier daemon, which may have died before the command reached the agent.
+    UNCONFIRMED = auto()
+    RUNNING = auto()
+    #: It has a verdict, and is being killed.
+    STOPPING = auto()
+    #: It has a result or an error, which no caller has had yet.
+    ENDED = auto()
+    DELIVERED = auto()
+
+
+class Stdin(Enum):
+    SENT = auto()
+    SENDING = auto()
+    #: An earlier daemon died while it sent this, and only the caller has the rest.
+    LOST = auto()
+
+
+class Owner(Protocol):
+    """What commands need of their lease."""
+
+    exit_reason: SandboxdError | None
+
+    async def ask(self, call: Awaitable[T]) -> T: ...
+    async def thawed(self) -> None: ...
+    def note(self, change: Change) -> None: ...
+    def end(self, reason: SandboxdError) -> None: ...
+    def check_disk(self) -> None: ...
+
+
 class Command:
     def __init__(
         self,
-        lease: "Lease",
+        lease: Owner,
+        link: GuestLink,
+        work: Background,
         began: Began,
+        meter: Meter,
         deadline: Deadline | None,
         outcome: Callable[[], Awaitable[Outcome]],
         *,
@@ -46,40 +80,44 @@ class Command:
 
         `gated` is its wait at the gate, before `began`: part of its duration, but not of its time-out.
         """
+        inherited = taken_earlier is not None
         self.began = began
+        self.state = State.UNCONFIRMED if inherited else State.RUNNING
+        self.stdin = (Stdin.LOST if inherited else Stdin.SENDING) if began.long_stdin else Stdin.SENT
         self.verdict = verdict
+        self.overloaded = False
         self.output_size = 0
         self._lease = lease
-        self._link = lease.clone.machine.link
+        self._link = link
+        self._work = work
+        self._meter = meter
         self._deadline = deadline
         self._taken_earlier = taken_earlier
-        self._meter = lease.clone.watch.begin(
-            began.program, began.at - gated if taken_earlier is None else time.monotonic()
-        )
         self._gated = gated
         self._timer: asyncio.TimerHandle | None = None
-        self._result: ExecResult | None = None
-        self._has_output = True
+        #: None once it has been dropped to save memory.
+        self._output: tuple[bytes, bytes] | None = b"", b""
         self._callers = 0
-        #: Its stdin has not all arrived.
-        self.hungry = began.long_stdin
-        self._starved = began.long_stdin and taken_earlier is not None
-        self._resent = False
         self._late: float | None = None
-        self.task = lease.work.start(self._run(outcome))
+        #: Gives the result, without its output.
+        self.task = work.start(self._run(outcome))
 
     @property
     def id(self) -> str:
         return self.began.id
 
+    @property
+    def ended(self) -> bool:
+        return self.state in (State.ENDED, State.DELIVERED)
+
     async def result(self) -> ExecResult:
         self._callers += 1
         try:
-            result = await self._ended()
-            if not self._has_output:
+            result, output = await asyncio.shield(self.task), self._output
+            if output is None:
                 outcome = await self._lease.ask(self._link.wait(self.id))
-                result = replace(result, stdout=outcome.stdout, stderr=outcome.stderr)
-            return result
+                output = outcome.stdout, outcome.stderr
+            return replace(result, stdout=output[0], stderr=output[1])
         finally:
             self._callers -= 1
             self._shed_output()
@@ -97,75 +135,62 @@ class Command:
             )
             if chunk.exit is None:
                 return piece
-        piece.result = replace(await self._ended(), stdout=b"", stderr=b"")
+        piece.result = await asyncio.shield(self.task)
         return piece
 
-    def feed_again(self, launch: Launch) -> None:
-        if self._starved and not self._resent:
-            self._resent = True
+    def confirm(self, launch: Launch) -> None:
+        """The agent has the command, and its caller has sent it again."""
+        if self.state is State.UNCONFIRMED:
+            self.state = State.RUNNING
+        if self.stdin is Stdin.LOST:
+            self.stdin = Stdin.SENDING
             self._link.feed(self.id, launch)
-            self._lease.work.start(self._note_fed())
+            self._work.start(self._note_fed())
 
     async def _note_fed(self) -> None:
         await self._link.fed(self.id)
-        self.hungry = False
+        self.stdin = Stdin.SENT
         with suppress(OSError):
             self._lease.note(Fed(self.id))
 
     async def _await_resend(self) -> None:
-        if not (await asyncio.wait([self.task], timeout=_RESEND_SECONDS))[0] and not self._resent:
+        await asyncio.wait([self.task], timeout=_RESEND_SECONDS)
+        if self.stdin is Stdin.LOST:
             await self._stop(Verdict.OVERLOADED)
 
-    async def _ended(self) -> ExecResult:
-        await asyncio.shield(self.task)
-        assert self._result
-        return self._result
-
-    async def _run(self, outcome: Callable[[], Awaitable[Outcome]]) -> None:
-        if self.hungry:  # either runs only once the start below has been sent
-            self._lease.work.start(self._await_resend() if self._starved else self._note_fed())
+    async def _run(self, outcome: Callable[[], Awaitable[Outcome]]) -> ExecResult:
+        if self.stdin is not Stdin.SENT:  # either task runs only once the start below has been sent
+            self._work.start(self._await_resend() if self.stdin is Stdin.LOST else self._note_fed())
         if self._deadline:
             # Only after the start has been sent, so that a kill cannot overtake it.
-            self._timer = asyncio.get_running_loop().call_later(self._first_check(), self._check)
-        contention, gauge = self._lease.contention, None
-        if contention.on and self._taken_earlier is None:
-            gauge = contention.begin(
-                self._lease.grant.node, self._lease.clone.watch, self._meter, self._gated
-            )
+            left = self.began.at + self._deadline.timeout - time.monotonic()
+            self._timer = asyncio.get_running_loop().call_later(max(0.0, left), self._check)
         try:
-            try:
-                ended = await self._lease.ask(outcome())
-            except SandboxCrashed:
-                result = crashed_result()
-                result.duration = time.monotonic() - self.began.at
-            else:
-                self._meter.answered()
-                result = self._conclude(ended)
+            ended = await self._lease.ask(outcome())
+            self._meter.answered()
+            return self._conclude(ended)
+        except SandboxCrashed:
+            return replace(crashed_result(), duration=time.monotonic() - self.began.at)
         finally:
+            self.state = State.ENDED
             self._meter.abandon()
-            if gauge:
-                contention.end(gauge)
             if self._timer:
                 self._timer.cancel()
-        self._result = result
-        if self._lease.take:
-            self._lease.take.ended(self.id, result)
-        self._shed_output()
-        self._log(result)
+            self._shed_output()
 
     def _conclude(self, outcome: Outcome) -> ExecResult:
         ended, verdict = outcome.exit, self._final_verdict(outcome.exit)
-        if verdict and self._starved:  # it may have spent the restart waiting for its input
+        # It may have spent the restart waiting for its input.
+        if verdict and self.began.long_stdin and self._taken_earlier is not None:
             verdict = Verdict.OVERLOADED
         result = ExecResult(
             exit_code=ended.exit_code if verdict is None else _KILLED,
-            stdout=outcome.stdout,
-            stderr=outcome.stderr,
             signal=ended.signal,
             timed_out=verdict is Verdict.TIMED_OUT,
             oom_killed=ended.oom_killed,
             truncated=outcome.truncated,
         )
+        self._output = outcome.stdout, outcome.stderr
         self.output_size = len(outcome.stdout) + len(outcome.stderr)
         self._meter.finish(result, ended.seconds)
         if self._taken_earlier is not None:  # the time before this daemon's start was not measured
@@ -175,7 +200,7 @@ class Command:
         if not result.ok:
             self._lease.check_disk()
         if verdict is Verdict.OVERLOADED:
-            self._lease.counters["commands_overloaded"] += 1
+            self.overloaded = True
             raise HostOverloaded(
                 "the host took so much time from the command that it has no fair result",
                 "run it again; `sandboxctl why` says what took it, and commands.max_host_delay is the cap",
@@ -201,37 +226,33 @@ class Command:
             return 0.0
         return self._meter.host_seconds() - self._gated + (self._taken_earlier or 0.0) + (self._late or 0.0)
 
-    def _first_check(self) -> float:
-        assert self._deadline
-        return max(0.0, self.began.at + self._deadline.timeout - time.monotonic())
-
     def _check(self) -> None:
         assert self._deadline
-        if self._lease.fate:
+        if self._lease.exit_reason:
             return
         verdict = self.verdict or self._deadline.judge(time.monotonic() - self.began.at, self._taken())
         if not isinstance(verdict, Verdict):
             self._timer = asyncio.get_running_loop().call_later(verdict, self._check)
         elif self._late is None and (self._taken_earlier is not None or not self.began.wall_clock):
-            self._lease.work.start(self._confirm())
+            self._work.start(self._check_with_agent())
         else:
-            self._lease.work.start(self._stop(verdict))
+            self._work.start(self._stop(verdict))
 
-    async def _confirm(self) -> None:
+    async def _check_with_agent(self) -> None:
         """It may have reached the agent late, or have ended and left children that must live."""
         with suppress(SandboxdError):  # then the wait for the command fails as well
             running_for = (await self._lease.ask(self._link.describe(self.id))).running_for
             if not running_for:
                 await self._await_end()
-            elif not self.task.done():
+            elif not self.ended:
                 # A guest that lies here gains no more than the cap on the host's time.
                 self._late = max(0.0, time.monotonic() - self.began.at - running_for)
                 self._check()
 
     async def _stop(self, verdict: Verdict) -> None:
-        if self.task.done():
+        if self.ended:
             return
-        self.verdict = verdict
+        self.state, self.verdict = State.STOPPING, verdict
         with suppress(OSError):
             self._lease.note(Stopped(self.id, verdict is Verdict.OVERLOADED))
         with suppress(SandboxdError):
@@ -244,21 +265,5 @@ class Command:
             self._lease.end(SandboxLost(f"a command still ran {format_duration(patience)} after its end"))
 
     def _shed_output(self) -> None:
-        if self._result and not self._callers and self.output_size > _OUTPUT_KEPT_HERE:
-            self._result, self._has_output = replace(self._result, stdout=b"", stderr=b""), False
-
-    def _log(self, result: ExecResult) -> None:
-        flags = [name for name in ("timed_out", "oom_killed", "crashed") if getattr(result, name)]
-        for name in ("commands", *(f"commands_{flag}" for flag in flags)):
-            self._lease.counters[name] += 1
-        # Its arguments may hold secrets.
-        journal.log(
-            "info",
-            "command",
-            f"{self.began.program} exited with {result.exit_code} after {format_duration(result.duration)}"
-            + "".join(f", {flag}" for flag in flags),
-            sandbox_id=self._lease.id,
-            command_id=self.id,
-            exit_code=result.exit_code,
-            duration=f"{result.duration:.6f}",
-        )
+        if not self._callers and self.output_size > _OUTPUT_KEPT_HERE:
+            self._output = None

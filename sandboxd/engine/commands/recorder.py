@@ -25,7 +25,7 @@ class _Recording:
     def __init__(self, name: str, labels: Mapping[str, str]) -> None:
         self.name = name
         self.labels = labels
-        self.takes: set[Take] = set()
+        self.transcripts: set[Transcript] = set()
         self.finished: deque[tuple[Episode, int]] = deque()
         self.forgotten = self.too_large = self.size = 0
 
@@ -51,25 +51,27 @@ class Recorder:
             recording.size -= recording.finished.popleft()[1]
             recording.forgotten += 1
         episodes = [episode for episode, _ in recording.finished]
-        return Recorded(episodes=episodes, unfinished=len(recording.takes), too_large=recording.too_large)
+        return Recorded(
+            episodes=episodes, unfinished=len(recording.transcripts), too_large=recording.too_large
+        )
 
     def stop(self, name: str) -> None:
         if self._recording and self._recording.name == name:
             if self._expiry:
                 self._expiry.cancel()
-            for take in list(self._recording.takes):
-                take.abandon()
+            for transcript in list(self._recording.transcripts):
+                transcript.abandon()
             self._recording.finished.clear()
             self._recording = None
             journal.log("info", "recording_ended", "the recording has ended")
 
-    def take(self, info: SandboxInfo, env: Mapping[str, str]) -> "Take | None":
+    def transcript(self, info: SandboxInfo, env: Mapping[str, str]) -> "Transcript | None":
         if self._recording and self._recording.labels.items() <= info.labels.items():
-            return Take(self._recording, info, env)
+            return Transcript(self._recording, info, env)
         return None
 
 
-class Take:
+class Transcript:
     """One sandbox's episode. Think time is the time in which its holder waited for nothing."""
 
     def __init__(self, recording: _Recording, info: SandboxInfo, env: Mapping[str, str]) -> None:
@@ -82,7 +84,7 @@ class Take:
         self._awaited: set[str] = set()
         self._streamed: str | None = None
         self._idle_since = time.monotonic()
-        recording.takes.add(self)
+        recording.transcripts.add(self)
 
     async def file(self, path: str, mode: int | None, chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
         """Passes `chunks` on."""
@@ -140,7 +142,7 @@ class Take:
             self._recording.finished.append((episode, size))
 
     def abandon(self) -> None:
-        self._recording.takes.discard(self)
+        self._recording.transcripts.discard(self)
         self._recording.size -= self._size
         self._size, self._turns, self._next = 0, {}, Turn(command="true")
         self._awaited, self._streamed = set(), None
@@ -152,7 +154,7 @@ class Take:
         self._idle_since, self._streamed = now, None
 
     def _fits(self, size: int) -> bool:
-        if self not in self._recording.takes:
+        if self not in self._recording.transcripts:
             return False
         if self._size + size > _EPISODE_BYTES or self._recording.size + size > _RECORDING_BYTES:
             self._recording.too_large += 1

@@ -3,26 +3,36 @@
 import asyncio
 import secrets
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from sandboxd.engine.commands.command import Command
+from sandboxd.backends.base import Site
+from sandboxd.background import Background
+from sandboxd.engine.commands.command import Command, Owner, State, Stdin
 from sandboxd.engine.commands.deadline import Deadline, Verdict
-from sandboxd.engine.density.gate import Ticket, demand_of
+from sandboxd.engine.commands.recorder import Transcript
+from sandboxd.engine.density.contention import Contention
+from sandboxd.engine.density.gate import Gate, Ticket, demand_of
 from sandboxd.engine.launches import argv_of, environment, guest_path, guest_user
-from sandboxd.engine.records import Began, Change, Delivered, Fed, Released, Stopped
+from sandboxd.engine.pool.clones import Clone
+from sandboxd.engine.records import Began, Change, Delivered, Fed, Leased, Released, Stopped
 from sandboxd.errors import CommandNotFound, Conflict, InvalidRequest, LimitExceeded, SandboxCrashed
-from sandboxd.guestlink import Description, Launch, Outcome
+from sandboxd.guestlink import Launch, Outcome
+from sandboxd.host import journal
 from sandboxd.host.threads import seconds_waited
-from sandboxd.model.command import ExecRequest, ExecResult, Output, StartRequest, TerminalSize
-from sandboxd.model.units import MIB
-
-if TYPE_CHECKING:
-    from sandboxd.engine.leases.lease import Lease
+from sandboxd.model.command import (
+    CommandProgress,
+    ExecRequest,
+    ExecResult,
+    Output,
+    StartRequest,
+    TerminalSize,
+)
+from sandboxd.model.units import MIB, format_duration
 
 # The agent keeps results that were handed out, in case the reply was lost. They take the guest's memory.
 _RESULTS_KEPT = 32
@@ -32,27 +42,38 @@ _PROGRAM_NAME = 64
 
 
 class Commands:
-    def __init__(self, lease: "Lease") -> None:
-        self._lease = lease
-        self._link = lease.clone.machine.link
+    def __init__(
+        self,
+        site: Site,
+        work: Background,
+        counters: Counter[str],
+        gate: Gate,
+        contention: Contention,
+        lease: Owner,
+        terms: Leased,
+        clone: Clone,
+        transcript: Transcript | None,
+    ) -> None:
+        self._site, self._work, self._counters = site, work, counters
+        self._gate, self._contention = gate, contention
+        self._lease, self._terms, self._transcript = lease, terms, transcript
+        self._link, self._watch = clone.machine.link, clone.watch
         self._known: dict[str, Command] = {}
         self._running = 0
         #: In the order in which they were handed out.
         self._delivered: dict[str, Command] = {}
         self._spent: dict[str, None] = {}
-        #: Recorded by an earlier daemon, which may have died before it reached the agent.
-        self._doubtful: set[str] = set()
         #: Handed out by an earlier daemon. The agent is asked for them only if a caller comes back.
         self._dormant: dict[str, tuple[Began, Verdict | None]] = {}
         #: When a command last began or ended.
         self.quiet_since = time.monotonic()
 
     async def run(self, request: ExecRequest) -> ExecResult:
-        timeout = request.timeout or self._lease.site.config.commands.timeout
+        timeout = request.timeout or self._site.config.commands.timeout
         await self._lease.thawed()
         command = await self._join(request.id, request) if request.id else None
         # A wall-clock time-out would have to count the wait.
-        if command is None and self._lease.gate.rule.enabled and not request.wall_clock:
+        if command is None and self._gate.rule.enabled and not request.wall_clock:
             command = await self._run_in_turn(request, timeout)
         elif command is None:
             command = self._run_now(request, timeout)
@@ -60,8 +81,8 @@ class Commands:
             return await self._deliver(command)
         except asyncio.CancelledError:
             # With an id, the caller can come back for the result, or kill the command itself.
-            if request.id is None and not command.task.done():
-                self._lease.work.start(self.kill(command.id))
+            if request.id is None and not command.ended:
+                self._work.start(self.kill(command.id))
             raise
 
     def _run_now(self, request: ExecRequest, timeout: float, gated: float = 0.0) -> Command:
@@ -69,20 +90,20 @@ class Commands:
         return self._begin(began, deadline, partial(self._link.run, began.id, launch), gated)
 
     async def _run_in_turn(self, request: ExecRequest, timeout: float) -> Command:
-        lease = self._lease
+        terms = self._terms
         # The sandboxes of one create or fork share its idempotency key.
-        group = lease.terms.group or lease.idempotency_key or lease.id
-        ticket = Ticket(lease.grant.node, group, partial(demand_of, lease.clone.watch))
-        await lease.gate.enter(ticket)
+        group = terms.group or terms.idempotency_key or terms.info.id
+        ticket = Ticket(terms.info.node, group, partial(demand_of, self._watch))
+        await self._gate.enter(ticket)
         try:
-            await lease.thawed()
+            await self._lease.thawed()
             # A resent request may have waited beside this one.
             command = self._lookup(request.id) if request.id else None
             command = command or self._run_now(request, timeout, ticket.waited)
         except BaseException:
-            lease.gate.leave(ticket)
+            self._gate.leave(ticket)
             raise
-        command.task.add_done_callback(lambda _: lease.gate.leave(ticket))
+        command.task.add_done_callback(lambda _: self._gate.leave(ticket))
         return command
 
     async def start(self, request: StartRequest) -> str:
@@ -122,12 +143,12 @@ class Commands:
     async def resize(self, command_id: str, size: TerminalSize) -> None:
         await self._lease.ask(self._link.resize(self._find(command_id).id, size.rows, size.columns))
 
-    async def describe(self, command_id: str) -> Description:
-        return await self._lease.ask(self._link.describe(self._find(command_id).id))
+    async def progress(self, command_id: str) -> CommandProgress:
+        found = await self._lease.ask(self._link.describe(self._find(command_id).id))
+        return CommandProgress(found.pid, found.terminal, found.stdout_offset, found.stderr_offset)
 
-    def uncollected(self) -> list[Began]:
-        """The commands that still run, or whose results nobody has had."""
-        return [command.began for command in self._known.values() if command.id not in self._delivered]
+    def uncollected(self) -> dict[str, str]:
+        return {c.id: c.began.program for c in self._known.values() if c.state is not State.DELIVERED}
 
     async def kill(self, command_id: str) -> None:
         if not self._lookup(command_id) and len(command_id) <= _PROGRAM_NAME:
@@ -140,7 +161,10 @@ class Commands:
         yield from map(Released, self._spent)
         for began, verdict in (
             *self._dormant.values(),
-            *((replace(c.began, long_stdin=c.hungry), c.verdict) for c in self._known.values()),
+            *(
+                (replace(c.began, long_stdin=c.stdin is not Stdin.SENT), c.verdict)
+                for c in self._known.values()
+            ),
         ):
             yield began
             if verdict:
@@ -148,14 +172,14 @@ class Commands:
             if began.id in self._dormant or began.id in self._delivered:
                 yield Delivered(began.id)
 
-    def heirloom(self) -> list[Change]:
+    def inherited_state(self) -> list[Change]:
         """As `changes`, for a copy of the sandbox. Whatever had a time-out has ended."""
         return [replace(c, timeout=None) if isinstance(c, Began) else c for c in self.changes()]
 
     def timed(self) -> bool:
         """Whether a command is running that has a time-out, or whose stdin is still being sent."""
         return bool(self._running) and any(
-            (c.began.timeout or c.hungry) and not c.task.done() for c in self._known.values()
+            (c.began.timeout or c.stdin is not Stdin.SENT) and not c.ended for c in self._known.values()
         )
 
     def recover(self, changes: Iterable[Change]) -> None:
@@ -178,27 +202,15 @@ class Commands:
                 begun.pop(change.id, None)
                 self._dormant.pop(change.id, None)
                 self._remember(change.id)
-        waited = (
-            seconds_waited(self._lease.info.pid) if any(began.timeout for began in begun.values()) else 0.0
-        )
+        waited = seconds_waited(self._terms.info.pid) if any(it.timeout for it in begun.values()) else 0.0
         for began in begun.values():
-            self._doubtful.add(began.id)
-            self._track(
-                Command(
-                    self._lease,
-                    began,
-                    self._deadline(began.timeout),
-                    partial(self._link.wait, began.id),
-                    taken_earlier=min(waited, time.monotonic() - began.at),
-                    verdict=verdicts.get(began.id),
-                )
-            )
+            self._adopt(began, verdicts.get(began.id), min(waited, time.monotonic() - began.at))
 
     def _deadline(self, timeout: float | None) -> Deadline | None:
-        return Deadline.of(timeout, self._lease.site.config.commands.max_host_delay) if timeout else None
+        return Deadline.of(timeout, self._site.config.commands.max_host_delay) if timeout else None
 
     def _plan(self, request: ExecRequest, timeout: float | None) -> tuple[Began, Deadline | None, Launch]:
-        config = self._lease.site.config
+        config = self._site.config
         if request.id in self._spent:
             raise Conflict(f"command {request.id!r} has run or was cancelled, and its result is not kept")
         if self._running >= config.limits.commands:
@@ -210,17 +222,17 @@ class Commands:
         launch = self._launch(request, deadline)
         program = launch.argv[0].rpartition("/")[2][:_PROGRAM_NAME]
         command_id = request.id or secrets.token_hex(12)
-        if self._lease.take:
-            self._lease.take.began(command_id, request)
+        if self._transcript:
+            self._transcript.began(command_id, request)
         began = Began(command_id, program, time.monotonic(), timeout, request.wall_clock, launch.long_stdin)
         return began, deadline, launch
 
     def _launch(self, request: ExecRequest, deadline: Deadline | None) -> Launch:
-        config, recipe = self._lease.site.config, self._lease.clone.image.recipe
+        config, recipe = self._site.config, self._terms.recipe
         terminal = request.terminal if isinstance(request, StartRequest) else None
         return Launch(
             argv_of(request.command),
-            environment(recipe, self._lease.env, request.env),
+            environment(recipe, self._terms.env, request.env),
             guest_path(recipe, request.cwd),
             guest_user(recipe, request.user),
             request.stdin,
@@ -240,7 +252,30 @@ class Commands:
         gated: float = 0.0,
     ) -> Command:
         self._lease.note(began)
-        return self._track(Command(self._lease, began, deadline, outcome, gated=gated))
+        meter = self._watch.begin(began.program, began.at - gated)
+        command = Command(self._lease, self._link, self._work, began, meter, deadline, outcome, gated=gated)
+        if self._contention.on:
+            gauge = self._contention.begin(self._terms.info.node, self._watch, meter, gated)
+            command.task.add_done_callback(lambda _: self._contention.end(gauge))
+        return self._track(command)
+
+    def _adopt(self, began: Began, verdict: Verdict | None, taken: float) -> None:
+        """Follow a command that an earlier daemon, or the parent of this copy, began."""
+        meter, deadline = self._watch.begin(began.program, time.monotonic()), self._deadline(began.timeout)
+        outcome = partial(self._link.wait, began.id)
+        self._track(
+            Command(
+                self._lease,
+                self._link,
+                self._work,
+                began,
+                meter,
+                deadline,
+                outcome,
+                taken_earlier=taken,
+                verdict=verdict,
+            )
+        )
 
     def _track(self, command: Command) -> Command:
         self._known[command.id] = command
@@ -249,26 +284,45 @@ class Commands:
         command.task.add_done_callback(partial(self._ended, command))
         return command
 
-    def _ended(self, command: Command, task: asyncio.Task[Any]) -> None:
+    def _ended(self, command: Command, task: asyncio.Task[ExecResult]) -> None:
         self._running -= 1
         self.quiet_since = time.monotonic()
         if task.cancelled():
             return
+        self._counters["commands_overloaded"] += command.overloaded
+        if task.exception() is None:
+            self._report(command.began, task.result())
         if isinstance(task.exception(), CommandNotFound | InvalidRequest | LimitExceeded):  # it never ran
             if self._known.get(command.id) is command:
                 del self._known[command.id]
-            self._doubtful.discard(command.id)
         # Results that nobody collects must not pile up for ever.
-        elif len(self._known) - self._running > _RESULTS_KEPT + self._lease.site.config.limits.commands:
-            self._release(next(other.id for other in self._known.values() if other.task.done()))
+        elif len(self._known) - self._running > _RESULTS_KEPT + self._site.config.limits.commands:
+            self._release(next(other.id for other in self._known.values() if other.ended))
+
+    def _report(self, began: Began, result: ExecResult) -> None:
+        if self._transcript:
+            self._transcript.ended(began.id, result)
+        flags = [name for name in ("timed_out", "oom_killed", "crashed") if getattr(result, name)]
+        for name in ("commands", *(f"commands_{flag}" for flag in flags)):
+            self._counters[name] += 1
+        # The arguments may hold secrets.
+        journal.log(
+            "info",
+            "command",
+            f"{began.program} exited with {result.exit_code} after {format_duration(result.duration)}"
+            + "".join(f", {flag}" for flag in flags),
+            sandbox_id=self._terms.info.id,
+            command_id=began.id,
+            exit_code=result.exit_code,
+            duration=f"{result.duration:.6f}",
+        )
 
     async def _join(self, command_id: str, request: ExecRequest) -> Command | None:
         """The command that a resent request began. None if it turns out never to have started."""
-        if command_id in self._doubtful:
-            command = self._known[command_id]
+        if (command := self._known.get(command_id)) and command.state is State.UNCONFIRMED:
             try:
                 await self._lease.ask(self._link.describe(command_id))
-                command.feed_again(self._launch(request, None))
+                command.confirm(self._launch(request, None))
             except CommandNotFound:
                 await asyncio.wait([command.task])
             except SandboxCrashed:
@@ -278,8 +332,7 @@ class Commands:
     def _lookup(self, command_id: str) -> Command | None:
         if command_id in self._dormant:
             began, verdict = self._dormant.pop(command_id)
-            outcome = partial(self._link.wait, command_id)
-            self._track(Command(self._lease, began, None, outcome, taken_earlier=0.0, verdict=verdict))
+            self._adopt(replace(began, timeout=None), verdict, 0.0)
         return self._known.get(command_id)
 
     def _find(self, command_id: str) -> Command:
@@ -297,9 +350,9 @@ class Commands:
 
     def _mark_delivered(self, command: Command) -> None:
         delivered = self._delivered
-        if command.id not in self._known or command.id in delivered:
+        if command.id not in self._known or command.state is State.DELIVERED:
             return
-        delivered[command.id] = command
+        command.state, delivered[command.id] = State.DELIVERED, command
         with suppress(OSError):
             self._lease.note(Delivered(command.id))
         while len(delivered) > _RESULTS_KEPT or (
@@ -311,7 +364,6 @@ class Commands:
     def _release(self, command_id: str) -> None:
         for table in (self._known, self._delivered, self._dormant):
             table.pop(command_id, None)
-        self._doubtful.discard(command_id)
         self._remember(command_id)
         # Unrecorded, it stays with the agent: a later daemon would take it for one that never started.
         with suppress(OSError):

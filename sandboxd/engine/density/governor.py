@@ -60,6 +60,7 @@ class Governor:
         self._timer: asyncio.TimerHandle | None = None
         self._largest, self._largest_at = 0, 0.0
         self._waited = False
+        admission.must_wait.add(self._make_room)
 
     def follow(self, config: Config, capacity: Capacity) -> None:
         """What has been learnt outlasts a reload, unless that names another start."""
@@ -73,7 +74,7 @@ class Governor:
             self._apply(self._bounded(self._states))
             return
         self.stop()
-        self._admission.on_wait, self._contention.on = self._make_room, True
+        self._contention.on = True
         starts = starting_limits(self._rule, capacity)
         self._apply(self._bounded({node: State(limit) for node, limit in starts.items()}))
         self._schedule(Usage.read())
@@ -81,7 +82,7 @@ class Governor:
     def stop(self) -> None:
         if self._timer:
             self._timer.cancel()
-            self._timer, self._states, self._admission.on_wait, self._contention.on = None, {}, None, False
+            self._timer, self._states, self._contention.on = None, {}, False
             self._admission.ledger.limits = {}
 
     def describe(self, node: int) -> NodeLimit | None:
@@ -106,6 +107,8 @@ class Governor:
         return {node: bounded(states[node], goal) for node, goal in self._goals().items()}
 
     def _make_room(self, count: int) -> None:
+        if not self._states:
+            return
         self._waited = True
         if count >= self._largest:
             self._largest, self._largest_at = count, time.monotonic()

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -18,22 +19,29 @@ from sandboxd.engine.admission.queue import Admission
 from sandboxd.engine.catalog.catalog import Catalog
 from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.leases.table import Leases
-from sandboxd.engine.pool.clones import Clone
+from sandboxd.engine.networks import Networks
+from sandboxd.engine.pool.clones import Clone, Clones
 from sandboxd.engine.pool.pace import Pace
 from sandboxd.engine.pool.pool import Pool
-from sandboxd.engine.snapshots.saved import Saved
+from sandboxd.engine.records import Change
 from sandboxd.errors import Conflict, InvalidRequest, LimitExceeded, SandboxNotFound
 from sandboxd.model.reference import parse_reference
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
-from sandboxd.model.template import Recipe, template_name
+from sandboxd.model.template import template_name
 from sandboxd.model.units import MIB, format_size
 from sandboxd.trace.observer import Observer
 
 _MAX_ENV = MIB
 
 
-def need_of(template: str, recipe: Recipe) -> Need:
-    return Need(template, recipe.vcpus, recipe.memory, recipe.disk)
+@dataclass(frozen=True)
+class Captured:
+    """What a saved sandbox passes on to its copies. `seconds` is how long it stood still."""
+
+    image: Image
+    commands: list[Change]
+    had_network: bool
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ class Origin:
     """A saved sandbox to start from. `start` is entered only once the host has room."""
 
     need: Need
-    start: Callable[[], AbstractAsyncContextManager[tuple[Image, Saved]]]
+    start: Callable[[], AbstractAsyncContextManager[Captured]]
     parent: str | None = None
     #: The paused sandbox whose id the new one takes.
     resumes: SandboxInfo | None = None
@@ -71,15 +79,21 @@ class Creates:
         catalog: Catalog,
         admission: Admission,
         pool: Pool,
+        clones: Clones,
+        networks: Networks,
         leases: Leases,
         observer: Observer,
+        counters: Counter[str],
     ) -> None:
         self._site = site
         self._catalog = catalog
         self._admission = admission
         self._pool = pool
         self._leases = leases
+        self._clones = clones
+        self._networks = networks
         self._observer = observer
+        self._counters = counters
         self._under_way: dict[str, asyncio.Event] = {}
 
     async def create(self, request: CreateRequest, count: int, origin: Origin | None = None) -> list[Lease]:
@@ -112,18 +126,18 @@ class Creates:
         config, began = self._site.config, time.monotonic()
         timeout = config.timeouts.create if request.timeout is None else request.timeout
         try:
-            self._leases.networks.check(request.network)
+            self._networks.check(request.network)
             if origin:
                 return await self._continue(request, count, origin, timeout)
             with self._catalog.holding(request.template):
                 image = await self._catalog.image(request.template, timeout)
                 left = max(0.0, timeout - (time.monotonic() - began))
-                need = need_of(image.template, image.recipe)
+                need = Need.of(image.template, image.recipe)
                 grants = await self._admission.admit(need, count, left, config.limits.queue)
                 return await self._fill(request, self._newest(image, need), grants, time.monotonic() - began)
         except Exception as failure:
             error = as_error(failure)
-            self._leases.counters["create_failures"] += 1
+            self._counters["create_failures"] += 1
             self._observer.create_failed(request.template, request.labels, time.monotonic() - began, error)
             raise error from None
 
@@ -134,9 +148,9 @@ class Creates:
         unused = await self._admission.admit(origin.need, count, timeout, self._site.config.limits.queue)
         queued = time.monotonic() - began
         try:
-            async with origin.start() as (image, saved):
+            async with origin.start() as saved:
                 grants, unused = unused, []
-                return await self._fill(request, image, grants, queued, origin, saved)
+                return await self._fill(request, saved.image, grants, queued, origin, saved)
         finally:
             for grant in unused:
                 self._admission.release(grant)
@@ -145,7 +159,7 @@ class Creates:
         """The template may have been rebuilt while the caller stood in line."""
         template = self._catalog.templates.get(image.template)
         newest = template.image if template else None
-        return newest if newest and need_of(newest.template, newest.recipe) == need else image
+        return newest if newest and Need.of(newest.template, newest.recipe) == need else image
 
     async def _fill(
         self,
@@ -154,7 +168,7 @@ class Creates:
         grants: list[Grant],
         queued: float,
         origin: Origin | None = None,
-        saved: Saved | None = None,
+        saved: Captured | None = None,
     ) -> list[Lease]:
         admitted = time.monotonic()
         claims: dict[int, tuple[Clone, bool]] = {}
@@ -164,12 +178,15 @@ class Creates:
         async def claim(index: int) -> None:
             node = grants[index].node
             if resumes:
-                clone = await self._leases.clones.make(image, node, Pace(awaited=True), resumes.id)
+                clone = await self._clones.make(image, node, Pace(awaited=True), resumes.id)
                 claims[index] = clone, False
             else:
                 claims[index] = await self._pool.claim(image, node)
-            if request.network != "none" or (saved and saved.info.network != "none"):
-                await self._leases.networks.apply(claims[index][0], request.network)
+            if request.network != "none" or (saved and saved.had_network):
+                clone = claims[index][0]
+                await self._networks.connect(
+                    clone.slot, clone.machine.link, request.network, lambda: clone.discarded
+                )
 
         try:
             # One member may die while another is being restored.
@@ -191,7 +208,7 @@ class Creates:
                 parent=origin.parent if origin else None,
                 created_at=resumes.created_at if resumes else None,
                 digest=_digest(request, len(grants), origin),
-                partial=len(grants) > 1,
+                in_group=len(grants) > 1,
             )
             for index, grant in enumerate(grants):
                 leases.append(open_lease(request, claims[index][0], grant, claims[index][1], waits))
@@ -205,6 +222,6 @@ class Creates:
             for lease in leases:
                 lease.end(SandboxNotFound("its create failed"), "destroyed")
             for clone, _ in claims.values():
-                self._leases.clones.discard(clone)
+                self._clones.discard(clone)
             raise
         return leases

@@ -14,40 +14,42 @@ _REMEMBERED = 4096
 _Line = tuple[str, str, str, str | None]
 
 
-class Fates:
-    """Those that their holders have yet to hear of also go to a file, for the next daemon."""
+class ExitReasons:
+    """Every reason but a destroy also goes to a file, for the next daemon."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         # Apart, so that a stream of destroys does not push the others out.
         self._destroyed: OrderedDict[str, SandboxdError] = OrderedDict()
-        self._fallen: OrderedDict[str, SandboxdError] = OrderedDict()
+        self._failed: OrderedDict[str, SandboxdError] = OrderedDict()
         lines = path.read_bytes().splitlines() if path.exists() else []
         self._lines = len(lines)
         for line in lines[-_REMEMBERED:]:
             with suppress(msgspec.DecodeError):
                 sandbox_id, *error = msgspec.json.decode(line, type=_Line)
-                self._fallen[sandbox_id] = error_from_code(*error)  # type: ignore[arg-type]
+                self._failed[sandbox_id] = error_from_code(*error)  # type: ignore[arg-type]
 
     def get(self, sandbox_id: str) -> SandboxdError | None:
-        return self._fallen.get(sandbox_id) or self._destroyed.get(sandbox_id)
+        return self._failed.get(sandbox_id) or self._destroyed.get(sandbox_id)
 
-    def add(self, sandbox_id: str, fate: SandboxdError) -> None:
-        fates = self._destroyed if fate is DESTROYED else self._fallen
-        fates[sandbox_id] = fate
-        if len(fates) > _REMEMBERED:
-            fates.popitem(last=False)
-        if fate is DESTROYED:
+    def add(self, sandbox_id: str, reason: SandboxdError) -> None:
+        reasons = self._destroyed if reason is DESTROYED else self._failed
+        reasons[sandbox_id] = reason
+        if len(reasons) > _REMEMBERED:
+            reasons.popitem(last=False)
+        if reason is DESTROYED:
             return
         self._lines += 1
         with suppress(OSError):
             if self._lines > 2 * _REMEMBERED:
-                self._lines = len(fates)
-                write_atomically(self._path, b"".join(_line(*item) for item in fates.items()), durable=False)
+                self._lines = len(reasons)
+                write_atomically(
+                    self._path, b"".join(_line(*item) for item in reasons.items()), durable=False
+                )
             else:
                 with self._path.open("ab") as file:
-                    file.write(_line(sandbox_id, fate))
+                    file.write(_line(sandbox_id, reason))
 
 
-def _line(sandbox_id: str, fate: SandboxdError) -> bytes:
-    return msgspec.json.encode((sandbox_id, fate.code, fate.message, fate.hint)) + b"\n"
+def _line(sandbox_id: str, reason: SandboxdError) -> bytes:
+    return msgspec.json.encode((sandbox_id, reason.code, reason.message, reason.hint)) + b"\n"

@@ -3,24 +3,22 @@
 import asyncio
 import copy
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from sandboxd.backends.base import Backend
-from sandboxd.engine.admission.ledger import Grant
+from sandboxd.engine.commands.recorder import Transcript
 from sandboxd.engine.commands.table import Commands
 from sandboxd.engine.launches import guest_path, guest_user
+from sandboxd.engine.networks import Networks
 from sandboxd.engine.pool.clones import Clone
+from sandboxd.engine.pool.disk import Disk
 from sandboxd.engine.records import Change, Held, Leased, Record, Renewed
 from sandboxd.errors import InvalidRequest, SandboxdError, SandboxLost, SandboxNotFound
-from sandboxd.host.threads import memory_use
 from sandboxd.model.network import Network
-from sandboxd.model.sandbox import FileWritten, MemoryUse
+from sandboxd.model.sandbox import FileWritten
 from sandboxd.model.units import format_duration
-
-if TYPE_CHECKING:
-    from sandboxd.engine.leases.table import Leases
 
 T = TypeVar("T")
 
@@ -29,27 +27,33 @@ _GRACE = 15.0
 
 
 class Lease:
-    def __init__(self, leases: "Leases", terms: Leased, record: Record, clone: Clone, grant: Grant) -> None:
+    def __init__(
+        self,
+        terms: Leased,
+        record: Record,
+        clone: Clone,
+        transcript: Transcript | None,
+        *,
+        networks: Networks,
+        disk: Disk,
+        renewable: asyncio.Event,
+        make_commands: Callable[["Lease", Leased, Clone, Transcript | None], Commands],
+        explain_silence: Callable[[Clone, SandboxLost], Awaitable[SandboxdError]],
+        on_end: Callable[["Lease", SandboxdError, str | None], None],
+    ) -> None:
+        """The lease does not expire until `renewable` is set."""
         self.id = clone.id
         self.info = terms.info
-        self.env = terms.env
-        self.idempotency_key = terms.idempotency_key
         self.terms = terms
         self.clone = clone
-        self.grant = grant
-        self.site = leases.site
-        self.clones = leases.clones
-        self.work = leases.work
-        self.counters = leases.counters
-        self.contention = leases.contention
-        self.gate = leases.gate
-        #: Why it ended, once it has.
-        self.fate: SandboxdError | None = None
-        self.commands = Commands(self)
-        self.take = leases.recorder.take(terms.info, terms.env)
-        self._leases = leases
-        self._record = record
+        self.exit_reason: SandboxdError | None = None
+        self.commands = make_commands(self, terms, clone, transcript)
+        #: What fronts keep about the sandbox.
+        self.front_state: dict[object, object] = {}
         self.ballooning = asyncio.Lock()
+        self._record, self._transcript = record, transcript
+        self._networks, self._disk, self._renewable = networks, disk, renewable
+        self._explain_silence, self._on_end = explain_silence, on_end
         self._since = time.monotonic()
         self._rewiring = asyncio.Lock()
         self._thaw: asyncio.Event | None = None
@@ -76,14 +80,14 @@ class Lease:
         self.expire_at(self.info.ttl, max(self.terms.expires, soonest))
 
     def note(self, change: Change) -> None:
-        if self.fate:
+        if self.exit_reason:
             return
         if self._record.changes >= _CHANGES_BEFORE_REWRITE:
             self.save()
         self._record.append(change)
 
     def save(self) -> None:
-        if self.fate is None:
+        if self.exit_reason is None:
             held = Held(self.is_frozen or self.ballooning.locked())
             self._record.write(self.terms, (*self.commands.changes(), held))
 
@@ -94,8 +98,8 @@ class Lease:
     async def thawed(self) -> None:
         while self._thaw:
             await self._thaw.wait()
-        if self.fate:
-            raise copy.copy(self.fate)
+        if self.exit_reason:
+            raise copy.copy(self.exit_reason)
 
     @asynccontextmanager
     async def frozen(self, backend: Backend, seconds: float) -> AsyncIterator[None]:
@@ -109,7 +113,7 @@ class Lease:
                 try:
                     yield
                 finally:
-                    if self.fate is None:
+                    if self.exit_reason is None:
                         await self.ask(backend.thaw(self.clone.machine.process))
                         link.drop_connection()  # a snapshot has reset it in the guest
                         with suppress(OSError):
@@ -126,38 +130,42 @@ class Lease:
 
         async with self._rewiring:
             await self.thawed()
-            await self.ask(self._leases.networks.apply(self.clone, network, in_force))
+            clone, link = self.clone, self.clone.machine.link
+            await self.ask(
+                self._networks.connect(clone.slot, link, network, lambda: clone.discarded, in_force)
+            )
 
     def check_disk(self) -> None:
         if self.info.backend == "firecracker":  # bubblewrap's files are in memory
-            self.clones.disk.check(self._since)
+            self._disk.check(self._since)
 
-    def end(self, fate: SandboxdError, event: str | None = None) -> None:
-        """Returns at once. Calls under way, and later ones, raise `fate`."""
-        if self.fate is None:
-            self.fate = fate
+    def end(self, reason: SandboxdError, event: str | None = None) -> None:
+        """Returns at once. Calls under way, and later ones, raise `reason`."""
+        if self.exit_reason is None:
+            self.exit_reason = reason
             if self._expiry:
                 self._expiry.cancel()
             self._record.remove()
-            if self.take:
-                self.take.finish()
-            self._leases.retire(self, fate, event or fate.code.removeprefix("sandbox_"))
+            if self._transcript:
+                self._transcript.finish()
+            self.front_state.clear()
+            self._on_end(self, reason, event)
 
     async def ask(self, call: Awaitable[T]) -> T:
         """Await a call to the agent. A guest that has fallen silent loses its lease."""
         try:
             return await call
         except SandboxLost as error:
-            if self.fate is None:
-                self.end(await self.clones.explain_silence(self.clone, error))
-            raise copy.copy(self.fate or error) from None
+            if self.exit_reason is None:
+                self.end(await self._explain_silence(self.clone, error))
+            raise copy.copy(self.exit_reason or error) from None
 
     async def write_file(
         self, path: str, chunks: AsyncIterable[bytes], mode: int | None, user: str | None
     ) -> FileWritten:
         path, user = self._path(path), guest_user(self.clone.image.recipe, user)
-        if self.take:
-            chunks = self.take.file(path, mode, chunks)
+        if self._transcript:
+            chunks = self._transcript.file(path, mode, chunks)
         size = await self.ask(self.clone.machine.link.write_file(path, chunks, mode=mode, user=user))
         return FileWritten(path, size)
 
@@ -169,20 +177,17 @@ class Lease:
         finally:
             file.close()
 
-    async def memory(self) -> MemoryUse:
-        return await asyncio.to_thread(memory_use, self.info.pid)
-
     def _path(self, path: str) -> str:
         if not path:
             raise InvalidRequest("the path is empty", "name a file")
         return guest_path(self.clone.image.recipe, path)
 
     def _expire(self) -> None:
-        if self.is_frozen or not self._leases.renewable:  # if frozen, it may be about to be paused
+        if self.is_frozen or not self._renewable.is_set():  # if frozen, it may be about to be paused
             self.expire_at(self.info.ttl, time.monotonic() + 1)
             return
-        fate = SandboxNotFound(
+        reason = SandboxNotFound(
             f"the lease expired after {format_duration(self.info.ttl)}",
             "renew it, use it in a `with` block, or ask for a longer ttl",
         )
-        self.end(fate, "expired")
+        self.end(reason, "expired")

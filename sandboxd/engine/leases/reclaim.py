@@ -7,7 +7,8 @@ import time
 from contextlib import aclosing, suppress
 from weakref import WeakKeyDictionary
 
-from sandboxd.backends.base import Backend
+from sandboxd.backends.base import Backend, Site
+from sandboxd.background import Background
 from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.records import Held
@@ -25,7 +26,9 @@ _STEPS_WITHOUT_PROGRESS = 8
 
 
 class Reclaim:
-    def __init__(self, leases: Leases, backend: Backend) -> None:
+    def __init__(self, site: Site, leases: Leases, backend: Backend, work: Background) -> None:
+        self._site = site
+        self._work = work
         self._leases = leases
         self._backend = backend
         self._turns = asyncio.Semaphore(max(1, (os.cpu_count() or 1) // _CPUS_PER_SQUEEZE))
@@ -33,14 +36,14 @@ class Reclaim:
 
     async def run(self) -> None:
         while self._backend.capabilities.snapshots:
-            await asyncio.sleep(min(self._leases.site.config.leases.reclaim_after / 2, 5))
+            await asyncio.sleep(min(self._site.config.leases.reclaim_after / 2, 5))
             for lease in list(self._leases.live.values()):
                 quiet_since = lease.commands.quiet_since
-                rested = time.monotonic() - quiet_since > self._leases.site.config.leases.reclaim_after
+                rested = time.monotonic() - quiet_since > self._site.config.leases.reclaim_after
                 if rested and self._looked_at.get(lease) != quiet_since and self._undisturbed(lease):
                     self._looked_at[lease] = quiet_since
                     await self._turns.acquire()
-                    self._leases.work.start(self._try(lease))
+                    self._work.start(self._try(lease))
 
     async def _try(self, lease: Lease) -> None:
         try:
@@ -50,7 +53,7 @@ class Reclaim:
             self._turns.release()
 
     def _undisturbed(self, lease: Lease) -> bool:
-        return not (lease.fate or lease.is_frozen or lease.commands.timed())
+        return not (lease.exit_reason or lease.is_frozen or lease.commands.timed())
 
     async def _squeeze(self, lease: Lease) -> None:
         before = private_memory(lease.info.pid)

@@ -1,22 +1,32 @@
 """At start: take over the leases of an earlier daemon, and clear away all else that it left."""
 
 import asyncio
+from collections import Counter
 from contextlib import suppress
 
-from sandboxd.backends.base import Backend, Image
-from sandboxd.engine.admission.ledger import Grant
+from sandboxd.backends.base import Backend, Image, Site
+from sandboxd.background import Background
 from sandboxd.engine.admission.queue import Admission
-from sandboxd.engine.leases.creates import need_of
 from sandboxd.engine.leases.lease import Lease
-from sandboxd.engine.leases.table import Leases
+from sandboxd.engine.leases.table import Leases, grant_of
+from sandboxd.engine.pool.clones import Clones
 from sandboxd.engine.records import Change, Held, Leased, Record, Renewed
 from sandboxd.errors import ConfigError, SandboxLost
 from sandboxd.host import journal
 from sandboxd.templates.store import Store
 
 
-async def recover(leases: Leases, admission: Admission, backend: Backend, store: Store) -> None:
-    children = leases.site.launcher.children
+async def recover(
+    site: Site,
+    backend: Backend,
+    store: Store,
+    clones: Clones,
+    admission: Admission,
+    leases: Leases,
+    work: Background,
+    counters: Counter[str],
+) -> None:
+    children = site.launcher.children
     found: dict[str, tuple[Record, Leased, list[Change]]] = {}
     for path in sorted(leases.folder.glob("[!.]*")):
         record = Record(path)
@@ -36,39 +46,34 @@ async def recover(leases: Leases, admission: Admission, backend: Backend, store:
 
     # Their slots count as free, so they must be gone before anything new starts.
     orphans = (children.keys() | set(backend.leftovers())) - (found.keys() & children.keys())
-    await asyncio.gather(*map(leases.clones.remove, orphans))
+    await asyncio.gather(*map(clones.remove, orphans))
 
     for name, (record, terms, changes) in found.items():
         if (process := children.get(name)) is None:
             record.remove()
-            await leases.clones.remove(name)
+            await clones.remove(name)
             if name not in leases.paused:
-                ending = await leases.site.launcher.ending(name)
-                fate = (
-                    leases.clones.fate_of(ending)
-                    if ending
-                    else SandboxLost("the sandbox died between daemons")
-                )
-                leases.mourn(name, fate, fate.code.removeprefix("sandbox_"))
+                ending = await site.launcher.ending(name)
+                lost = SandboxLost("the sandbox died between daemons")
+                leases.record_exit(name, clones.exit_reason(ending) if ending else lost)
             continue
         info = terms.info
         image = Image(info.template, terms.image_key, store.image(terms.image_key), terms.recipe)
-        clone = leases.clones.adopt(process, image, info.slot, info.node, info.stages)
-        grant = Grant(need_of(info.template, terms.recipe), info.node, terms.seats)
-        admission.ledger.enter(grant)
+        clone = clones.adopt(process, image, info.slot, info.node, info.stages)
+        admission.ledger.enter(grant_of(terms))
         clone.watch.leased(info, recovered=True)
-        lease = leases.add(Lease(leases, terms, record, clone, grant))
+        lease = leases.add(terms, record, clone)
         with suppress(IndexError):
             renewed = [change for change in changes if isinstance(change, Renewed)][-1]
             lease.expire_at(renewed.ttl, renewed.expires)
         lease.commands.recover(changes)
         if next((change.on for change in reversed(changes) if isinstance(change, Held)), False):
-            leases.work.start(_let_go(lease, backend))
+            work.start(_thaw(lease, backend, site.config.timeouts.boot))
         record.changes = len(changes)
-        leases.counters["recovered"] += 1
+        counters["recovered"] += 1
         journal.log("info", "recovered", "taken over after a restart of the daemon", sandbox_id=name)
 
 
-async def _let_go(lease: Lease, backend: Backend) -> None:
-    async with lease.frozen(backend, lease.site.config.timeouts.boot):
+async def _thaw(lease: Lease, backend: Backend, seconds: float) -> None:
+    async with lease.frozen(backend, seconds):
         pass

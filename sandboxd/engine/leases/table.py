@@ -1,24 +1,27 @@
 """All leased sandboxes, and what became of those that ended lately."""
 
+import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
+from functools import partial
 
 import msgspec
 
 from sandboxd.backends.base import Site
 from sandboxd.background import Background
 from sandboxd.engine import records
-from sandboxd.engine.admission.ledger import Grant
+from sandboxd.engine.admission.ledger import Grant, Need
 from sandboxd.engine.admission.queue import Admission
 from sandboxd.engine.commands.recorder import Recorder
+from sandboxd.engine.commands.table import Commands
 from sandboxd.engine.density.contention import Contention
 from sandboxd.engine.density.gate import Gate
-from sandboxd.engine.leases.exits import DESTROYED, Fates
+from sandboxd.engine.leases.exits import DESTROYED, ExitReasons
 from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.networks import Networks
 from sandboxd.engine.pool.clones import Clone, Clones
+from sandboxd.engine.pool.disk import Disk
 from sandboxd.errors import SandboxdError, SandboxLost, SandboxNotFound, SandboxPaused
 from sandboxd.host import journal
 from sandboxd.host.threads import pin
@@ -26,44 +29,55 @@ from sandboxd.model.sandbox import CreateRequest, SandboxInfo
 from sandboxd.model.units import format_duration
 
 
-def records_folder(runtime_dir: Path) -> Path:
-    return runtime_dir / "leases"
-
-
-def drain_mark(runtime_dir: Path) -> Path:
-    """Among the records, so that a drain ends with the holder."""
-    return records_folder(runtime_dir) / ".draining"
-
-
 def _paused(sandbox_id: str) -> SandboxPaused:
     return SandboxPaused(f"sandbox {sandbox_id} is paused", "resume it")
 
 
+def _as_paused(info: SandboxInfo) -> SandboxInfo:
+    return msgspec.structs.replace(info, state="paused", pid=0, cgroup=None)
+
+
+def grant_of(terms: records.Leased) -> Grant:
+    return Grant(Need.of(terms.info.template, terms.recipe), terms.info.node, terms.seats)
+
+
 class Leases:
     def __init__(
-        self, site: Site, clones: Clones, admission: Admission, networks: Networks, counters: Counter[str]
+        self,
+        site: Site,
+        clones: Clones,
+        admission: Admission,
+        networks: Networks,
+        disk: Disk,
+        gate: Gate,
+        contention: Contention,
+        recorder: Recorder,
+        work: Background,
+        counters: Counter[str],
+        paused: Iterable[SandboxInfo],
     ) -> None:
-        self.site = site
-        self.clones = clones
-        self.counters = counters
-        self.work = Background()
-        self.recorder = Recorder()
-        self.contention = Contention(admission.ledger)
-        self.gate = Gate(counters)
         self.live: dict[str, Lease] = {}
-        self.networks = networks
-        self.paused: dict[str, SandboxInfo] = {}
-        self.drop_paused: Callable[[str], None] = lambda _: None
-        self.folder = records_folder(site.config.runtime_dir)
+        self.paused = {info.id: _as_paused(info) for info in paused}
+        self.folder = records.records_folder(site.config.runtime_dir)
         self.folder.mkdir(mode=0o700, exist_ok=True)
-        self._admission = admission
+        self._site, self._clones, self._admission = site, clones, admission
+        self._recorder, self._counters = recorder, counters
         self._by_key: dict[str, list[Lease]] = {}
-        self._fates = Fates(self.folder / ".fates")
-        #: Until the API listens, nothing expires.
-        self.renewable = False
+        self._exits = ExitReasons(self.folder / ".fates")
+        self._renewable = asyncio.Event()
+        self._new_lease = partial(
+            Lease,
+            networks=networks,
+            disk=disk,
+            renewable=self._renewable,
+            make_commands=partial(Commands, site, work, counters, gate, contention),
+            explain_silence=clones.explain_silence,
+            on_end=self._retire,
+        )
 
     def open_for_renewal(self) -> None:
-        self.renewable = True
+        """Until the API listens, nothing expires."""
+        self._renewable.set()
         for lease in self.live.values():
             lease.grace()
 
@@ -72,8 +86,8 @@ class Leases:
             return lease
         if sandbox_id in self.paused:
             raise _paused(sandbox_id)
-        if fate := self._fates.get(sandbox_id):
-            raise type(fate)(f"{sandbox_id}: {fate.message}", fate.hint)
+        if reason := self._exits.get(sandbox_id):
+            raise type(reason)(f"{sandbox_id}: {reason.message}", reason.hint)
         raise SandboxNotFound(
             f"sandbox {sandbox_id!r} is gone, or never existed", "`sandboxctl ls` lists the live ones"
         )
@@ -86,21 +100,16 @@ class Leases:
         infos = (*(lease.info for lease in self.live.values()), *self.paused.values())
         return [info for info in infos if labels.items() <= info.labels.items()]
 
-    def pause(self, lease: Lease, info: SandboxInfo) -> None:
-        self.paused[lease.id] = info
-        lease.end(_paused(lease.id), "paused")
-
-    def labelled(self, labels: Mapping[str, str]) -> list[Lease]:
-        return [lease for lease in self.live.values() if labels.items() <= lease.info.labels.items()]
+    def pause(self, lease: Lease) -> None:
+        self.paused[lease.id] = _as_paused(lease.info)
+        lease.end(_paused(lease.id))
 
     def made_with(self, idempotency_key: str) -> list[Lease]:
         return list(self._by_key.get(idempotency_key, ()))
 
     def destroy(self, sandbox_id: str) -> None:
-        if sandbox_id in self.paused:
-            self.drop_paused(sandbox_id)
-            self.mourn(sandbox_id, DESTROYED, "destroyed")
-        elif not self._fates.get(sandbox_id):
+        """For a sandbox that is not paused."""
+        if not self._exits.get(sandbox_id):
             self.find(sandbox_id).end(DESTROYED, "destroyed")
 
     def open(
@@ -114,13 +123,13 @@ class Leases:
         parent: str | None,
         created_at: float | None,
         digest: str,
-        partial: bool,
+        in_group: bool,
     ) -> Lease:
         """Once this returns, the lease owns the clone and the grant."""
-        config, recipe, slot = self.site.config, clone.image.recipe, clone.slot
+        config, recipe, slot = self._site.config, clone.image.recipe, clone.slot
         if slot.cgroup:
             slot.cgroup.set_quota(config.limits.cpu_quota)
-        plan = self.clones.plans.get(grant.node)
+        plan = self._clones.plans.get(grant.node)
         if seats := [seat for seat in (plan and plan.seats) or () if seat.index in grant.seats]:
             pin(clone.machine.process.pid, clone.machine.vcpu_threads, seats)
         now, ttl = time.time(), request.ttl or config.leases.ttl
@@ -154,14 +163,14 @@ class Leases:
             seats=grant.seats,
             idempotency_key=request.idempotency_key,
             request_digest=digest,
-            partial=partial,
+            partial=in_group,
             group=request.group,
         )
         record = records.Record(f"{self.folder}/{clone.id}")
         record.write(terms)
         clone.watch.leased(info)
-        self.counters["creates"] += 1
-        self.counters["pool_hits" if hit else "pool_misses"] += 1
+        self._counters["creates"] += 1
+        self._counters["pool_hits" if hit else "pool_misses"] += 1
         source = "from the pool" if hit else "restored on demand"
         journal.log(
             "info",
@@ -171,28 +180,29 @@ class Leases:
             template=info.template,
             labels=msgspec.json.encode(info.labels).decode(),
         )
-        return self.add(Lease(self, terms, record, clone, grant))
+        return self.add(terms, record, clone)
 
-    def add(self, lease: Lease) -> Lease:
-        self.live[lease.id] = lease
-        if lease.idempotency_key:
-            self._by_key.setdefault(lease.idempotency_key, []).append(lease)
+    def add(self, terms: records.Leased, record: records.Record, clone: Clone) -> Lease:
+        transcript = self._recorder.transcript(terms.info, terms.env)
+        self.live[clone.id] = lease = self._new_lease(terms, record, clone, transcript)
+        if terms.idempotency_key:
+            self._by_key.setdefault(terms.idempotency_key, []).append(lease)
         return lease
 
-    def retire(self, lease: Lease, fate: SandboxdError, event: str) -> None:
-        """The rest of `Lease.end`."""
+    def record_exit(self, sandbox_id: str, reason: SandboxdError, event: str | None = None) -> None:
+        event = event or reason.code.removeprefix("sandbox_")
+        if not isinstance(reason, SandboxPaused):
+            self._exits.add(sandbox_id, reason)
+        self._counters[event] += 1
+        level = "warning" if isinstance(reason, SandboxLost) else "info"
+        journal.log(level, event, reason.message, sandbox_id=sandbox_id)
+
+    def _retire(self, lease: Lease, reason: SandboxdError, event: str | None) -> None:
         del self.live[lease.id]
-        if key := lease.idempotency_key:
+        if key := lease.terms.idempotency_key:
             self._by_key[key].remove(lease)
             if not self._by_key[key]:
                 del self._by_key[key]
-        self.clones.discard(lease.clone, fate)
-        self._admission.release(lease.grant)
-        self.mourn(lease.id, fate, event)
-
-    def mourn(self, sandbox_id: str, fate: SandboxdError, event: str) -> None:
-        if not isinstance(fate, SandboxPaused):
-            self._fates.add(sandbox_id, fate)
-        self.counters[event] += 1
-        level = "warning" if isinstance(fate, SandboxLost) else "info"
-        journal.log(level, event, fate.message, sandbox_id=sandbox_id)
+        self._clones.discard(lease.clone, reason)
+        self._admission.release(grant_of(lease.terms))
+        self.record_exit(lease.id, reason, event)

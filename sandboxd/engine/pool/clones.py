@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from sandboxd.backends.base import Backend, Image, Machine, Site, Stages
-from sandboxd.background import Background
+from sandboxd.background import Background, Listeners
 from sandboxd.engine.launches import run_step
 from sandboxd.engine.pool.disk import Disk
 from sandboxd.engine.pool.pace import Pace
@@ -52,14 +52,14 @@ class Clone:
 
 class Clones:
     def __init__(
-        self, site: Site, backend: Backend, observer: Observer, plans: Mapping[int, NodePlan]
+        self, site: Site, backend: Backend, observer: Observer, disk: Disk, plans: Mapping[int, NodePlan]
     ) -> None:
         self.plans = plans
-        self.disk = Disk(site.config.store)
         #: How many sandboxes stand on each image.
         self.image_users: Counter[str] = Counter()
-        self.on_image_unused: Callable[[], None] = lambda: None
+        self.image_unused: Listeners[[]] = Listeners()
         self._site = site
+        self._disk = disk
         self._backend = backend
         self._observer = observer
         self._reaping = Background()
@@ -73,7 +73,7 @@ class Clones:
 
     async def make(self, image: Image, node: int, pace: Pace, sandbox_id: str | None = None) -> Clone:
         """A clone that has answered."""
-        self.disk.check()
+        self._disk.check()
         if sandbox_id in self._dying:
             await asyncio.wait([self._dying[sandbox_id]])
         sandbox_id, stages = sandbox_id or new_sandbox_id(self._site.config.fleet.tag), Stages()
@@ -94,7 +94,7 @@ class Clones:
             except TimeoutError:
                 raise SandboxLost(
                     f"a new sandbox did not answer within {format_duration(patience)}"
-                    + await self._last_words(sandbox_id),
+                    + await self._console_tail(sandbox_id),
                     f"on a slow host, raise timeouts.{setting}",
                 ) from None
         except BaseException:
@@ -102,7 +102,7 @@ class Clones:
                 self.discard(clone)
             else:
                 watch.close()
-                self._bury(sandbox_id, slot, image.key)
+                self._start_reaping(sandbox_id, slot, image.key)
             raise
         watch.pooled()
         spent = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in stages.seconds.items())
@@ -161,9 +161,9 @@ class Clones:
             clone.machine.link.close(error)
             clone.machine.process.kill()
             clone.watch.close()
-            self._bury(clone.id, clone.slot, clone.image.key)
+            self._start_reaping(clone.id, clone.slot, clone.image.key)
 
-    def fate_of(self, ending: Ending) -> SandboxdError:
+    def exit_reason(self, ending: Ending) -> SandboxdError:
         if self._backend.crashed_itself(ending.console):
             return _crashed()
         return SandboxLost(f"the sandbox {ending}", "run the rollout again in a new one")
@@ -196,12 +196,12 @@ class Clones:
     def _died(self, clone: Clone) -> None:
         if clone.discarded:
             return
-        error = self.fate_of(clone.machine.process.ended.result())
+        error = self.exit_reason(clone.machine.process.ended.result())
         if clone.on_death:
             clone.on_death(clone, error)
         self.discard(clone, error)
 
-    def _bury(self, sandbox_id: str, slot: Slot, image_key: str) -> None:
+    def _start_reaping(self, sandbox_id: str, slot: Slot, image_key: str) -> None:
         task = self._dying[sandbox_id] = self._reaping.start(self._reap(sandbox_id, slot, image_key))
         task.add_done_callback(lambda _: self._dying.pop(sandbox_id))
 
@@ -213,9 +213,9 @@ class Clones:
         self.image_users[image_key] -= 1
         if not self.image_users[image_key]:
             del self.image_users[image_key]
-            self.on_image_unused()
+            self.image_unused.notify()
 
-    async def _last_words(self, sandbox_id: str) -> str:
+    async def _console_tail(self, sandbox_id: str) -> str:
         process = self._site.launcher.children.get(sandbox_id)
         lines = (await process.console()).strip().splitlines() if process else []
         return f" (its console ends: {lines[-1][-300:]})" if lines else ""

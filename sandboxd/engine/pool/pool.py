@@ -22,12 +22,14 @@ _LONGEST_BACK_OFF = 60.0
 # over faster than this, and an idle one is left asleep.
 _TRUSTED_FOR = 5.0
 _CHECK_SHARE_OF_RESTORE = 0.125
-# A refill begins at full priority, so a shelf that is over half full lets the first command go ahead.
+# A refill begins at full priority, so a pool that is over half full lets the first command go ahead.
 _HEAD_START = 0.2
 
 
 @dataclass(eq=False)
-class _Shelf:
+class _NodePool:
+    """One template's ready clones on one NUMA node."""
+
     image: Image
     node: int
     target: int = 0
@@ -55,80 +57,80 @@ class Pool:
         self._clones = clones
         self._counters = counters
         self._cpus = cpus
-        self._shelves: dict[str, dict[int, _Shelf]] = {}
-        self._short: dict[int, set[_Shelf]] = {node: set() for node in cpus}
+        self._pools: dict[str, dict[int, _NodePool]] = {}
+        self._short: dict[int, set[_NodePool]] = {node: set() for node in cpus}
         self._making: dict[int, set[Pace]] = {node: set() for node in cpus}
         self._work = Background()
         self._closed = False
 
     def warm(self, template: str) -> dict[int, int]:
-        return {node: len(shelf.ready) for node, shelf in self._shelves.get(template, {}).items()}
+        return {node: len(pool.ready) for node, pool in self._pools.get(template, {}).items()}
 
     def target(self, template: str) -> int:
-        return sum(shelf.target for shelf in self._shelves.get(template, {}).values())
+        return sum(pool.target for pool in self._pools.get(template, {}).values())
 
     def pooled_on(self, node: int) -> int:
-        return sum(len(shelves[node].ready) for shelves in self._shelves.values() if node in shelves)
+        return sum(len(pools[node].ready) for pools in self._pools.values() if node in pools)
 
     def trouble(self, template: str) -> SandboxdError | None:
-        return next((s.error for s in self._shelves.get(template, {}).values() if s.error), None)
+        return next((s.error for s in self._pools.get(template, {}).values() if s.error), None)
 
     def stock(self, image: Image) -> None:
         """Keep clones of this image for its template, in place of any other's."""
-        shelves = self._shelves.get(image.template, {})
-        if any(shelf.image != image for shelf in shelves.values()):
+        pools = self._pools.get(image.template, {})
+        if any(pool.image != image for pool in pools.values()):
             self.drop(image.template)
-        shelves = self._shelves.setdefault(image.template, {})
+        pools = self._pools.setdefault(image.template, {})
         size = self._site.config.pool.size if image.recipe.pool is None else image.recipe.pool
         for node in self._clones.plans:
-            shelf = shelves.setdefault(node, _Shelf(image, node))
-            shelf.target = min(max(self._cpus[node], 4), 32) if size is None else size
-            self._settle(shelf)
+            pool = pools.setdefault(node, _NodePool(image, node))
+            pool.target = min(max(self._cpus[node], 4), 32) if size is None else size
+            self._settle(pool)
 
     def drop(self, template: str) -> None:
         """Callers who are waiting already still get their clones."""
-        for shelf in self._shelves.pop(template, {}).values():
-            shelf.target = 0
-            self._settle(shelf)
+        for pool in self._pools.pop(template, {}).values():
+            pool.target = 0
+            self._settle(pool)
 
     async def claim(self, image: Image, node: int) -> tuple[Clone, bool]:
         """A clone for one caller alone, and whether it was ready. The caller sets its `on_death`."""
-        shelf = self._shelves.get(image.template, {}).get(node)
-        if shelf is None or shelf.image != image:
-            shelf = _Shelf(image, node)
+        pool = self._pools.get(image.template, {}).get(node)
+        if pool is None or pool.image != image:
+            pool = _NodePool(image, node)
         hit = True
         while True:
-            if shelf.ready:
-                clone = shelf.ready.popleft()
+            if pool.ready:
+                clone = pool.ready.popleft()
                 # Even with no delay, the reply goes out first.
-                delay = _HEAD_START if 2 * len(shelf.ready) > shelf.target else 0
-                asyncio.get_running_loop().call_later(delay, self._settle, shelf)
+                delay = _HEAD_START if 2 * len(pool.ready) > pool.target else 0
+                asyncio.get_running_loop().call_later(delay, self._settle, pool)
             else:
-                clone, hit = await self._wait(shelf), False
+                clone, hit = await self._wait(pool), False
             if await self._is_sound(clone):
                 return clone, hit
 
     async def close(self) -> None:
         self._closed = True
-        for template in list(self._shelves):
+        for template in list(self._pools):
             self.drop(template)
         await self._work.cancel()
 
-    async def _wait(self, shelf: _Shelf) -> Clone:
+    async def _wait(self, pool: _NodePool) -> Clone:
         waiter: asyncio.Future[Clone | SandboxdError] = asyncio.get_running_loop().create_future()
-        shelf.waiters.append(waiter)
+        pool.waiters.append(waiter)
         # Other templates' too, since they hold the places of the restores that this caller needs.
-        for pace in self._making[shelf.node]:
+        for pace in self._making[pool.node]:
             pace.hurry()
-        self._settle(shelf)
+        self._settle(pool)
         try:
             answer = await asyncio.shield(waiter)
         except asyncio.CancelledError:
             if not waiter.done():
-                shelf.waiters.remove(waiter)
+                pool.waiters.remove(waiter)
             elif isinstance(clone := waiter.result(), Clone) and not clone.discarded:
-                shelf.ready.append(clone)
-                self._settle(shelf)
+                pool.ready.append(clone)
+                self._settle(pool)
             raise
         if isinstance(answer, SandboxdError):
             raise copy.copy(answer)
@@ -148,14 +150,14 @@ class Pool:
                 raise
         return not (clone.discarded or clone.machine.process.ended.done())
 
-    def _settle(self, shelf: _Shelf) -> None:
-        """Serve the shelf's waiters, shed its surplus, and start the restores that its node has room for."""
-        while shelf.ready and shelf.waiters:
-            shelf.waiters.popleft().set_result(shelf.ready.popleft())
-        while len(shelf.ready) > shelf.target:
-            self._clones.discard(shelf.ready.pop())
-        node, short = shelf.node, self._short[shelf.node]
-        short.add(shelf)
+    def _settle(self, pool: _NodePool) -> None:
+        """Serve the pool's waiters, shed its surplus, and start the restores that its node has room for."""
+        while pool.ready and pool.waiters:
+            pool.waiters.popleft().set_result(pool.ready.popleft())
+        while len(pool.ready) > pool.target:
+            self._clones.discard(pool.ready.pop())
+        node, short = pool.node, self._short[pool.node]
+        short.add(pool)
         least = 2 if self._cpus[node] > 1 or any(other.waiters for other in short) else 1
         limit = self._site.config.pool.refill_concurrency or max(least, self._cpus[node] // 4)
         while len(self._making[node]) < limit and not self._closed:
@@ -171,54 +173,54 @@ class Pool:
             chosen.making += 1
             self._work.start(self._refill(chosen, pace, cold))
 
-    async def _refill(self, shelf: _Shelf, pace: Pace, cold: Clone | None) -> None:
+    async def _refill(self, pool: _NodePool, pace: Pace, cold: Clone | None) -> None:
         try:
             if cold:
                 cold.on_death = None
                 await self._clones.prefault(clone := cold, pace)
             else:
-                clone = await self._clones.make(shelf.image, shelf.node, pace)
+                clone = await self._clones.make(pool.image, pool.node, pace)
                 self._counters["restores"] += 1
                 # While callers outrun the pool, their own commands fault the same pages in.
                 if clone.cold and not pace.awaited:
                     await self._clones.prefault(clone, pace)
         except Exception as error:
-            self._fail(shelf, as_error(error))
+            self._fail(pool, as_error(error))
         else:
-            clone.on_death = lambda clone, error: self._lose(shelf, clone, error)
-            shelf.ready.append(clone)
-            shelf.failures, shelf.error, shelf.resting = 0, None, False
+            clone.on_death = lambda clone, error: self._lose(pool, clone, error)
+            pool.ready.append(clone)
+            pool.failures, pool.error, pool.resting = 0, None, False
         finally:
-            shelf.making -= 1
-            self._making[shelf.node].remove(pace)
-            self._settle(shelf)
+            pool.making -= 1
+            self._making[pool.node].remove(pace)
+            self._settle(pool)
 
-    def _fail(self, shelf: _Shelf, error: SandboxdError) -> None:
+    def _fail(self, pool: _NodePool, error: SandboxdError) -> None:
         self._counters["restore_failures"] += 1
-        template = shelf.image.template
+        template = pool.image.template
         journal.log(
-            "warning", "restore_failed", f"{template}: {error}", template=template, numa_node=shelf.node
+            "warning", "restore_failed", f"{template}: {error}", template=template, numa_node=pool.node
         )
-        shelf.failures += 1
-        if shelf.failures < _FAILURES_TO_GIVE_UP:
+        pool.failures += 1
+        if pool.failures < _FAILURES_TO_GIVE_UP:
             return
-        shelf.error = error
-        while shelf.waiters:
-            shelf.waiters.popleft().set_result(error)
-        if not shelf.resting:
-            shelf.resting = True
-            rest = min(2.0 ** min(shelf.failures - _FAILURES_TO_GIVE_UP, 16), _LONGEST_BACK_OFF)
-            asyncio.get_running_loop().call_later(rest, self._wake, shelf)
+        pool.error = error
+        while pool.waiters:
+            pool.waiters.popleft().set_result(error)
+        if not pool.resting:
+            pool.resting = True
+            rest = min(2.0 ** min(pool.failures - _FAILURES_TO_GIVE_UP, 16), _LONGEST_BACK_OFF)
+            asyncio.get_running_loop().call_later(rest, self._wake, pool)
 
-    def _wake(self, shelf: _Shelf) -> None:
-        shelf.resting = False
-        self._settle(shelf)
+    def _wake(self, pool: _NodePool) -> None:
+        pool.resting = False
+        self._settle(pool)
 
-    def _lose(self, shelf: _Shelf, clone: Clone, error: SandboxdError) -> None:
+    def _lose(self, pool: _NodePool, clone: Clone, error: SandboxdError) -> None:
         self._note_broken(clone, error.message)
         with suppress(ValueError):  # it may be on its way to a caller, who will see that it is dead
-            shelf.ready.remove(clone)
-        self._settle(shelf)
+            pool.ready.remove(clone)
+        self._settle(pool)
 
     def _note_broken(self, clone: Clone, cause: str) -> None:
         self._counters["pool_discards"] += 1

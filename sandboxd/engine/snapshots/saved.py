@@ -5,18 +5,22 @@ evicted. A folder that this version cannot read is left as it is.
 """
 
 import asyncio
+import secrets
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import msgspec
 
-from sandboxd.backends.base import Image
+from sandboxd.backends.base import Backend, Image
+from sandboxd.background import Background
+from sandboxd.engine.admission.ledger import Need
+from sandboxd.engine.leases.creates import Captured, Origin
 from sandboxd.engine.records import Change
-from sandboxd.errors import Conflict
+from sandboxd.errors import Conflict, NotFound
 from sandboxd.host import journal
-from sandboxd.host.files import sync_files
+from sandboxd.host.files import remove_tree, sync_files
 from sandboxd.model.sandbox import SandboxInfo
 from sandboxd.model.template import Recipe
 
@@ -37,9 +41,10 @@ class Saved(msgspec.Struct, kw_only=True):
     needs: dict[str, str]
     idempotency_key: str | None = None
 
-    def image(self, folder: Path) -> Image:
+    def captured(self, folder: Path) -> Captured:
         recipe = msgspec.structs.replace(self.recipe, prefault=None)
-        return Image(self.info.template, f"saved-{self.info.id}", folder, recipe, captured=True)
+        image = Image(self.info.template, f"saved-{self.info.id}", folder, recipe, captured=True)
+        return Captured(image, self.commands, self.info.network != "none", self.seconds)
 
     def problem(self, offered: Mapping[str, str]) -> str | None:
         for key, needed in self.needs.items():
@@ -51,10 +56,10 @@ class Saved(msgspec.Struct, kw_only=True):
         return None
 
 
-class Shelved:
-    def __init__(self, folder: Path) -> None:
+class SavedStore:
+    def __init__(self, folder: Path, scratch: Path, backend: Backend, work: Background) -> None:
         self.entries: dict[str, Saved] = {}
-        self._folder = folder
+        self._folder, self._scratch, self._backend, self._work = folder, scratch, backend, work
         self._readers: Counter[str] = Counter()
         folder.mkdir(mode=0o700, exist_ok=True)
         for path in sorted(folder.iterdir()):
@@ -78,22 +83,47 @@ class Shelved:
         self.entries[name] = saved
         await asyncio.to_thread(sync_files, self._folder)
 
-    @contextmanager
-    def reading(self, name: str) -> Iterator[None]:
-        self._readers[name] += 1
+    @asynccontextmanager
+    async def workspace(self) -> AsyncIterator[Path]:
+        """A folder to capture into. It is deleted afterwards, unless it has been published."""
+        folder = self._scratch / secrets.token_hex(8)
+        folder.mkdir()
         try:
-            yield
+            yield folder
         finally:
-            self._readers -= Counter([name])
+            self._delete(folder)
+
+    def problem(self, name: str) -> str | None:
+        """Why this host cannot load it."""
+        return self.entries[name].problem(self._backend.traits())
+
+    def origin(self, name: str) -> Origin:
+        entry = self.entries[name]
+        if problem := self.problem(name):
+            raise Conflict(f"{name!r} cannot be loaded here: {problem}", "it is kept; move it to such a host")
+
+        @asynccontextmanager
+        async def start() -> AsyncIterator[Captured]:
+            if self.entries.get(name) is not entry:
+                raise NotFound(f"{name!r} was removed while this call waited for room")
+            self._readers[name] += 1
+            try:
+                yield entry.captured(self.path(name))
+            finally:
+                self._readers -= Counter([name])
+
+        return Origin(Need.of(entry.info.template, entry.recipe), start)
 
     def in_use(self, name: str) -> bool:
         return bool(self._readers[name])
 
-    def withdraw(self, name: str, to: Path) -> None:
+    def remove(self, name: str) -> None:
         if self.in_use(name):
             raise Conflict(f"sandboxes are being started from {name!r}", "try again in a moment")
-        self.path(name).rename(to)
+        moved = self.path(name).rename(self._scratch / secrets.token_hex(8))
         del self.entries[name]
+        self._backend.forget(self.path(name))
+        self._delete(moved)
 
     def size(self, name: str) -> int:
         """Without the root disk, which it may share."""
@@ -101,3 +131,7 @@ class Shelved:
         root = self.path(name) / "root.ext4"
         files.pop(root.stat().st_ino if root.exists() else 0, None)
         return sum(stat.st_blocks * 512 for stat in files.values())
+
+    def _delete(self, folder: Path) -> None:
+        self._backend.forget(folder)
+        self._work.start(asyncio.to_thread(remove_tree, folder))

@@ -1,4 +1,4 @@
-"""Keep the API's recipes the same on every node. Each pulls its peers' changes, and the latest one wins."""
+"""Keep the API's recipes the same on every host. Each pulls its peers' changes, and the latest one wins."""
 
 import asyncio
 import hashlib
@@ -13,7 +13,7 @@ from msgspec.structs import asdict
 
 from sandboxd.background import Background, as_error
 from sandboxd.client.calls import Call, target
-from sandboxd.engine import Engine
+from sandboxd.engine.engine import Engine
 from sandboxd.errors import HostError, SandboxdError, TemplateError, TemplateNotFound
 from sandboxd.fleet import marks
 from sandboxd.fleet.peer import Peer
@@ -25,12 +25,12 @@ from sandboxd.model.template import Recipe, RecipeRequest, is_template_name
 
 _PAGE = 500
 _RETRY_EVERY = 5.0
-# What /run_code derives from a template, on each node by itself.
+# What /run_code derives from a template, on each host by itself.
 _LARGER = re.compile(r"(.+)\.\d+MiB")
 _decoder: msgspec.json.Decoder[RecipeRequest | None] = msgspec.json.Decoder(RecipeRequest | None)
 
 
-class Recipes:
+class RecipeSync:
     def __init__(self, engine: Engine, peers: Peers, instance: str) -> None:
         self.uploads = Uploads(engine, peers)
         #: The number of the last change.
@@ -56,7 +56,8 @@ class Recipes:
         self._turn = asyncio.Lock()
         self._one_pull = asyncio.Lock()
         self._work = Background()
-        self._files.on_change = self._touched.add
+        self._files.changed.add(self._touched.add)
+        peers.reported.add(self._follow)
 
     @property
     def digest(self) -> str:
@@ -80,7 +81,7 @@ class Recipes:
         await self.note()
 
     async def note(self) -> None:
-        """Give this node's own changes their marks."""
+        """Give this host's own changes their marks."""
         if self._touched and self._opened.is_set():
             async with self._turn:
                 await self._note()
@@ -90,7 +91,7 @@ class Recipes:
         if self._touched:
             self._work.start(self.note())
 
-    def follow(self, peer: Peer) -> None:
+    def _follow(self, peer: Peer) -> None:
         """After each of its reports."""
         report = peer.report
         if report.recipes == self.digest:
@@ -150,14 +151,14 @@ class Recipes:
         return list(self._pending)
 
     async def prepare(self, recipes: Mapping[str, Recipe]) -> None:
-        """Before these are put here. Their files may have been uploaded to another node."""
+        """Before these are put here. Their files may have been uploaded to another host."""
         for name, recipe in recipes.items():
             with suppress(HostError):
                 await self.install(name)
             await self.uploads.fetch(recipe.uploads)
 
     async def install(self, name: str) -> None:
-        """Before a template's use. Raises if this node cannot have the fleet's newest version."""
+        """Before a template's use. Raises if this host cannot have the fleet's newest version."""
         if change := self._pending.get(name):
             with suppress(msgspec.DecodeError):
                 if recipe := _decoder.decode(change.recipe):
@@ -165,7 +166,7 @@ class Recipes:
             await self._store([name])
             if name in self._pending and name in self._refused:
                 raise HostError(
-                    f"node {self._peers.name} cannot take template {name!r}: {self._refused[name]}"
+                    f"host {self._peers.name} cannot take template {name!r}: {self._refused[name]}"
                 )
 
     async def _pull_reported(self, peer: Peer) -> None:
@@ -222,7 +223,7 @@ class Recipes:
         return name not in self._stored or self._stored[name].hash != marks.hash_of(template.recipe)
 
     async def _apply(self, changes: Iterable[Change]) -> None:
-        catalog, configured = self._engine.catalog, self._engine.config.templates
+        catalog, configured = self._engine.catalog, self._engine.host.config.templates
         recipes = {change.name: _decoder.decode(change.recipe) for change in changes}
         wanted = {name: it for name, it in recipes.items() if name not in configured}
         await catalog.register({name: Recipe(**asdict(it)) for name, it in wanted.items() if it})
@@ -264,7 +265,9 @@ class Recipes:
         for name in names:
             with suppress(TemplateError, OSError):  # a file that cannot be read is no removal
                 larger = _LARGER.fullmatch(name)
-                if larger and (larger[1] in self._engine.config.templates or self._files.read(larger[1])):
+                if larger and (
+                    larger[1] in self._engine.host.config.templates or self._files.read(larger[1])
+                ):
                     continue
                 recipe = self._files.read(name)
                 written = (self._folder / f"{name}.json").stat().st_mtime_ns if recipe else time.time_ns()

@@ -1,27 +1,19 @@
 """The API's description, made from the routes themselves."""
 
 import inspect
-from functools import cache
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
-from aiohttp import web
 
-from sandboxd.api.routes import ROUTES, Route, json_response, route
+from sandboxd.api.v1.routes import Route
 from sandboxd.model.status import ErrorBody
 from sandboxd.version import __version__
 
 _JSON = "application/json"
 
 
-@route("GET", "/openapi.json", gives=_JSON)
-async def openapi() -> web.Response:
-    """Describe this API."""
-    return json_response(describe_api())
-
-
-@cache
-def describe_api() -> dict[str, Any]:
+def describe_api(routes: Iterable[Route]) -> dict[str, Any]:
     schemas: dict[str, Any] = {}
 
     def schema(kind: Any) -> dict[str, Any]:
@@ -64,7 +56,7 @@ def describe_api() -> dict[str, Any]:
         return described
 
     paths: dict[str, dict[str, Any]] = {}
-    for entry in ROUTES:
+    for entry in routes:
         paths.setdefault(entry.path, {})[entry.method.lower()] = operation(entry)
     return {
         "openapi": "3.1.0",

@@ -1,4 +1,4 @@
-"""Creates that are offered to this node. Those that stand in line are handed back once a peer has room."""
+"""Creates that are offered to this host. Those that stand in line are handed back once a peer has room."""
 
 import asyncio
 import secrets
@@ -6,14 +6,14 @@ import time
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from sandboxd.engine import Engine
+from sandboxd.engine.engine import Engine
 from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.one_shot import run_once
 from sandboxd.errors import SandboxdError
 from sandboxd.fleet.load import Load
 from sandboxd.fleet.peers import Peers
 from sandboxd.fleet.placement import PATIENCE, Wish, choose
-from sandboxd.fleet.recipes import Recipes
+from sandboxd.fleet.recipe_sync import RecipeSync
 from sandboxd.fleet.wire import Answer, Offer
 from sandboxd.model.reference import parse_reference
 from sandboxd.model.sandbox import CreateRequest
@@ -38,8 +38,8 @@ class _Movable:
     instead: str | None = None
 
 
-class Line:
-    def __init__(self, engine: Engine, peers: Peers, load: Load, recipes: Recipes) -> None:
+class Offers:
+    def __init__(self, engine: Engine, peers: Peers, load: Load, recipes: RecipeSync) -> None:
         self._engine = engine
         self._peers = peers
         self._load = load
@@ -65,7 +65,7 @@ class Line:
                     del self._keys[key]
         if leases and offer.run:
             try:
-                result = await run_once(self._engine.leases, leases[0], offer.run)
+                result = await run_once(self._engine.sandbox(leases[0].id), offer.run)
             except SandboxdError as error:  # the caller must hear of it, so it is no reason to try elsewhere
                 failure = ErrorBody(code=error.code, message=error.message, hint=error.hint)
         return Answer(
@@ -98,7 +98,7 @@ class Line:
             async with entry.scope:
                 if offer.movable:
                     self._movable[task] = entry
-                leases = await self._engine.branching.create(offer.request, offer.count)
+                leases = await self._engine.snapshots.create(offer.request, offer.count)
         except TimeoutError:
             if not entry.scope.expired():
                 raise
@@ -121,11 +121,11 @@ class Line:
             if kind in stuck or (wish.group is not None and waited < PATIENCE):
                 continue
             others = [
-                replace(node, room=0) if node.name == self._peers.name else node
-                for node in self._load.candidates(wish.template)
+                replace(host, room=0) if host.name == self._peers.name else host
+                for host in self._load.candidates(wish.template)
             ]
             choice = choose(others, wish, secrets.token_hex(8), waited)
-            if choice.wait or not (peer := self._peers.named(choice.node)):
+            if choice.wait or not (peer := self._peers.named(choice.host)):
                 stuck.add(kind)
                 if len(stuck) >= _MOST_LOOKED_AT:
                     return

@@ -2,48 +2,35 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 
 import psutil
-from aiohttp import web
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.registry import Collector, CollectorRegistry
+from prometheus_client.registry import Collector
 
-from sandboxd.api.routes import route
-from sandboxd.engine import Engine
 from sandboxd.model.status import Status
 from sandboxd.trace.counters import BUCKETS
 from sandboxd.trace.observer import Observer
 from sandboxd.trace.totals import BOUNDS, Distribution
 
-_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PROBE_BOUNDS = [2**bucket / 1e6 for bucket in range(1, BUCKETS)]
 
 #: Label values, then the figure.
 Samples = Iterable[tuple[Sequence[object], float]]
 
 
-@route("GET", "/metrics", gives="text/plain")
-async def metrics(engine: Engine) -> web.Response:
-    """Give figures in Prometheus's text format."""
-    registry = CollectorRegistry()
-    registry.register(_Figures(engine))
-    return web.Response(body=generate_latest(registry), headers={"Content-Type": _CONTENT_TYPE})
+def exposition(status: Status, observer: Observer, cgroup: Path | None) -> bytes:
+    """In Prometheus's text format. `cgroup` holds all sandboxes."""
 
+    class Figures(Collector):
+        def collect(self) -> Iterator[Metric]:
+            return chain(
+                _load(status), _limits(status), _operations(observer), _probes(observer), _host(cgroup)
+            )
 
-class _Figures(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-
-    def collect(self) -> Iterator[Metric]:
-        status = self._engine.status()
-        yield from _load(status)
-        yield from _limits(status)
-        yield from _operations(self._engine.observer)
-        yield from _probes(self._engine.observer)
-        yield from _host(self._engine.launcher.cgroup)
+    return generate_latest(Figures())
 
 
 def _family(name: str, text: str, labels: Sequence[str], samples: Samples) -> Metric:

@@ -1,0 +1,71 @@
+"""Bodies and query parameters that every front reads or writes alike."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import TypeVar
+
+import msgspec
+from aiohttp import web
+
+from sandboxd.errors import InvalidRequest, LimitExceeded, SandboxdError
+from sandboxd.model.units import MIB, format_size
+
+T = TypeVar("T")
+
+MAX_BODY = 64 * MIB
+BYTES = "application/octet-stream"
+
+
+def decode(data: bytes, kind: type[T], hint: str | None = None) -> T:
+    try:
+        return msgspec.json.decode(data or b"{}", type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InvalidRequest(f"bad request: {str(error)[:500]}", hint) from None
+
+
+def sendable(message: str) -> str:
+    """A message may quote a URL's undecodable bytes."""
+    return message.encode(errors="backslashreplace").decode()
+
+
+def json_response(data: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(data), status=status, content_type="application/json")
+
+
+async def read_bytes(request: web.Request) -> bytes:
+    try:
+        if (request.content_length or 0) <= MAX_BODY:
+            return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        pass
+    raise LimitExceeded(f"the request is over {format_size(MAX_BODY)}", "send large data as a file")
+
+
+def parse_labels(pairs: list[str]) -> dict[str, str]:
+    """From the repeated query parameter `label=KEY=VALUE`."""
+    labels: dict[str, str] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not (key and equals):
+            raise InvalidRequest(f"{pair!r} is not a label", "write label=KEY=VALUE")
+        if labels.setdefault(key, value) != value:
+            raise InvalidRequest(f"the label {key!r} is given two values", "a sandbox must match every label")
+    return labels
+
+
+async def file_response(request: web.Request, pieces: AsyncGenerator[bytes, None]) -> web.StreamResponse:
+    async with aclosing(pieces):
+        first, second = await anext(pieces, b""), await anext(pieces, b"")
+        if not second:
+            return web.Response(body=first, content_type=BYTES)
+        response = web.StreamResponse(headers={"Content-Type": BYTES})
+        try:
+            await response.prepare(request)
+            await response.write(first + second)
+            async for piece in pieces:
+                await response.write(piece)
+        except (SandboxdError, ConnectionError):
+            # Ending the stream in order would pass half a file off as whole.
+            if request.transport:
+                request.transport.abort()
+        return response

@@ -1,0 +1,79 @@
+"""Pause, fork and snapshots. A snapshot is one of our checkpoints."""
+
+import secrets
+from typing import Annotated
+
+import msgspec
+from aiohttp import web
+from msgspec import Meta
+
+from sandboxd.api.bodies import json_response
+from sandboxd.api.e2b.calls import Refusal, Routes, page, read_body, unsupported
+from sandboxd.api.e2b.names import find_template, our_name, their_name
+from sandboxd.api.e2b.sandboxes import DEFAULT_LIFETIME, WAIT, Terms, describe
+from sandboxd.errors import InvalidRequest
+from sandboxd.model.checkpoint import CheckpointInfo, CheckpointRequest, ForkRequest
+from sandboxd.service import Sandbox, Sandboxes
+
+routes = Routes()
+
+
+class Capture(Terms):
+    count: Annotated[int, Meta(ge=1, le=100_000)] = 1
+    name: str | None = None
+
+
+async def _read(sandboxes: Sandboxes, request: web.Request) -> tuple[Capture, Sandbox]:
+    body, box = await read_body(request, Capture), sandboxes.sandbox(request.match_info["id"])
+    info = box.info
+    if not sandboxes.host.can_snapshot:
+        raise unsupported(f"saving a sandbox of the {info.backend} backend", "use firecracker")
+    body.check(info.vcpus, info.memory)
+    return body, box
+
+
+@routes.add("POST", "/sandboxes/{id}/pause")
+async def pause(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    _, box = await _read(sandboxes, request)
+    if box.info.state == "paused":
+        raise Refusal(409, "the sandbox is paused already")
+    await box.pause()
+    return web.Response(status=204)
+
+
+@routes.add("POST", "/sandboxes/{id}/fork")
+async def fork(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    body, box = await _read(sandboxes, request)
+    wanted = ForkRequest(count=body.count, ttl=body.timeout or DEFAULT_LIFETIME, timeout=WAIT)
+    children = await box.fork(wanted)
+    return json_response([{"sandbox": describe(sandboxes, child)} for child in children], 201)
+
+
+@routes.add("POST", "/sandboxes/{id}/snapshots")
+async def create_snapshot(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    body, box = await _read(sandboxes, request)
+    name = our_name(body.name or f"snapshot-{secrets.token_hex(8)}")
+    try:
+        wanted = msgspec.convert({"name": name}, CheckpointRequest)
+    except msgspec.ValidationError:
+        raise InvalidRequest(
+            f"{body.name!r} cannot name a snapshot", "use letters, digits, '.', '_' and '-'"
+        ) from None
+    if await find_template(sandboxes.templates, name):  # a create would find the template first
+        raise InvalidRequest(f"{body.name!r} is a template's name", "choose another")
+    return json_response(_snapshot(await sandboxes.checkpoint(box.id, wanted)), 201)
+
+
+@routes.add("GET", "/snapshots")
+async def list_snapshots(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    sandbox, name = request.query.get("sandboxID"), request.query.get("name")
+    entries = [
+        (it.created_at, it.name, _snapshot(it))
+        for it in await sandboxes.checkpoints()
+        if sandbox in (None, it.sandbox) and (name is None or our_name(name) == it.name)
+    ]
+    return page(request, entries)
+
+
+def _snapshot(info: CheckpointInfo) -> dict[str, object]:
+    return {"snapshotID": their_name(info.name), "names": [their_name(info.name)]}

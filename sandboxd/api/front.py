@@ -1,0 +1,44 @@
+"""What a front is: its routes, and how its wire format carries tokens and failures."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from sandboxd.api.auth import Scope
+from sandboxd.config.schema import Tokens
+from sandboxd.service import OtherHost, Sandboxes
+
+Locate = Callable[[Sandboxes, web.Request], Awaitable[OtherHost | None]]
+#: Set for the Unix socket, whose file mode has done the checking.
+TRUSTED = web.AppKey("trusted", bool)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    method: str
+    path: str
+    scope: Scope
+    serve: Callable[[Sandboxes, web.Request], Awaitable[web.StreamResponse]]
+    #: For a call about one sandbox or one build. The request is served on the host that has it.
+    locate: Locate | None = None
+
+
+class Front(ABC):
+    #: Requests under way that a stopping daemon must still answer.
+    unanswered = 0
+
+    @abstractmethod
+    def endpoints(self) -> Iterable[Endpoint]: ...
+
+    @abstractmethod
+    def authorise(self, request: web.Request, scope: Scope, tokens: Tokens) -> None:
+        """Raises Unauthorized or Forbidden."""
+
+    @abstractmethod
+    async def refuse(self, request: web.Request, scope: Scope, error: Exception) -> web.StreamResponse: ...
+
+    def credentials(self, request: web.Request, scope: Scope, tokens: Tokens) -> Mapping[str, str]:
+        """The headers that authorise this request at another host."""
+        return {"Authorization": f"Bearer {tokens.admin}"}

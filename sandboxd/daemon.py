@@ -1,0 +1,31 @@
+"""The daemon's parts, put together: the engine, the fleet where there is one, and the fronts."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from sandboxd.api.e2b.front import E2bFront
+from sandboxd.api.peer import peer_routes
+from sandboxd.api.run_code import RunCodeFront
+from sandboxd.api.server import serving
+from sandboxd.api.v1.front import V1Front
+from sandboxd.api.v1.routes import Routes
+from sandboxd.engine.engine import Engine
+from sandboxd.fleet.fleet import Fleet
+from sandboxd.fleet.membership import Membership
+from sandboxd.service import Sandboxes
+
+
+@asynccontextmanager
+async def serve(engine: Engine) -> AsyncIterator[None]:
+    async with AsyncExitStack() as stack:
+        sandboxes: Sandboxes = engine
+        for_peers = Routes()
+        if engine.host.config.fleet.enabled:
+            member = Membership(engine)
+            stack.push_async_callback(member.close)
+            sandboxes, for_peers = Fleet(engine, member), peer_routes(member, engine.store)
+        # V1Front is last, since it answers every path that is left.
+        fronts = [RunCodeFront(), E2bFront(), V1Front(for_peers)]
+        await stack.enter_async_context(serving(sandboxes, fronts))
+        engine.leases.open_for_renewal()
+        yield

@@ -1,0 +1,178 @@
+"""The daemon as its operator sees it: status, settings and diagnosis."""
+
+import shutil
+import time
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from sandboxd.backends.base import Backend, Site
+from sandboxd.config import Config
+from sandboxd.config.overrides import current_settings
+from sandboxd.engine.admission.ledger import Capacity, host_capacity
+from sandboxd.engine.admission.queue import Admission
+from sandboxd.engine.catalog.catalog import Catalog
+from sandboxd.engine.commands.recorder import Recorder
+from sandboxd.engine.density.gate import Gate
+from sandboxd.engine.density.governor import Governor
+from sandboxd.engine.leases.table import Leases
+from sandboxd.engine.metrics import exposition
+from sandboxd.engine.pool.clones import Clones
+from sandboxd.engine.pool.pool import Pool
+from sandboxd.engine.records import drain_mark
+from sandboxd.engine.settings import Settings
+from sandboxd.engine.templates import LocalTemplates
+from sandboxd.host import journal
+from sandboxd.host.facts import host_info
+from sandboxd.host.halt_polling import set_halt_polling
+from sandboxd.model.diagnosis import Activity, Diagnosis, Latency, Operations, Selection
+from sandboxd.model.recording import Recorded, RecordRequest
+from sandboxd.model.status import NodeStatus, OverrideRequest, Status
+from sandboxd.model.topology import Topology
+from sandboxd.model.units import format_cpu_list
+from sandboxd.trace.observer import Observer
+from sandboxd.version import __version__
+
+
+def capacity_of(config: Config, topology: Topology) -> Capacity:
+    return host_capacity(config, topology, shutil.disk_usage(config.store).total)
+
+
+class LocalHost:
+    def __init__(
+        self,
+        path: Path,
+        site: Site,
+        backend: Backend,
+        topology: Topology,
+        *,
+        observer: Observer,
+        clones: Clones,
+        pool: Pool,
+        catalog: Catalog,
+        templates: LocalTemplates,
+        admission: Admission,
+        governor: Governor,
+        gate: Gate,
+        leases: Leases,
+        recorder: Recorder,
+        counters: Counter[str],
+    ) -> None:
+        self.topology = topology
+        self.can_snapshot, self.has_network = backend.capabilities.snapshots, backend.capabilities.taps
+        self.holder_gone = site.launcher.listening
+        self.settings = Settings(path, site.config, self._reconfigure, lambda: len(leases.live))
+        self._site, self._backend, self._observer, self._clones = site, backend, observer, clones
+        self._pool, self._catalog, self._templates = pool, catalog, templates
+        self._admission, self._governor, self._gate = admission, governor, gate
+        self._leases, self._recorder, self._counters = leases, recorder, counters
+        self._started_at = time.time()
+        self._drain_mark = drain_mark(site.config.runtime_dir)
+        admission.drain(self._drain_mark.exists())
+        catalog.changed.add(lambda: self._resize(admission.ledger.capacity))
+        self._resize(admission.ledger.capacity)
+
+    @property
+    def config(self) -> Config:
+        return self._site.config
+
+    def reload(self) -> None:
+        self.settings.reload()
+        self._catalog.follow_config(recheck=True)
+
+    def drain(self, on: bool) -> None:
+        if on:
+            self._drain_mark.touch()
+        else:
+            self._drain_mark.unlink(missing_ok=True)
+        self._admission.drain(on)
+        journal.log("info", "drain", "draining" if on else "admitting sandboxes again")
+
+    def status(self) -> Status:
+        ledger = self._admission.ledger
+        return Status(
+            version=__version__,
+            backend=self._backend.name,
+            backend_version=self._backend.version,
+            unenforced=list(self._backend.capabilities.unenforced),
+            host=host_info(),
+            started_at=self._started_at,
+            placement=self.config.placement,
+            density=ledger.density,
+            leased=len(self._leases.live),
+            queued=self._admission.queued,
+            nodes=[
+                NodeStatus(
+                    id=node.id,
+                    cpus=format_cpu_list(node.cpus),
+                    leased=ledger.leased(node=node.id),
+                    pooled=self._pool.pooled_on(node.id),
+                    slots=self._site.slots.count(node.id),
+                    auto=self._governor.describe(node.id),
+                    gated=self._gate.waiting(node.id),
+                )
+                for node in self.topology.usable()
+            ],
+            templates=self._templates.active(),
+            cache_used=self._catalog.cache.used,
+            cache_size=self._catalog.cache.budget,
+            probes=self._observer.status(),
+            counters=dict(self._counters),
+            settings=current_settings(self.config),
+            overridden_by=self.settings.overrides.owner if self.settings.overrides else None,
+            config_error=self.settings.error,
+            draining=self._admission.draining,
+        )
+
+    def metrics(self) -> bytes:
+        return exposition(self.status(), self._observer, self._site.launcher.cgroup)
+
+    def override(self, request: OverrideRequest) -> None:
+        self.settings.override(request)
+
+    def clear_overrides(self, owner: str) -> None:
+        self.settings.clear(owner)
+
+    def record(self, name: str, request: RecordRequest) -> Recorded:
+        return self._recorder.collect(name, request)
+
+    def stop_recording(self, name: str) -> None:
+        self._recorder.stop(name)
+
+    async def why(self, selection: Selection, rollouts: bool) -> Diagnosis:
+        return await self._observer.why(selection, rollouts=rollouts)
+
+    async def operations(self, selection: Selection) -> Operations:
+        return await self._observer.operations(selection)
+
+    async def activity(self, seconds: float) -> Activity:
+        return await self._observer.activity(seconds)
+
+    def latencies(self, sandbox_id: str | None) -> list[Latency]:
+        return self._observer.latencies(sandbox_id)
+
+    def _resize(self, capacity: Capacity) -> None:
+        images = (template.image for template in self._catalog.templates.values())
+        reserves = {
+            image.template: image.recipe.reserve for image in images if image and image.recipe.reserve
+        }
+        capacity = replace(capacity, reserves=reserves)
+        self._governor.follow(self.config, capacity)
+        self._gate.follow(self.config.gate, {i: room.cpus for i, room in capacity.nodes.items()})
+        self._admission.resize(capacity)
+
+    def _reconfigure(self, config: Config) -> None:
+        capacity = capacity_of(config, self.topology)
+        set_halt_polling(config.host.halt_poll_ns, config.runtime_dir)
+        plans = {index: room.plan for index, room in capacity.nodes.items()}
+        stale = plans != self._clones.plans or config.limits.pids != self.config.limits.pids
+        self._site.config, self._clones.plans = config, plans
+        journal.set_level(config.log_level)
+        self._observer.reconfigure(config)
+        self._catalog.keep_images = self.settings.overrides is not None
+        self._catalog.follow_config()
+        for template in list(self._catalog.pooled.templates.values()):
+            if stale:
+                self._pool.drop(template.name)
+            self._catalog.pooled.stock(template)
+        self._resize(capacity)

@@ -1,0 +1,131 @@
+"""One sandbox as the fronts see it, whether it runs, is paused or is gone."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Mapping
+from typing import TypeVar, cast
+
+from sandboxd.engine.commands.command import crashed_result
+from sandboxd.engine.leases.lease import Lease
+from sandboxd.engine.leases.table import Leases
+from sandboxd.engine.snapshots.snapshots import Snapshots
+from sandboxd.errors import SandboxCrashed
+from sandboxd.host.threads import memory_use
+from sandboxd.model.checkpoint import ForkRequest, ResumeRequest
+from sandboxd.model.command import (
+    CommandProgress,
+    ExecRequest,
+    ExecResult,
+    Output,
+    StartRequest,
+    TerminalSize,
+)
+from sandboxd.model.network import Network
+from sandboxd.model.sandbox import FileWritten, MemoryUse, SandboxInfo
+from sandboxd.model.template import Recipe
+from sandboxd.service import Sandbox
+
+T = TypeVar("T")
+
+
+class LocalSandbox:
+    def __init__(self, sandbox_id: str, leases: Leases, snapshots: Snapshots) -> None:
+        self.id = sandbox_id
+        self._leases = leases
+        self._snapshots = snapshots
+        # Bound now, so that a reader from before a pause never takes the resumed sandbox's output.
+        self._bound = leases.live.get(sandbox_id)
+
+    @property
+    def _lease(self) -> Lease:
+        return self._bound or self._leases.find(self.id)
+
+    @property
+    def info(self) -> SandboxInfo:
+        return self._leases.describe(self.id)
+
+    @property
+    def env(self) -> Mapping[str, str]:
+        return self._lease.terms.env
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._lease.terms.recipe
+
+    def state(self, make: Callable[[Sandbox], T]) -> T:
+        kept = self._leases.find(self.id).front_state
+        if make not in kept:
+            kept[make] = make(LocalSandbox(self.id, self._leases, self._snapshots))
+        return cast(T, kept[make])
+
+    def destroy(self) -> None:
+        if self.id in self._leases.paused:
+            self._snapshots.destroy_paused(self.id)
+        else:
+            self._leases.destroy(self.id)
+
+    def renew(self, ttl: float | None) -> None:
+        self._leases.find(self.id).renew(ttl)
+
+    async def set_network(self, network: Network) -> None:
+        await self._lease.set_network(network)
+
+    async def memory(self) -> MemoryUse:
+        return await asyncio.to_thread(memory_use, self._lease.info.pid)
+
+    async def fork(self, request: ForkRequest) -> list[SandboxInfo]:
+        return [lease.info for lease in await self._snapshots.fork(self.id, request)]
+
+    async def pause(self) -> SandboxInfo:
+        return await self._snapshots.pause(self.id)
+
+    async def resume(self, request: ResumeRequest) -> SandboxInfo:
+        return await self._snapshots.resume(self.id, request)
+
+    def read_file(self, path: str) -> AsyncGenerator[bytes, None]:
+        return self._lease.read_file(path)
+
+    async def write_file(
+        self, path: str, data: AsyncIterable[bytes], mode: int | None = None, user: str | None = None
+    ) -> FileWritten:
+        return await self._lease.write_file(path, data, mode, user)
+
+    async def run(self, request: ExecRequest) -> ExecResult:
+        return await _unless_crashed(lambda: self._lease.commands.run(request), crashed_result())
+
+    async def start(self, request: StartRequest) -> str:
+        return await self._lease.commands.start(request)
+
+    async def wait(self, command_id: str) -> ExecResult:
+        return await _unless_crashed(lambda: self._lease.commands.wait(command_id), crashed_result())
+
+    async def output(self, command_id: str, stdout_offset: int, stderr_offset: int) -> Output:
+        end = Output(stdout_offset=stdout_offset, stderr_offset=stderr_offset, result=crashed_result())
+        return await _unless_crashed(
+            lambda: self._lease.commands.output(command_id, stdout_offset, stderr_offset), end
+        )
+
+    async def progress(self, command_id: str) -> CommandProgress:
+        return await _unless_crashed(lambda: self._lease.commands.progress(command_id), CommandProgress())
+
+    async def write_stdin(self, command_id: str, data: bytes, close: bool) -> None:
+        await self._lease.commands.write_stdin(command_id, data, close)
+
+    async def signal(self, command_id: str, number: int) -> None:
+        await self._lease.commands.signal(command_id, number)
+
+    async def resize(self, command_id: str, size: TerminalSize) -> None:
+        await self._lease.commands.resize(command_id, size)
+
+    async def kill(self, command_id: str) -> None:
+        await self._lease.commands.kill(command_id)
+
+    def uncollected(self) -> dict[str, str]:
+        return self._lease.commands.uncollected()
+
+
+async def _unless_crashed(call: Callable[[], Awaitable[T]], instead: T) -> T:
+    """A crash is the code's own doing, so a call about a command answers it with a result."""
+    try:
+        return await call()
+    except SandboxCrashed:
+        return instead

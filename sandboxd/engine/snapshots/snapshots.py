@@ -1,0 +1,174 @@
+"""Fork, checkpoint, pause and resume. Each is a capture of a sandbox, or a start from one."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from weakref import WeakValueDictionary
+
+from msgspec import structs
+
+from sandboxd.background import Background
+from sandboxd.engine.admission.ledger import Need
+from sandboxd.engine.leases.creates import Captured, Creates, Origin
+from sandboxd.engine.leases.exits import DESTROYED
+from sandboxd.engine.leases.lease import Lease
+from sandboxd.engine.leases.table import Leases
+from sandboxd.engine.snapshots.capture import Captures
+from sandboxd.engine.snapshots.saved import Saved, SavedStore
+from sandboxd.errors import CheckpointNotFound, Conflict
+from sandboxd.host import journal
+from sandboxd.model.checkpoint import CheckpointInfo, CheckpointRequest, ForkRequest, ResumeRequest
+from sandboxd.model.sandbox import CreateRequest, SandboxInfo
+from sandboxd.model.text import suggest
+
+
+class Snapshots:
+    def __init__(
+        self,
+        leases: Leases,
+        creates: Creates,
+        captures: Captures,
+        checkpoints: SavedStore,
+        paused: SavedStore,
+        work: Background,
+    ) -> None:
+        self._leases, self._creates, self._captures = leases, creates, captures
+        self._checkpoints, self._paused, self._work = checkpoints, paused, work
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def settle(self) -> None:
+        """After recovery. A crash in a pause or a resume may leave both forms; the running one is newer."""
+        for sandbox_id in self._leases.paused.keys() & self._leases.live.keys():
+            self._drop_paused(sandbox_id)
+
+    async def fork(self, sandbox_id: str, request: ForkRequest) -> list[Lease]:
+        parent = self._leases.find(sandbox_id)
+        self._captures.check(parent)
+        info, recipe = parent.info, parent.clone.image.recipe
+
+        @asynccontextmanager
+        async def start() -> AsyncIterator[Captured]:
+            async with self._checkpoints.workspace() as folder:
+                async with self._turn(sandbox_id):
+                    entry = await self._captures.capture(self._leases.find(sandbox_id), folder)
+                yield entry.captured(folder)
+
+        inherited = CreateRequest(
+            template=info.template,
+            ttl=request.ttl or info.ttl,
+            labels=info.labels | request.labels,
+            env=parent.terms.env | request.env,
+            network=info.network if request.network is None else request.network,
+            timeout=request.timeout,
+            idempotency_key=request.idempotency_key,
+        )
+        origin = Origin(Need.of(info.template, recipe), start, parent=sandbox_id)
+        return await self._creates.create(inherited, request.count, origin)
+
+    async def checkpoint(self, sandbox_id: str, request: CheckpointRequest) -> CheckpointInfo:
+        async with self._turn(sandbox_id):
+            if earlier := self._checkpoints.entries.get(request.name):
+                if not request.idempotency_key or earlier.idempotency_key != request.idempotency_key:
+                    raise Conflict(f"checkpoint {request.name!r} exists", "remove it, or choose another name")
+            else:
+                async with self._checkpoints.workspace() as folder:
+                    entry = await self._captures.capture(self._leases.find(sandbox_id), folder)
+                    entry.idempotency_key = request.idempotency_key
+                    await self._checkpoints.publish(request.name, entry, folder)
+                journal.log("info", "checkpoint", f"saved as {request.name}", sandbox_id=sandbox_id)
+        return self._describe(request.name)
+
+    def checkpoints(self) -> list[CheckpointInfo]:
+        return [self._describe(name) for name in self._checkpoints.entries]
+
+    def remove_checkpoint(self, name: str) -> None:
+        self._find_checkpoint(name)
+        self._checkpoints.remove(name)
+
+    async def create(self, request: CreateRequest, count: int) -> list[Lease]:
+        """Any create. A checkpoint passes on its environment, but neither labels nor network."""
+        if request.checkpoint is None:
+            return await self._creates.create(request, count)
+        entry = self._find_checkpoint(request.checkpoint)
+        merged = structs.replace(request, template=entry.info.template, env=entry.env | request.env)
+        return await self._creates.create(merged, count, self._checkpoints.origin(request.checkpoint))
+
+    async def pause(self, sandbox_id: str) -> SandboxInfo:
+        # Shielded: a caller who hangs up midway must not leave it half saved.
+        return await asyncio.shield(self._work.start(self._pause(sandbox_id)))
+
+    async def resume(self, sandbox_id: str, request: ResumeRequest) -> SandboxInfo:
+        async with self._turn(sandbox_id):
+            if sandbox_id not in self._leases.paused:
+                return self._leases.find(sandbox_id).info
+            entry = self._paused.entries[sandbox_id]
+            again = CreateRequest(
+                template=entry.info.template,
+                ttl=request.ttl or entry.info.ttl,
+                labels=entry.info.labels,
+                env=entry.env,
+                network=entry.info.network if request.network is None else request.network,
+                timeout=request.timeout,
+            )
+            origin = replace(self._paused.origin(sandbox_id), resumes=entry.info, parent=entry.info.parent)
+            try:
+                (lease,) = await self._creates.create(again, 1, origin)
+            finally:
+                if destroyed := sandbox_id not in self._leases.paused:
+                    self._discard_paused(sandbox_id)
+            if destroyed:
+                lease.end(DESTROYED, "destroyed")
+            else:
+                self._drop_paused(sandbox_id)
+            return self._leases.describe(sandbox_id)
+
+    def destroy_paused(self, sandbox_id: str) -> None:
+        self._drop_paused(sandbox_id)
+        self._leases.record_exit(sandbox_id, DESTROYED, "destroyed")
+
+    async def _pause(self, sandbox_id: str) -> SandboxInfo:
+        async with self._turn(sandbox_id):
+            if sandbox_id not in self._leases.paused:
+                lease = self._leases.find(sandbox_id)
+                self._captures.check(lease)
+                async with self._paused.workspace() as folder, self._captures.stopped(lease):
+                    entry = await self._captures.save(lease, folder)
+                    await self._paused.publish(sandbox_id, entry, folder)
+                    if lease.exit_reason:
+                        self._paused.remove(sandbox_id)
+                    else:
+                        self._leases.pause(lease)
+            return self._leases.describe(sandbox_id)
+
+    def _turn(self, sandbox_id: str) -> asyncio.Lock:
+        return self._turns.setdefault(sandbox_id, asyncio.Lock())
+
+    def _drop_paused(self, sandbox_id: str) -> None:
+        del self._leases.paused[sandbox_id]
+        self._discard_paused(sandbox_id)
+
+    def _discard_paused(self, sandbox_id: str) -> None:
+        # A resume that is reading it comes here again afterwards.
+        if sandbox_id in self._paused.entries and not self._paused.in_use(sandbox_id):
+            self._paused.remove(sandbox_id)
+
+    def _find_checkpoint(self, name: str) -> Saved:
+        entries = self._checkpoints.entries
+        if name not in entries:
+            fix = suggest(name, entries) if entries else "make one with `sandboxctl checkpoint create`"
+            raise CheckpointNotFound(f"there is no checkpoint {name!r}", fix)
+        return entries[name]
+
+    def _describe(self, name: str) -> CheckpointInfo:
+        entry = self._find_checkpoint(name)
+        return CheckpointInfo(
+            name=name,
+            template=entry.info.template,
+            sandbox=entry.info.id,
+            created_at=entry.saved_at,
+            vcpus=entry.info.vcpus,
+            memory=entry.info.memory,
+            size=self._checkpoints.size(name),
+            problem=self._checkpoints.problem(name),
+        )

@@ -1,0 +1,98 @@
+"""The catalog as the fronts see it."""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping
+
+from sandboxd.engine.admission.ledger import Ledger, Need
+from sandboxd.engine.catalog.catalog import Catalog
+from sandboxd.engine.catalog.template import Template
+from sandboxd.engine.pool.pool import Pool
+from sandboxd.model.template import Imported, Recipe, TemplateInfo
+from sandboxd.templates.store import Store
+
+_LOOK_EVERY = 0.2
+
+
+class LocalTemplates:
+    def __init__(self, catalog: Catalog, store: Store, pool: Pool, ledger: Ledger) -> None:
+        self._catalog, self._store, self._pool, self._ledger = catalog, store, pool, ledger
+
+    async def describe_all(self) -> list[TemplateInfo]:
+        return await self._infos(await self._catalog.listing())
+
+    async def describe(self, name: str, wait: float = 0) -> TemplateInfo:
+        return self._info(await self._catalog.settled(name, wait))
+
+    def active(self) -> list[TemplateInfo]:
+        """All but the idle ones, of which there may be thousands."""
+        pooled = self._catalog.pooled.templates
+        return [
+            self._info(t)
+            for t in self._catalog.templates.values()
+            if t.name in pooled
+            or self._ledger.leased(template=t.name)
+            or (t.build and not t.queued)
+            or (t.error and t.resident)
+        ]
+
+    async def names(self, prefix: str) -> set[str]:
+        return {
+            it for it in (*self._catalog.templates, *self._store.recipes.names()) if it.startswith(prefix)
+        }
+
+    async def register(self, recipes: Mapping[str, Recipe]) -> Imported:
+        return await self._catalog.register(recipes)
+
+    async def prefetch(self, names: list[str]) -> list[TemplateInfo]:
+        return await self._infos(await self._catalog.prefetch(names))
+
+    async def remove(self, name: str) -> None:
+        await self._catalog.remove(name)
+
+    async def upload(self, archive: AsyncIterable[bytes]) -> str:
+        async def chunks() -> AsyncIterator[bytes]:
+            async for chunk in archive:
+                await self._catalog.cache.keep_disk_free()
+                yield chunk
+
+        return await self._store.add_root(chunks())
+
+    async def build(self, name: str, recipe: Recipe) -> TemplateInfo:
+        return self._info(self._catalog.put(name, recipe))
+
+    async def follow_build(self, name: str, on_step: Callable[[str], None]) -> str | None:
+        # Not by name each time: a create forgets a failed build if an older recipe still holds.
+        template = self._catalog.templates.get(name)
+        while template and (task := template.build) and not task.done():
+            on_step(template.detail or "")
+            await asyncio.wait([task], timeout=_LOOK_EVERY)
+        return "the template was removed" if template is None or template.build else template.error
+
+    async def builder(self, name: str) -> None:
+        return None
+
+    async def _infos(self, templates: list[Template]) -> list[TemplateInfo]:
+        infos = []
+        for template in templates:
+            infos.append(self._info(template))
+            await asyncio.sleep(0)  # there may be thousands, and commands are waiting
+        return infos
+
+    def _info(self, template: Template) -> TemplateInfo:
+        name, ledger = template.name, self._ledger
+        trouble = self._pool.trouble(name) if template.state == "ready" else None
+        ceiling, ceiling_by = ledger.ceiling(Need.of(name, template.recipe))
+        return TemplateInfo(
+            name=name,
+            state="failed" if trouble else template.state,
+            source=template.source,
+            recipe=template.recipe,
+            key=template.image.key if template.image else None,
+            detail=template.detail,
+            error=f"its sandboxes do not start: {trouble}" if trouble else template.error,
+            pooled=sum(self._pool.warm(name).values()),
+            pool_target=self._pool.target(name),
+            leased=ledger.leased(template=name),
+            ceiling=ceiling,
+            ceiling_by=ceiling_by,
+        )

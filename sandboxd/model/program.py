@@ -1,0 +1,46 @@
+"""A program and its result, in the form of SandboxFusion's `/run_code`."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from sandboxd.model.text import Argument
+from sandboxd.model.units import MIB
+
+#: The start of the message of a 504.
+TRY_AGAIN = "no result in time, so send the request again: "
+
+
+class Program(Struct, kw_only=True):
+    """Unknown fields are ignored, as SandboxFusion does."""
+
+    code: str
+    language: str
+    stdin: str | None = None
+    compile_timeout: Annotated[float, Meta(ge=0, le=86400)] = 10.0
+    run_timeout: Annotated[float, Meta(gt=0, le=86400)] = 10.0
+    #: None, or below 1, is no limit but the template's memory.
+    memory_limit_MB: int | None = None
+    files: dict[Argument, bytes | None] = {}
+    fetch_files: list[Argument] = []
+
+    @property
+    def memory_limit(self) -> int | None:
+        return max(self.memory_limit_MB or 0, 0) * MIB or None
+
+
+class StepResult(Struct, kw_only=True):
+    status: Literal["Finished", "Error", "TimeLimitExceeded"]
+    execution_time: float
+    return_code: int | None
+    stdout: str
+    stderr: str
+
+
+class ProgramResult(Struct, kw_only=True):
+    status: Literal["Success", "Failed", "SandboxError"]
+    message: str = ""
+    compile_result: StepResult | None = None
+    run_result: StepResult | None = None
+    executor_pod_name: str | None = None
+    files: dict[str, bytes] = {}
