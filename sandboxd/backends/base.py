@@ -1,5 +1,6 @@
 """The one interface behind which the backends differ."""
 
+import os
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from sandboxd.config import Config
+from sandboxd.errors import HostError
 from sandboxd.guestlink import GuestLink
 from sandboxd.host.launcher.client import Launcher, Process
 from sandboxd.host.slots import Slot, Slots
@@ -37,6 +39,12 @@ class Site:
     @property
     def jails(self) -> Path:
         return jails_folder(self.config)
+
+    def require_agent(self) -> str:
+        if not os.access(self.config.agent, os.X_OK):
+            fix = "reinstall sandboxd, or set `agent` to its path; in a checkout, `make agent` builds one"
+            raise HostError(f"there is no guest agent at {self.config.agent}", fix)
+        return str(self.config.agent)
 
 
 def jails_folder(config: Config) -> Path:

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 import msgspec
 
@@ -31,17 +32,15 @@ def short_key(key: str) -> str:
     return key[:16]
 
 
+@dataclass(eq=False)
 class Programs:
-    def __init__(
-        self,
-        engine: Engine,
-        peers: Peers,
-        load: Load,
-        recipes: RecipeSync,
-        joined: Callable[[], Awaitable[None]],
-    ) -> None:
-        self._engine, self._peers, self._load = engine, peers, load
-        self._recipes, self._joined = recipes, joined
+    _engine: Engine
+    _peers: Peers
+    _load: Load
+    _recipes: RecipeSync
+    _joined: Callable[[], Awaitable[None]]
+
+    def __post_init__(self) -> None:
         self._under_way: set[asyncio.Timeout] = set()
 
     def stop(self) -> None:

@@ -18,8 +18,6 @@ from sandboxd.model.text import Argument, VariableName
 from sandboxd.service import Sandbox, Sandboxes
 
 routes = Routes()
-
-
 _KEEPALIVE = 30.0
 _Extent = Annotated[int, Meta(ge=0, le=65535)]
 

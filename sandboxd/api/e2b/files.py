@@ -15,8 +15,6 @@ from sandboxd.model.units import KIB
 from sandboxd.service import Sandbox, Sandboxes
 
 routes = Routes()
-
-
 _PIECE = 256 * KIB
 _GZIP = zlib.MAX_WBITS | 16
 

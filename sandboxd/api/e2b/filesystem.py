@@ -17,8 +17,6 @@ from sandboxd.model.command import MAX_OUTPUT_LIMIT, ExecRequest
 from sandboxd.service import Sandbox, Sandboxes
 
 routes = Routes()
-
-
 _MISSING, _EXISTS = 44, 45
 # MARK ends each field, since a name may hold anything else. A link is followed by a record of its own.
 _DESCRIBE = """

@@ -19,18 +19,14 @@ from sandboxd.api.e2b.calls import (
     Routes,
     page,
     read_body,
+    sandbox_id_of,
     timestamp,
     unsupported,
 )
 from sandboxd.api.e2b.guest import BASE, TEMPLATE_VARIABLE
 from sandboxd.api.e2b.names import build_id, find_template, our_name, their_name
 from sandboxd.api.e2b.network import NetworkOptions, default_policy, policy_of
-from sandboxd.errors import (
-    CheckpointNotFound,
-    HostOverloaded,
-    InvalidRequest,
-    SandboxdError,
-)
+from sandboxd.errors import CheckpointNotFound, HostOverloaded, InvalidRequest, SandboxdError
 from sandboxd.model.checkpoint import ResumeRequest
 from sandboxd.model.sandbox import CreateRequest, Labels, SandboxInfo
 from sandboxd.model.template import is_template_name
@@ -39,8 +35,6 @@ from sandboxd.model.units import MIB
 from sandboxd.service import Sandboxes, Templates
 
 routes = Routes()
-
-
 Lifetime = Annotated[float, Meta(ge=0, le=366 * 86400)]
 DEFAULT_LIFETIME = 300.0
 #: For room on the host. The SDK hangs up after 60 s.
@@ -111,7 +105,7 @@ async def create(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespon
 
 @routes.add("POST", "/v2/sandboxes/{id}/connect", "/sandboxes/{id}/connect", "/sandboxes/{id}/resume")
 async def connect(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
-    body, box = await read_body(request, Terms), sandboxes.sandbox(request.match_info["id"])
+    body, box = await read_body(request, Terms), sandboxes.sandbox(sandbox_id_of(request))
     info, lifetime = box.info, body.timeout or DEFAULT_LIFETIME
     if info.state == "paused":
         body.check(info.vcpus, info.memory)
@@ -147,12 +141,12 @@ async def list_sandboxes(sandboxes: Sandboxes, request: web.Request) -> web.Stre
 
 @routes.add("GET", "/sandboxes/{id}")
 async def get_info(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
-    return json_response(describe(sandboxes, sandboxes.sandbox(request.match_info["id"]).info))
+    return json_response(describe(sandboxes, sandboxes.sandbox(sandbox_id_of(request)).info))
 
 
 @routes.add("DELETE", "/sandboxes/{id}")
 async def kill(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
-    await sandboxes.destroy(sandboxes.sandbox(request.match_info["id"]).info.id)  # 404 for one that is gone
+    await sandboxes.destroy(sandboxes.sandbox(sandbox_id_of(request)).info.id)  # 404 for one that is gone
     return web.Response(status=204)
 
 
@@ -160,14 +154,14 @@ async def kill(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse
 async def set_timeout(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     body = await read_body(request, Terms)
     lifetime = DEFAULT_LIFETIME if body.timeout is None else body.timeout
-    sandboxes.sandbox(request.match_info["id"]).renew(max(lifetime, _AT_ONCE))
+    sandboxes.sandbox(sandbox_id_of(request)).renew(max(lifetime, _AT_ONCE))
     return web.Response(status=204)
 
 
 @routes.add("PUT", "/sandboxes/{id}/network")
 async def update_network(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     policy = policy_of(await read_body(request, NetworkOptions), default_policy(sandboxes.host))
-    await sandboxes.sandbox(request.match_info["id"]).set_network(policy)
+    await sandboxes.sandbox(sandbox_id_of(request)).set_network(policy)
     return web.Response(status=204)
 
 

@@ -24,8 +24,6 @@ from sandboxd.model.units import MIB
 from sandboxd.service import OtherHost, Sandboxes
 
 routes = Routes()
-
-
 _Amount = Annotated[int, Meta(ge=0, le=1 << 23)]
 # What the SDK's `Template()` starts from, unless it is told another.
 _BASE_IMAGE = "e2bdev/base"
@@ -58,10 +56,7 @@ async def look_up(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespo
     reference = request.match_info["name"]
     template = await find_template(sandboxes.templates, reference)
     usable = template and (template.key or template.state != "failed")
-    if not (
-        usable
-        or (":" not in reference and (await tags_of(sandboxes.templates, reference)).keys() - {DEFAULT_TAG})
-    ):
+    if not usable and not (await tags_of(sandboxes.templates, reference)).keys() - {DEFAULT_TAG}:
         raise _missing(reference)
     return json_response({"templateID": reference.partition(":")[0], "public": False})
 
@@ -87,13 +82,8 @@ def build_routes(builds: Builds) -> Routes:
             await sandboxes.remove_checkpoint(our_name(reference))
             return web.Response(status=204)
         name, _, tag = reference.partition(":")
-        if not (
-            doomed := [
-                it
-                for its_tag, it in (await tags_of(sandboxes.templates, name)).items()
-                if tag in ("", its_tag)
-            ]
-        ):
+        tags = await tags_of(sandboxes.templates, name)
+        if not (doomed := [it for its_tag, it in tags.items() if tag in ("", its_tag)]):
             raise _missing(reference)
         if not request.app[TRUSTED]:
             require_key(request, "admin", sandboxes.host.config.api.tokens)

@@ -19,7 +19,6 @@ from sandboxd.model.command import (
 from sandboxd.service import Sandbox
 
 routes = Routes()
-
 Offset = Annotated[int, Meta(ge=0, le=1 << 62)]
 _COMMAND = "/v1/sandboxes/{id}/commands/{command}"
 

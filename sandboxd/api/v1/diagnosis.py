@@ -3,7 +3,7 @@
 import math
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from sandboxd.api.bodies import parse_labels
 from sandboxd.api.v1.routes import Routes, at_sandbox
@@ -15,50 +15,37 @@ from sandboxd.service import Host, Sandboxes
 routes = Routes()
 
 
-def _selection(
-    since: float | None, until: float | None, label: list[str] | None, sandbox: str | None
-) -> Selection:
-    if not all(math.isfinite(moment or 0) for moment in (since, until)):
-        raise InvalidRequest("`since` and `until` must be finite", "give Unix time, or -N for N seconds ago")
-    return Selection(since=since, until=until, labels=parse_labels(label or []), sandbox=sandbox)
+class Select(Struct):
+    since: float | None = None
+    until: float | None = None
+    label: list[str] | None = None
+    sandbox: str | None = None
+
+    def selection(self) -> Selection:
+        if not all(math.isfinite(moment or 0) for moment in (self.since, self.until)):
+            raise InvalidRequest(
+                "`since` and `until` must be finite", "give Unix time, or -N for N seconds ago"
+            )
+        labels = parse_labels(self.label or [])
+        return Selection(since=self.since, until=self.until, labels=labels, sandbox=self.sandbox)
 
 
 @routes.add("GET", "/v1/why", at=at_sandbox)
-async def why(
-    host: Host,
-    since: float | None = None,
-    until: float | None = None,
-    label: list[str] | None = None,
-    sandbox: str | None = None,
-    rollouts: bool = False,
-) -> Diagnosis:
+async def why(host: Host, query: Select, rollouts: bool = False) -> Diagnosis:
     """Explain the slowest operations, or rollouts. A negative moment is that many seconds ago."""
-    return await host.why(_selection(since, until, label, sandbox), rollouts=rollouts)
+    return await host.why(query.selection(), rollouts)
 
 
 @routes.add("GET", "/v1/fleet/why")
-async def fleet_why(
-    sandboxes: Sandboxes,
-    since: float | None = None,
-    until: float | None = None,
-    label: list[str] | None = None,
-    sandbox: str | None = None,
-    rollouts: bool = False,
-) -> FleetDiagnosis:
+async def fleet_why(sandboxes: Sandboxes, query: Select, rollouts: bool = False) -> FleetDiagnosis:
     """Explain each host's slowest operations, or rollouts. A negative moment is that many seconds ago."""
-    return await sandboxes.fleet_why(_selection(since, until, label, sandbox), rollouts=rollouts)
+    return await sandboxes.fleet_why(query.selection(), rollouts)
 
 
 @routes.add("GET", "/v1/operations", at=at_sandbox)
-async def operations(
-    host: Host,
-    since: float | None = None,
-    until: float | None = None,
-    label: list[str] | None = None,
-    sandbox: str | None = None,
-) -> Operations:
+async def operations(host: Host, query: Select) -> Operations:
     """List past creates and commands. A negative moment is that many seconds ago."""
-    return await host.operations(_selection(since, until, label, sandbox))
+    return await host.operations(query.selection())
 
 
 @routes.add("GET", "/v1/activity")

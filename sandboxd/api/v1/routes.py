@@ -1,7 +1,7 @@
 """Routes as typed functions. One signature gives the parsing, the checks and the OpenAPI entry.
 
-`sandboxes`, `templates`, `host`, `box` and `request` are passed by name. `body` is the JSON body, a name in
-the path's braces comes from there, and every other parameter comes from the query.
+The names in `_GIVEN` are passed as they are. `body` is the JSON body, a name in the path's braces comes from
+there, and every other parameter comes from the query. `query` is a struct of several such parameters.
 """
 
 import inspect
@@ -42,33 +42,36 @@ class Parameter:
         return any(get_origin(kind) is list for kind in (self.type, *get_args(self.type)))
 
 
+@dataclass
 class Route:
-    def __init__(
-        self,
-        method: str,
-        path: str,
-        scope: Scope,
-        handler: Callable[..., Awaitable[Any]],
-        locate: Locate | None,
-        takes: str | None,
-        gives: str | None,
-    ) -> None:
-        self.method, self.path, self.scope, self.handler = method, path, scope, handler
-        self.locate, self.takes, self.gives = locate, takes, gives
-        hints = get_type_hints(handler, include_extras=True)
-        parameters = inspect.signature(handler).parameters
+    method: str
+    path: str
+    scope: Scope
+    handler: Callable[..., Awaitable[Any]]
+    locate: Locate | None
+    takes: str | None
+    gives: str | None
+
+    def __post_init__(self) -> None:
+        hints = get_type_hints(self.handler, include_extras=True)
+        parameters = inspect.signature(self.handler).parameters
         self.reply = hints["return"]
         self.body = hints.get("body")
-        self.path_names = re.findall(r"{(\w+)}", path)
+        self.path_names = re.findall(r"{(\w+)}", self.path)
         self.query = {
             name: Parameter(name, hints[name], parameter.default is parameter.empty)
             for name, parameter in parameters.items()
-            if name not in (*_GIVEN, "body", *self.path_names)
+            if name not in (*_GIVEN, "body", "query", *self.path_names)
         }
+        self._group = hints.get("query")
+        self._grouped = get_type_hints(self._group) if self._group else {}
+        self.query |= {name: Parameter(name, kind, False) for name, kind in self._grouped.items()}
         self._wants = [name for name in parameters if name in _GIVEN or name in self.path_names]
 
     async def serve(self, sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
         arguments = self._read_query(request) if self.query or request.query_string else {}
+        if self._group:
+            arguments["query"] = self._group(**{it: arguments.pop(it, None) for it in self._grouped})
         if self.body:
             data = await read_bytes(request)
             arguments["body"] = decode(data, self.body, "/openapi.json has each field's range")

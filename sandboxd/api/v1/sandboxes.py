@@ -24,7 +24,6 @@ from sandboxd.model.sandbox import (
 from sandboxd.service import Sandbox, Sandboxes
 
 routes = Routes()
-
 Mode = Annotated[str, Meta(pattern=r"^0?[0-7]{1,4}$", description="In octal.")]
 
 

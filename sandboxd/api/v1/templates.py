@@ -23,7 +23,6 @@ from sandboxd.model.template import (
 from sandboxd.service import OtherHost, Sandboxes, Templates
 
 routes = Routes()
-
 Wait = Annotated[float, Meta(ge=0, le=3600)]
 
 

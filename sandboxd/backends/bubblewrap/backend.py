@@ -30,11 +30,7 @@ class BubblewrapBackend:
     def __init__(self, site: Site) -> None:
         self._site = site
         self._bwrap = find_program("bwrap", "install bubblewrap")
-        if not os.access(site.config.agent, os.X_OK):
-            raise HostError(
-                f"there is no guest agent at {site.config.agent}",
-                "set `agent` to its path; in a checkout, `make agent` builds build/sandboxd-agent",
-            )
+        site.require_agent()
         self._first_id = choose_first_id(site.config.host.first_uid)
         self._jails = site.jails / self.name
         self._inits: dict[str, Init] = {}

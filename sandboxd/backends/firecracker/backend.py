@@ -59,7 +59,7 @@ class FirecrackerBackend:
         _check_host(config.store)
         fix = "install Firecracker's release, or set its path under [firecracker]"
         self._firecracker = _own_copy(find_program(config.firecracker.binary, fix), config.store / "bin")
-        self._stand_in = _own_copy(_agent(config.agent), config.store / "bin/stand-in")
+        self._stand_in = _own_copy(site.require_agent(), config.store / "bin/stand-in")
         self._jailer = find_program(config.firecracker.jailer, fix)
         self._jails = site.jails / BINARY
         self._kernel = GuestKernel.find(config.kernel)
@@ -290,14 +290,6 @@ def _check_host(store: Path) -> None:
         raise HostError(
             f"{store} is mounted nodev or noexec, where no jail works", "remount it, or move `store`"
         )
-
-
-def _agent(path: Path) -> str:
-    if not path.is_file():
-        raise HostError(
-            f"there is no guest agent at {path}", "reinstall sandboxd, or set `agent` to its path"
-        )
-    return str(path)
 
 
 def _own_copy(binary: str, folder: Path) -> Path:

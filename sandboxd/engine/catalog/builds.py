@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -35,7 +36,7 @@ _ATTEMPTS = 3
 _DISK_CHECK_EVERY = 0.1
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Order:
     """A `resident` template's image never waits for room in the cache."""
 
@@ -45,26 +46,19 @@ class Order:
     progress: Progress
 
 
+@dataclass(eq=False)
 class Builds:
-    def __init__(
-        self,
-        site: Site,
-        backend: Backend,
-        store: Store,
-        cache: Cache,
-        clones: Clones,
-        networks: Networks,
-        memory: dict[int, int],
-    ) -> None:
-        """`memory` is each NUMA node's."""
-        self._cache = cache
-        self._site = site
-        self._backend = backend
-        self._store = store
-        self._clones = clones
-        self._networks = networks
-        self._memory = memory
-        self._turns = asyncio.Semaphore(site.config.images.build_concurrency)
+    _site: Site
+    _backend: Backend
+    _store: Store
+    _cache: Cache
+    _clones: Clones
+    _networks: Networks
+    #: Each NUMA node's.
+    _memory: dict[int, int]
+
+    def __post_init__(self) -> None:
+        self._turns = asyncio.Semaphore(self._site.config.images.build_concurrency)
         self._look_ups = asyncio.Semaphore(_LOOK_UPS_AT_ONCE)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 

@@ -72,28 +72,19 @@ def _digest(request: CreateRequest, count: int, origin: Origin | None) -> str:
     return hashlib.sha256(msgspec.json.encode((asked, origin and origin.parent), order="sorted")).hexdigest()
 
 
+@dataclass(eq=False)
 class Creates:
-    def __init__(
-        self,
-        site: Site,
-        catalog: Catalog,
-        admission: Admission,
-        pool: Pool,
-        clones: Clones,
-        networks: Networks,
-        leases: Leases,
-        observer: Observer,
-        counters: Counter[str],
-    ) -> None:
-        self._site = site
-        self._catalog = catalog
-        self._admission = admission
-        self._pool = pool
-        self._leases = leases
-        self._clones = clones
-        self._networks = networks
-        self._observer = observer
-        self._counters = counters
+    _site: Site
+    _catalog: Catalog
+    _admission: Admission
+    _pool: Pool
+    _clones: Clones
+    _networks: Networks
+    _leases: Leases
+    _observer: Observer
+    _counters: Counter[str]
+
+    def __post_init__(self) -> None:
         self._under_way: dict[str, asyncio.Event] = {}
 
     async def create(self, request: CreateRequest, count: int, origin: Origin | None = None) -> list[Lease]:

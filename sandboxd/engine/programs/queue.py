@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from typing import Any
 
 from sandboxd.backends.base import Site
@@ -44,21 +45,19 @@ class _Run:
         self.task = work.start(run(self))
 
 
+@dataclass(eq=False)
 class Programs:
-    def __init__(
-        self,
-        site: Site,
-        catalog: Catalog,
-        leases: Leases,
-        snapshots: Snapshots,
-        counters: Counter[str],
-        cpus: int,
-    ) -> None:
+    _site: Site
+    _catalog: Catalog
+    _leases: Leases
+    _snapshots: Snapshots
+    _counters: Counter[str]
+    _cpus: int
+
+    def __post_init__(self) -> None:
         self.stopping = False
         #: The runs whose callers will come back, by key, each with the timer that gives it up.
         self.kept: dict[str, dict[_Run, asyncio.TimerHandle]] = {}
-        self._site, self._catalog, self._leases, self._snapshots = site, catalog, leases, snapshots
-        self._counters, self._cpus = counters, cpus
         self._work = Background()
         self._limit = 0
         self._turns = asyncio.Semaphore()

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
 
 from msgspec import structs
@@ -23,18 +23,16 @@ from sandboxd.model.sandbox import CreateRequest, SandboxInfo
 from sandboxd.model.text import suggest
 
 
+@dataclass(eq=False)
 class Snapshots:
-    def __init__(
-        self,
-        leases: Leases,
-        creates: Creates,
-        captures: Captures,
-        checkpoints: SavedStore,
-        paused: SavedStore,
-        work: Background,
-    ) -> None:
-        self._leases, self._creates, self._captures = leases, creates, captures
-        self._checkpoints, self._paused, self._work = checkpoints, paused, work
+    _leases: Leases
+    _creates: Creates
+    _captures: Captures
+    _checkpoints: SavedStore
+    _paused: SavedStore
+    _work: Background
+
+    def __post_init__(self) -> None:
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def settle(self) -> None:
