@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from sandboxd.errors import HostError
 from sandboxd.host.cgroups import Cgroup, Limits
 from sandboxd.host.launcher.client import Ending, Launcher
-from sandboxd.host.net.tap import make_tap
 from sandboxd.host.programs import find_program
+from sandboxd.host.tap import make_tap
 from sandboxd.model.topology import Topology
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from sandboxd.config import Config
@@ -70,12 +70,12 @@ class Observer:
             return ProbeStatus(state="off", reason=f"they follow vCPUs, and {self._config.backend} has none")
         return self.probes.status()
 
-    def watch(self, sandbox_id: str, template: str, slot: Slot) -> Watch:
+    def watch(self, slot: Slot, pid: int, vcpu_threads: Sequence[int]) -> Watch:
         files = None
         if slot.cgroup and not (files := self._cgroups.get(path := slot.cgroup.path)):
             files = self._cgroups[path] = CgroupFiles(path)
             self.probes.set_slots(path.parent.parent)
-        watch = Watch(files, self.probes.counters, self._record, self._watches.discard)
+        watch = Watch(pid, vcpu_threads, files, self.probes.counters, self._record, self._watches.discard)
         self._watches.add(watch)
         return watch
 

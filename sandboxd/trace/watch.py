@@ -33,44 +33,35 @@ def process_name(pid: int, thread_name: str) -> str:
 
 
 class Watch:
-    """The engine calls `attach`, `pooled`, `leased` and `close` in that order; any may be skipped."""
+    """One sandbox. Until `leased`, its CPU time counts as the pool's."""
 
     def __init__(
         self,
+        pid: int,
+        vcpu_threads: Sequence[int],
         cgroup: CgroupFiles | None,
         counters: Counters | None,
         record: Callable[[Operation], None],
         closed: Callable[["Watch"], None],
     ) -> None:
-        self._cgroup = cgroup
-        self._counters = counters
         self._closed = closed
-        self._vcpu_threads: Sequence[int] = ()
+        self._vcpu_threads = vcpu_threads
         self._record = record
-        self.pid = 0
+        self.pid = pid
         self.info: SandboxInfo | None = None
         self.tracked: Tracked | None = None
-        self.stats = KernelStats(cgroup, 0, ())
+        self.stats = KernelStats(cgroup, pid, vcpu_threads)
         self.meters: set[Meter] = set()
         self.used = False
-
-    def attach(self, pid: int, vcpu_threads: Sequence[int]) -> None:
-        self.pid, self._vcpu_threads = pid, vcpu_threads
-        self.stats.close()
-        self.stats = KernelStats(self._cgroup, pid, vcpu_threads)
-        self.follow(self._counters)
+        self.follow(counters)
 
     def follow(self, counters: Counters | None) -> None:
         """Take rows in the probes' maps, or give them up where `counters` is None."""
         if self.tracked:
             self.tracked.release()
-        self._counters = counters
         self.tracked = counters.track(self.pid, self._vcpu_threads, time.monotonic_ns()) if counters else None
         if self.tracked and self.info:
             self.tracked.lease()
-
-    def pooled(self) -> None:
-        """The clone is ready. Until its lease, its CPU time still counts as the pool's."""
 
     def leased(self, info: SandboxInfo, *, recovered: bool = False) -> None:
         self.info = info

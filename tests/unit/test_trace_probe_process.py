@@ -50,8 +50,7 @@ def stand_in(pid_file, sizes=SIZES):
 
 
 async def test_a_command_outlives_the_probes_which_are_started_again(start, tmp_path):
-    watch = Watch(None, None, lambda _: None, lambda _: None)
-    watch.attach(os.getppid(), [os.getpid()])
+    watch = Watch(os.getppid(), [os.getpid()], None, None, lambda _: None, lambda _: None)
     probes = start(stand_in(tmp_path / "pid"), lambda: watch.follow(probes.counters))
 
     def timing(meter):

@@ -10,7 +10,7 @@ from sandboxd.backends.firecracker.guest_kernel import GuestKernel
 from sandboxd.config import Config
 from sandboxd.errors import TemplateError
 from sandboxd.host.jail import MEMORY, ROOT_DISK, SCRATCH_DISK, VM_STATE, Jail
-from sandboxd.host.net.tap import TAP_NAME
+from sandboxd.host.tap import TAP_NAME
 from sandboxd.model.template import Recipe
 from sandboxd.model.units import MIB
 

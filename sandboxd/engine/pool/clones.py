@@ -80,7 +80,6 @@ class Clones:
         slot = await self._site.slots.acquire(node, self.limits(image.recipe, node))
         stages.lap("slot")
         self.image_users[image.key] += 1
-        watch = self._observer.watch(sandbox_id, image.template, slot)
         timeouts, clone = self._site.config.timeouts, None
         # A saved sandbox's disk may be large, and have to be copied.
         quick = self._backend.capabilities.snapshots and not image.captured
@@ -89,7 +88,7 @@ class Clones:
             try:
                 async with _paced(pace, slot, patience):
                     machine = await self._backend.launch(image, slot, sandbox_id, stages)
-                    clone = self._follow(Clone(sandbox_id, image, slot, machine, watch, stages.seconds))
+                    clone = self._follow(image, slot, machine, stages.seconds)
                     await self._wake(clone, stages)
             except TimeoutError:
                 raise SandboxLost(
@@ -101,10 +100,8 @@ class Clones:
             if clone:
                 self.discard(clone)
             else:
-                watch.close()
                 self._start_reaping(sandbox_id, slot, image.key)
             raise
-        watch.pooled()
         spent = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in stages.seconds.items())
         journal.log(
             "info",
@@ -151,8 +148,7 @@ class Clones:
         """Take over a leased sandbox from an earlier daemon."""
         slot = self._site.slots.reclaim(index, node)
         self.image_users[image.key] += 1
-        watch = self._observer.watch(process.name, image.template, slot)
-        return self._follow(Clone(process.name, image, slot, self._backend.attach(process), watch, stages))
+        return self._follow(image, slot, self._backend.attach(process), stages)
 
     def discard(self, clone: Clone, error: SandboxdError | None = None) -> None:
         """Returns at once. Calls that are under way in the sandbox raise `error`."""
@@ -188,9 +184,10 @@ class Clones:
         stages.lap("warm")
         clone.cold, clone.checked_at = bool(recipe.prefault), time.monotonic()
 
-    def _follow(self, clone: Clone) -> Clone:
-        clone.watch.attach(clone.machine.process.pid, clone.machine.vcpu_threads)
-        clone.machine.process.ended.add_done_callback(lambda _: self._died(clone))
+    def _follow(self, image: Image, slot: Slot, machine: Machine, stages: dict[str, float]) -> Clone:
+        watch = self._observer.watch(slot, machine.process.pid, machine.vcpu_threads)
+        clone = Clone(machine.process.name, image, slot, machine, watch, stages)
+        machine.process.ended.add_done_callback(lambda _: self._died(clone))
         return clone
 
     def _died(self, clone: Clone) -> None:

@@ -1,1 +1,1 @@
-"""A sandbox's network: its tap, its link to the host, and the firewall between them."""
+"""A sandbox's network: its link to the host, and the firewall on that link."""

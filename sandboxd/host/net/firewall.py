@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 
 from sandboxd.errors import InvalidRequest
-from sandboxd.host.net.tap import TAP_NAME, UPLINK
+from sandboxd.host.tap import TAP_NAME, UPLINK
 from sandboxd.model.network import DNS, Destination, Network, parse_destination
 
 # These addresses are the same in every slot, since a fork's children inherit them. See guest/tools.c too.

@@ -17,9 +17,9 @@ from sandboxd.errors import HostError
 from sandboxd.host import journal
 from sandboxd.host.launcher.client import Launcher
 from sandboxd.host.net.firewall import GATEWAY, HOST_LINK_PREFIX, Policy, Surroundings, host_rules, slot_rules
-from sandboxd.host.net.tap import TAP_NAME, UPLINK, inside
 from sandboxd.host.programs import find_program
 from sandboxd.host.slots import Slot
+from sandboxd.host.tap import TAP_NAME, UPLINK, inside
 
 _RELOAD_AFTER = 5.0
 _FORWARDING = Path("/proc/sys/net/ipv4/ip_forward")
