@@ -7,7 +7,8 @@ import sys
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from functools import reduce
+from typing import Any, NoReturn, TypeVar
 
 import click
 import msgspec
@@ -15,6 +16,8 @@ import msgspec
 from sandboxd.errors import SandboxdError
 from sandboxd.model.text import printable
 from sandboxd.model.units import parse_duration, parse_size
+
+T = TypeVar("T")
 
 
 def completion_variable(program: str) -> str:
@@ -144,6 +147,10 @@ def print_json(data: object) -> None:
     click.echo(json.dumps(json.loads(msgspec.json.encode(data, enc_hook=_plain)), indent=2))
 
 
+def show(data: T, as_json: bool, print_plainly: Callable[[T], object]) -> None:
+    (print_json if as_json else print_plainly)(data)
+
+
 def _plain(value: object) -> object:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -204,6 +211,28 @@ class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
             return self._parse(value)
         except ValueError as error:
             self.fail(str(error), param, ctx)
+
+
+def within(name: str, parse: Callable[[Any], float], least: float, most: float, refusal: str) -> Parsed:
+    """A parameter with a range. `refusal` follows a value that lies outside it."""
+
+    def checked(text: object) -> float:
+        if not least <= (value := parse(text)) <= most:
+            raise ValueError(f"{text!r} {refusal}")
+        return value
+
+    return Parsed(name, checked)
+
+
+def together(*decorators: Callable[[Any], Any]) -> Callable[[T], T]:
+    """Several options as one decorator."""
+    return lambda command: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
+
+
+def selector(labels: Collection[tuple[str, str]]) -> dict[str, str]:
+    if len(dict(labels)) < len(set(labels)):
+        raise click.UsageError("a sandbox must have every --label, so one key cannot have two values")
+    return dict(labels)
 
 
 def _parse_pair(value: str | tuple[str, str]) -> tuple[str, str]:

@@ -31,6 +31,11 @@ ERROR = "error:"
 
 _SPACES = " '\u00a0\u202f\u2009\u2019"
 _AMBIGUOUS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
+# A short whole number, or what begins with a letter and is no truth value or date.
+_MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+_SAFE_TEXT = re.compile(
+    rf"(?is)0|[1-9][0-9]{{0,10}}|(?!(?:true|false|(?:{_MONTHS})[a-z]*\W*\d[\d\W]*)\Z)[^\W\d_].*"
+)
 
 
 def column_name(heading: str) -> str:
@@ -75,6 +80,10 @@ def decimal_mark(text: str) -> str | None:
     return marks[-1]
 
 
-def as_text(value: str) -> str:
-    """Keep a spreadsheet from taking a user's text for a formula."""
-    return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
+def as_cell(text: str) -> str:
+    """An apostrophe marks text that a spreadsheet would change, or whose spaces would pass for padding."""
+    return text if _SAFE_TEXT.fullmatch(text) and text == text.strip() else f"'{text}"
+
+
+def from_cell(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") else cell.strip()

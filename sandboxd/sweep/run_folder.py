@@ -6,11 +6,13 @@ import os
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
 from sandboxd.errors import InvalidRequest
+from sandboxd.host.files import write_atomically
 from sandboxd.model.sandbox import MemoryUse
 from sandboxd.model.status import HostInfo, Setting
 from sandboxd.model.topology import Topology
@@ -92,7 +94,7 @@ class _Versioned(Struct):
 def load_run(folder: Path) -> Run:
     path = folder / MANIFEST
     try:
-        data = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+        data = path.read_text("utf-8-sig")
         if (version := msgspec.json.decode(data, type=_Versioned).version) != VERSION:
             raise InvalidRequest(f"{path} has version {version}", "upgrade labsweep to read it")
         return msgspec.json.decode(data, type=Run)
@@ -108,16 +110,9 @@ def load_run(folder: Path) -> Run:
 
 def write_whole(path: Path, data: bytes) -> None:
     """Readers see the old file or the new one."""
-    partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        write_atomically(path, data, durable=True)
     except OSError as error:
-        if partial.is_file():
-            partial.unlink()
         raise InvalidRequest(
             f"cannot write {path}: {error.strerror}", "check the folder and your rights"
         ) from None
@@ -130,10 +125,15 @@ def save_run(folder: Path, run: Run) -> None:
 def add_pass(folder: Path, run: Run, done: Pass, rows: Iterable[Mapping[str, object]]) -> None:
     """The rows go first, so that a pass counts only once they are all there."""
     text = io.StringIO()
-    writer = csv.DictWriter(text, columns.WRITTEN, lineterminator="\n")
     if not run.samples_size:
-        writer.writeheader()
-    writer.writerows(rows)
+        print(*columns.WRITTEN, sep=",", file=text)
+    for row in rows:
+        task = columns.as_cell(str(row["task"]))
+        # Left to itself, csv quotes a carriage return only where one ends its lines.
+        quoting: Literal[0, 2] = csv.QUOTE_MINIMAL if task.isprintable() else csv.QUOTE_NONNUMERIC
+        csv.DictWriter(text, columns.WRITTEN, lineterminator="\n", quoting=quoting).writerow(
+            {**row, "task": task}
+        )
     data = text.getvalue().encode()
     with (folder / SAMPLES).open("ab") as file:
         file.write(data)

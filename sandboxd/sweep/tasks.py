@@ -18,7 +18,7 @@ from sandboxd.errors import InvalidRequest
 from sandboxd.model.command import ExecResult
 from sandboxd.model.recording import EPISODE_VERSION, Episode, Turn
 from sandboxd.model.text import printable, suggest
-from sandboxd.sweep.textfile import open_text
+from sandboxd.text_files import content_lines, read_text
 
 Verdict = Literal["pass", "fail", "timeout", "oom", "crashed"]
 
@@ -108,25 +108,21 @@ def load_tasks(path: Path) -> list[Task]:
     """Tasks that share an id, as several completions of one problem do, get `#2`, `#3` and so on."""
     tasks: dict[str, Task] = {}
     uses: dict[str, int] = {}
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            line = line.lstrip("\ufeff").rstrip("\x1a \t\n")
-            if not line.strip() or line.lstrip().startswith(("#", "//")):
-                continue
-            try:
-                task = _task(json.loads(line))
-            except json.JSONDecodeError as error:
-                raise InvalidRequest(
-                    f"{path}: line {number}, column {error.colno}: {error.msg}",
-                    'put one JSON value on each line, like {"command": "make test"}',
-                ) from None
-            except (ValueError, RecursionError, msgspec.ValidationError) as error:
-                raise InvalidRequest(f"{path}: line {number}: {printable(str(error))}") from None
-            name = base = task.id or f"line {number}"
-            while name in tasks:
-                uses[base] = uses.get(base, 1) + 1
-                name = f"{base}#{uses[base]}"
-            tasks[name] = Task(name, task.turns)
+    for number, line in content_lines(read_text(path)):
+        try:
+            task = _task(json.loads(line))
+        except json.JSONDecodeError as error:
+            raise InvalidRequest(
+                f"{path}: line {number}, column {error.colno}: {error.msg}",
+                'put one JSON value on each line, like {"command": "make test"}',
+            ) from None
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+            raise InvalidRequest(f"{path}: line {number}: {printable(str(error))}") from None
+        name = base = task.id or f"line {number}"
+        while name in tasks:
+            uses[base] = uses.get(base, 1) + 1
+            name = f"{base}#{uses[base]}"
+        tasks[name] = Task(name, task.turns)
     if not tasks:
         raise InvalidRequest(f"{path} has no tasks", 'add lines like {"command": "make test"}')
     return list(tasks.values())

@@ -123,6 +123,8 @@ FORMS = [
     json.dumps(ENTRIES, indent=2),
     "name,image,memory,vcpus,repo\na,r.example/a:1,1G,,ignored\n,r.example/x/b:2,,2\n",
     'sep=;\n"Name"; Image ;memory;vcpus;\na; r.example/a:1 ;1 GiB;;\n\n;r.example/x/b:2;;2;\n;;;;\n',
+    "Our images;;;\nExported on 3 May, by hand\n\n"
+    "name;image;memory;vcpus\na;r.example/a:1;1G;\n;r.example/x/b:2;;2\n",
 ]
 
 

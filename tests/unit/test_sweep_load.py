@@ -71,7 +71,7 @@ async def test_only_a_lost_sandbox_is_retried(script, verdict, retries, commands
         commands,
         0,
     )
-    assert row["task"] == "'=task"
+    assert row["task"] == "=task"
 
 
 @pytest.mark.parametrize("mode", ["closed", "open", "barrier", "turn-barrier"])

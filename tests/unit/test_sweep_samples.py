@@ -1,10 +1,14 @@
+import csv
 import gzip
+from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from sandboxd import text_files
 from sandboxd.errors import InvalidRequest
+from sandboxd.sweep import columns, run_folder
 from sandboxd.sweep.analysis import samples
 from sandboxd.sweep.analysis.samples import read_samples
 from sandboxd.sweep.columns import number_reader
@@ -50,7 +54,9 @@ def read(tmp_path):
 )
 @pytest.mark.parametrize("block", [1, 1 << 20])
 def test_a_saved_file_reads_like_the_clean_one(read, data, block, monkeypatch):
-    monkeypatch.setattr(samples, "_BLOCK", block if isinstance(data, bytes) or '5"' not in data else 1 << 20)
+    monkeypatch.setattr(
+        text_files, "_BLOCK", block if isinstance(data, bytes) or '5"' not in data else 1 << 20
+    )
     assert read(data) == {("né", 8): [1234.5], ("né", 1000): [20]}
 
 
@@ -119,3 +125,56 @@ def test_the_quick_parser_agrees_with_the_careful_one(tmp_path_factory, rows, de
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(samples, "_parse_quickly", lambda *_: None)
         assert outcome() == quick
+
+
+ODD_IDS = [
+    "a",
+    "a\r",
+    "a\n",
+    "a\r\n",
+    " a",
+    "a ",
+    "'a",
+    "=1+1",
+    "'=1+1",
+    "\t=1",
+    "007",
+    "7",
+    "1/2",
+    "MAR1",
+    "TRUE",
+]
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.lists(
+        st.text(
+            st.sampled_from("a1 \t\r\n\0\x1a\"',;.#=-@é\ufeff") | st.characters(codec="utf-8"), min_size=1
+        ),
+        min_size=1,
+    )
+)
+@example(ODD_IDS)
+@example(["total", "density", 'a, "b"', "a\n#b", "x" * 200_000 + ".", "a" + "\n" * 2000])
+def test_any_task_id_reads_back_and_is_no_formula(tmp_path_factory, ids):
+    folder = tmp_path_factory.mktemp("ids")
+    numbers = dict.fromkeys([*columns.WHOLE, *columns.TIMES], 1)
+    rows = [{**numbers, "config": "A", "task": name, "verdict": "pass"} for name in ids]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(run_folder, "save_run", lambda *_: None)
+        run_folder.add_pass(folder, SimpleNamespace(samples_size=0, samples_crc=0, passes=[]), None, rows)
+        for _ in ("quickly", "carefully"):
+            found = read_samples(folder / "samples.csv")
+            assert [found.texts[code] for code in found.cells["A", 1]["task"]] == ids
+            patch.setattr(samples, "_parse_quickly", lambda *_: None)
+    with (folder / "samples.csv").open(newline="", encoding="utf-8") as file:
+        assert all(row["task"][0] == "'" or row["task"][0].isalnum() for row in csv.DictReader(file))
+
+
+def test_only_ids_that_a_spreadsheet_would_change_get_an_apostrophe():
+    assert [name for name in [*ODD_IDS, "HumanEval/3"] if columns.as_cell(name) == name] == [
+        "a",
+        "7",
+        "HumanEval/3",
+    ]

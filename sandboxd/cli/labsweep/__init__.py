@@ -11,7 +11,12 @@ from sandboxd.cli import output
 from sandboxd.cli.labsweep.record import record
 from sandboxd.cli.labsweep.run import run
 from sandboxd.cli.labsweep.trainer_options import analysis_options, findings_at, print_findings
+from sandboxd.client.sync import Client
+from sandboxd.config import load_config
 from sandboxd.errors import ConfigError, DaemonUnavailable, InvalidRequest
+from sandboxd.sweep import run_folder
+from sandboxd.sweep.report import dropin
+from sandboxd.sweep.report.page import write_report
 from sandboxd.version import __version__
 
 PATH = click.Path(path_type=Path)
@@ -52,11 +57,7 @@ def analyze(path: Path, as_json: bool, **options: Any) -> None:
 
     PATH is a run's folder, or a CSV with the columns config, density, round and duration_us.
     """
-    findings = findings_at(path, options)
-    if as_json:
-        output.print_json(findings)
-    else:
-        print_findings(findings)
+    output.show(findings_at(path, options), as_json, print_findings)
 
 
 @labsweep.command(
@@ -73,9 +74,6 @@ def report(paths: Sequence[Path], out: Path | None, as_json: bool, **options: An
     """Write one HTML file that works offline. Several PATHS are shown side by side."""
     first = findings_at(paths[0], options)
     found = [first, *(findings_at(path, options, first.training) for path in paths[1:])]
-    from sandboxd.sweep import run_folder
-    from sandboxd.sweep.report.page import render
-
     beside = paths[0] / run_folder.REPORT if paths[0].is_dir() else paths[0].with_suffix(".html")
     out = out or (beside if len(paths) == 1 else Path(run_folder.REPORT))
     out = out / run_folder.REPORT if out.is_dir() else out
@@ -84,11 +82,8 @@ def report(paths: Sequence[Path], out: Path | None, as_json: bool, **options: An
     ]
     if out.resolve() in map(Path.resolve, inputs):
         raise InvalidRequest(f"the report would replace {out}", "choose another --out")
-    run_folder.write_whole(out, render(found).encode(errors="replace"))
-    if as_json:
-        output.print_json({"report": out})
-    else:
-        click.echo(out)
+    write_report(out, found)
+    output.show({"report": out}, as_json, lambda _: click.echo(out))
 
 
 @labsweep.command(
@@ -131,8 +126,6 @@ def apply(
 ) -> None:
     """Write the recommendation as a config drop-in, and have the daemon reload. No sandbox is lost."""
     findings = findings_at(path, options)
-    from sandboxd.sweep.report import dropin
-
     settings = dropin.recommended_settings(findings, use)
     density = settings["auto_density.start"] = settings["density"]
     if auto or (auto is None and _is_auto(config)):
@@ -161,8 +154,6 @@ def apply(
 
 
 def _is_auto(config: Path) -> bool:
-    from sandboxd.config import load_config
-
     try:
         return load_config(config).density == "auto"
     except ConfigError:  # --print needs none, and otherwise the error comes later
@@ -170,8 +161,6 @@ def _is_auto(config: Path) -> bool:
 
 
 def _reload(density: object) -> bool:
-    from sandboxd.client.sync import Client
-
     try:
         with Client() as client:
             status = client.reload()

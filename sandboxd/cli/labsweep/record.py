@@ -14,6 +14,7 @@ import msgspec
 
 from sandboxd.cli import output
 from sandboxd.cli.labsweep.trainer_options import whole
+from sandboxd.client.sync import Client
 from sandboxd.errors import InvalidRequest, SandboxdError
 from sandboxd.sweep.report.wording import plural
 
@@ -42,10 +43,7 @@ def record(
     It covers sandboxes that are created with every label while it runs: their commands, environment, stdin,
     written files and think time. These may hold secrets, so only you can read the file.
     """
-    from sandboxd.client.sync import Client
-
-    if len(dict(labels)) < len(set(labels)):
-        raise click.UsageError("a label is given two values, and a sandbox must match every label")
+    selector = output.selector(labels)
     try:
         descriptor = os.open(out, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     except FileExistsError:
@@ -54,7 +52,7 @@ def record(
     deadline = None if duration is None else time.monotonic() + duration
     try:
         with open(descriptor, "wb") as file, Client() as client:
-            reply = client.record(name, dict(labels))
+            reply = client.record(name, selector)
             try:
                 for number in (signal.SIGINT, signal.SIGTERM):
                     signal.signal(number, lambda *_: stop.set())
@@ -62,7 +60,7 @@ def record(
                 last = False
                 while not (last or count == episodes):
                     last = stop.wait(_POLL) or (deadline is not None and time.monotonic() >= deadline)
-                    reply = client.record(name, dict(labels), received=count)
+                    reply = client.record(name, selector, received=count)
                     fresh = reply.episodes[: episodes - count if episodes else None]
                     file.writelines(msgspec.json.encode(episode) + b"\n" for episode in fresh)
                     file.flush()
@@ -76,9 +74,6 @@ def record(
     left_out = f"{reply.unfinished} unfinished and {reply.too_large} too large were left out"
     if not count:
         raise InvalidRequest(f"no episode was recorded: {left_out}", "check the labels, or record for longer")
-    if as_json:
-        output.print_json(
-            {"path": out, "episodes": count, "unfinished": reply.unfinished, "too_large": reply.too_large}
-        )
-    else:
-        click.echo(f"Wrote {plural(count, 'episode')} to {out}; {left_out}.")
+    summary = {"path": out, "episodes": count, "unfinished": reply.unfinished, "too_large": reply.too_large}
+    said = f"Wrote {plural(count, 'episode')} to {out}; {left_out}."
+    output.show(summary, as_json, lambda _: click.echo(said))

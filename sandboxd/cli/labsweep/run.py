@@ -15,7 +15,6 @@ from click.core import ParameterSource
 
 from sandboxd.cli import output
 from sandboxd.cli.labsweep.trainer_options import (
-    F,
     findings_at,
     number,
     print_findings,
@@ -29,6 +28,7 @@ from sandboxd.model.template import MAX_VCPUS, Recipe, check_template
 from sandboxd.model.units import format_duration
 from sandboxd.sweep import run_folder
 from sandboxd.sweep.plan import AXES, Mode, Plan, Training, Workload, variants
+from sandboxd.sweep.report.page import write_report
 from sandboxd.sweep.run import schedule, workloads
 from sandboxd.sweep.run_folder import Provenance, Run
 
@@ -47,8 +47,8 @@ def several(kind: output.Parsed) -> output.Parsed:
     return output.Parsed(f"{kind.name},...", parse)
 
 
-def _option(name: str, kind: Any, text: str, default: object = None) -> Callable[[F], F]:
-    return click.option(name, type=kind, default=default, show_default=default is not None, help=text)
+def _option(name: str, kind: Any, text: str, default: object = None) -> Callable[[output.T], output.T]:
+    return output.together(click.option(name, type=kind, default=default, show_default=True, help=text))
 
 
 @click.command(
@@ -242,12 +242,8 @@ def _print_cells(plan: Plan, current: Run | None, options: Mapping[str, Any]) ->
 
 
 def _conclude(folder: Path, options: Mapping[str, Any]) -> None:
-    from sandboxd.sweep.report.page import render
-
     findings = findings_at(folder, options)
-    run_folder.write_whole(folder / run_folder.REPORT, render([findings]).encode(errors="replace"))
-    if options["as_json"]:
-        output.print_json(findings)
-    else:
-        print_findings(findings)
+    write_report(folder / run_folder.REPORT, [findings])
+    output.show(findings, options["as_json"], print_findings)
+    if not options["as_json"]:
         click.echo(f"Report: {(folder / run_folder.REPORT).resolve()}")

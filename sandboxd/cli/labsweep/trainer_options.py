@@ -1,10 +1,11 @@
 """What labsweep's commands share: the trainer's options, and how findings are printed."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import click
 from msgspec.structs import replace
@@ -16,29 +17,21 @@ from sandboxd.sweep.analysis.findings import Findings
 from sandboxd.sweep.plan import Trainer, Training
 from sandboxd.sweep.report import wording
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 
 def number(least: float, most: float) -> output.Parsed:
     def parse(text: str) -> float:
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not least <= value <= most:
-            raise ValueError(f"{text!r} is not a number from {least:g} to {most:g}")
-        return value
+        with suppress(ValueError):
+            return float(text)
+        return math.nan
 
-    return output.Parsed("number", parse)
+    return output.within("number", parse, least, most, f"is not a number from {least:g} to {most:g}")
 
 
 def whole(least: int, most: int) -> output.Parsed:
-    def parse(text: str | int) -> int:
-        if not (str(text).strip().isdecimal() and least <= int(text) <= most):
-            raise ValueError(f"{text!r} is not a whole number from {least} to {most}")
-        return int(text)
+    def parse(text: str | int) -> float:
+        return int(text) if str(text).strip().isdecimal() else math.nan
 
-    return output.Parsed("n", parse)
+    return output.within("n", parse, least, most, f"is not a whole number from {least} to {most}")
 
 
 _TRAINING: dict[str, tuple[Any, str]] = {
@@ -56,20 +49,18 @@ _TRAINING: dict[str, tuple[Any, str]] = {
 }
 
 
-def training_options(command: F) -> F:
-    """They default to None, so that a run's own values hold unless one is given."""
-    for name, (kind, text) in reversed(_TRAINING.items()):
-        default = getattr(Training(), name)
-        shown = f"{text}  [default: {default}]" if default else text
-        command = click.option(f"--{name.replace('_', '-')}", type=kind, help=shown)(command)
-    return command
+def _training_option(name: str, kind: Any, text: str) -> Any:
+    """It defaults to None, so that a run's own value holds unless one is given."""
+    default = getattr(Training(), name)
+    shown = f"{text}  [default: {default}]" if default else text
+    return click.option(f"--{name.replace('_', '-')}", type=kind, help=shown)
 
 
-def analysis_options(command: F) -> F:
-    text = "The CSV's decimal mark, where its numbers leave that in doubt."
-    return training_options(
-        click.option("--decimal", type=click.Choice(["point", "comma"]), help=text)(command)
-    )
+training_options = output.together(*(_training_option(name, *rest) for name, rest in _TRAINING.items()))
+_DECIMAL = "The CSV's decimal mark, where its numbers leave that in doubt."
+analysis_options = output.together(
+    training_options, click.option("--decimal", type=click.Choice(["point", "comma"]), help=_DECIMAL)
+)
 
 
 def training_from(options: Mapping[str, Any], base: Training | None = None) -> Training:

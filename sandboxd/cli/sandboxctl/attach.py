@@ -27,24 +27,29 @@ def attach(
         threading.Thread(target=_pass_signals, args=(signals, command), daemon=True).start()
         if stdin:
             threading.Thread(target=_pass_stdin, args=(command, failures), daemon=True).start()
-        try:
-            result = _stream(command) if stream else command.wait()
-        except DaemonUnavailable:
-            raise
-        except BaseException:
-            with suppress(SandboxdError):
-                command.kill()
-            raise
+        with killed_on_error(command):
+            result = stream_output(command) if stream else command.wait()
     if failures and result.signal == signal.SIGKILL and not (result.crashed or result.timed_out):
         raise failures[0]
     return result
+
+
+@contextmanager
+def killed_on_error(command: Command) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, DaemonUnavailable):
+            with suppress(SandboxdError):
+                command.kill()
+        raise
 
 
 def _has_stdin() -> bool:
     return sys.stdin is not None and not os.path.samestat(os.fstat(0), os.stat(os.devnull))
 
 
-def _stream(command: Command) -> ExecResult:
+def stream_output(command: Command) -> ExecResult:
     for piece in command.output():
         for stream, data in ((sys.stdout, piece.stdout), (sys.stderr, piece.stderr)):
             if data and stream:

@@ -8,10 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sandboxd.cli import output
+from sandboxd.cli.sandboxctl.attach import killed_on_error
 from sandboxd.cli.sandboxctl.guest_files import check_ran, is_directory, own_name
 from sandboxd.cli.sandboxctl.unpack import unpack
 from sandboxd.client.sync import Command, Sandbox
-from sandboxd.errors import FileError, SandboxdError
+from sandboxd.errors import FileError
 
 # Single files are read with root's rights too.
 _ROOT = "root"
@@ -67,12 +68,8 @@ def _tree(sandbox: Sandbox, source: str, target: Path) -> None:
     with drafts:
         draft = Path(drafts.name, "tree")
         tar = sandbox.start(["tar", "-cf", "-", "."], cwd=source, user=_ROOT, lossless=True)
-        try:
+        with killed_on_error(tar):
             left_out = unpack(_output_of(tar), draft)
-        except BaseException:
-            with suppress(SandboxdError):
-                tar.kill()
-            raise
         for new, old in list(_moves(draft, target)):
             new.replace(old)
     for name, reason in left_out[:_NAMED]:

@@ -9,6 +9,7 @@ import click
 
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl.connection import connect
+from sandboxd.client.sync import Client
 from sandboxd.config import DEFAULT_PATH, load_config, parse_config
 from sandboxd.errors import Conflict, SandboxdError
 from sandboxd.host.install.doctor import Finding, examine, examine_probes, mend
@@ -54,8 +55,6 @@ def doctor(path: Path | None, fix: bool, as_json: bool) -> None:
 
 def _probes(url: str) -> Finding:
     """A daemon that has tried to load them knows best."""
-    from sandboxd.client.sync import Client
-
     try:
         with Client(url, retry_for=0) as client:
             probes = client.status().probes

@@ -3,16 +3,11 @@
 import click
 
 from sandboxd.cli import output
-from sandboxd.cli.sandboxctl.connection import connect
-from sandboxd.model.fleet import Member
+from sandboxd.model.fleet import FleetStatus, Member
 from sandboxd.model.text import printable
 
 
-def show_fleet(as_json: bool) -> None:
-    fleet = connect().fleet_status()
-    if as_json:
-        output.print_json(fleet)
-        return
+def print_fleet(fleet: FleetStatus) -> None:
     answered = [member.status for member in fleet.members if member.status]
     leased, density, queued = (
         sum(getattr(status, key) for status in answered) for key in ("leased", "density", "queued")

@@ -6,14 +6,19 @@ import click
 
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl.connection import connect
-from sandboxd.cli.sandboxctl.lifecycle import Pairs, label_option, network_option, ttl_option, wait_option
+from sandboxd.cli.sandboxctl.shared_options import (
+    Pairs,
+    id_argument,
+    label_option,
+    network_option,
+    ttl_option,
+    wait_option,
+)
 from sandboxd.model.units import format_size
-
-_id = click.argument("sandbox_id", metavar="ID")
 
 
 @click.command(cls=output.Command, examples="sandboxctl fork $id --count 4 --label turn=3")
-@_id
+@id_argument
 @click.option("--count", type=click.IntRange(min=1), default=1, metavar="N", help="Copies: all N or none.")
 @ttl_option
 @label_option
@@ -27,14 +32,12 @@ def fork(
     They go on from its memory, processes and disk.
     """
     children = connect().get(sandbox_id).fork(count, ttl=ttl, labels=dict(labels), timeout=wait)
-    if as_json:
-        output.print_json([child.info for child in children])
-    else:
-        click.echo("\n".join(child.id for child in children))
+    infos = [child.info for child in children]
+    output.show(infos, as_json, lambda _: click.echo("\n".join(info.id for info in infos)))
 
 
 @click.command(cls=output.Command, examples="sandboxctl pause $id")
-@_id
+@id_argument
 def pause(sandbox_id: str) -> None:
     """Put a sandbox on disk, and free its CPU and memory.
 
@@ -44,7 +47,7 @@ def pause(sandbox_id: str) -> None:
 
 
 @click.command(cls=output.Command, examples="sandboxctl resume $id --ttl 1h")
-@_id
+@id_argument
 @ttl_option
 @network_option
 @wait_option
@@ -65,7 +68,7 @@ def checkpoint() -> None:
 
 
 @checkpoint.command(examples="sandboxctl checkpoint create $id installed")
-@_id
+@id_argument
 @click.argument("name")
 @output.json_option
 def create(sandbox_id: str, name: str, as_json: bool) -> None:

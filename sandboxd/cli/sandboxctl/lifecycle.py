@@ -9,47 +9,19 @@ import click
 
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl.connection import connect
+from sandboxd.cli.sandboxctl.shared_options import (
+    TTL,
+    Pairs,
+    filter_option,
+    id_argument,
+    image_option,
+    label_option,
+    network_option,
+    template_option,
+    wait_option,
+)
 from sandboxd.errors import NotFound
-from sandboxd.model.units import format_duration, format_size, parse_duration
-
-Pairs = tuple[tuple[str, str], ...]
-_DAY = 86400
-
-
-def duration_type(least: float, most_days: int) -> output.Parsed:
-    """The API checks the range too, but speaks of its own fields."""
-
-    def parse(value: object) -> float:
-        if not least <= (seconds := parse_duration(value)) <= most_days * _DAY:
-            raise ValueError(f"{value!r} is not possible; give {least:g}s to {most_days}d")
-        return seconds
-
-    return output.Parsed("duration", parse)
-
-
-_TTL = duration_type(0.001, 366)
-POLICY = output.Parsed("policy", lambda text: text if text in ("none", "internet") else text.split(","))
-ttl_option = click.option("--ttl", type=_TTL, help="How long the lease lasts.")
-image_option = click.option(
-    "--image", metavar="REF", help="In place of a template, where the host allows its registry."
-)
-network_option = click.option(
-    "--network", type=POLICY, help="none (the default), internet, or a list like 192.0.2.7:443,dns."
-)
-template_option = click.option(
-    "-t", "--template", metavar="NAME", default="python", show_default=True, help="What it starts as."
-)
-label_option = click.option(
-    "-l", "--label", "labels", type=output.PAIR, multiple=True, help="Label the sandbox. Repeatable."
-)
-wait_option = click.option(
-    "--wait",
-    type=duration_type(0, 1),
-    help="How long to wait for room on a full host. Default: timeouts.create.",
-)
-_filter_option = click.option(
-    "-l", "--label", "labels", type=output.PAIR, multiple=True, help="Those with this label. Repeatable."
-)
+from sandboxd.model.units import format_duration, format_size
 
 
 @click.command(
@@ -62,7 +34,7 @@ _filter_option = click.option(
 @template_option
 @image_option
 @click.option("--count", type=click.IntRange(min=1), metavar="N", help="Lease a group: all N or none.")
-@click.option("--ttl", type=_TTL, help="How long the lease lasts. Default: leases.ttl.")
+@click.option("--ttl", type=TTL, help="How long the lease lasts. Default: leases.ttl.")
 @label_option
 @click.option("-e", "--env", type=output.PAIR, multiple=True, help="Set a variable for every command.")
 @network_option
@@ -99,10 +71,8 @@ def create(
         image=image,
         group=key,
     )
-    if as_json:
-        output.print_json([sandbox.info for sandbox in group] if count else group[0].info)
-    else:
-        _print_ids(sandbox.id for sandbox in group)
+    infos = [sandbox.info for sandbox in group]
+    output.show(infos if count else infos[0], as_json, lambda _: _print_ids(info.id for info in infos))
 
 
 @click.command(
@@ -112,12 +82,12 @@ def create(
         sandboxctl ls --json | jq -r '.[].template'
     """,
 )
-@_filter_option
+@filter_option
 @click.option("-q", "--quiet", is_flag=True, help="Print only the ids.")
 @output.json_option
 def ls(labels: Pairs, quiet: bool, as_json: bool) -> None:
     """List the leased sandboxes."""
-    infos = [sandbox.info for sandbox in connect().list(_selector(labels))]
+    infos = [sandbox.info for sandbox in connect().list(output.selector(labels))]
     infos.sort(key=lambda info: info.created_at)
     now = time.time()
     if as_json:
@@ -148,7 +118,7 @@ def ls(labels: Pairs, quiet: bool, as_json: bool) -> None:
         sandboxctl inspect $id --json | jq .stages
     """,
 )
-@click.argument("sandbox_id", metavar="ID")
+@id_argument
 @output.json_option
 def inspect(sandbox_id: str, as_json: bool) -> None:
     """Show a sandbox's lease, placement and create time."""
@@ -187,7 +157,7 @@ def inspect(sandbox_id: str, as_json: bool) -> None:
     """,
 )
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
-@click.option("--ttl", type=_TTL, help="From now. Default: the lease's last ttl.")
+@click.option("--ttl", type=TTL, help="From now. Default: the lease's last ttl.")
 def renew(ids: tuple[str, ...], ttl: float | None) -> None:
     """Extend leases."""
     client = connect()
@@ -203,18 +173,15 @@ def renew(ids: tuple[str, ...], ttl: float | None) -> None:
     """,
 )
 @click.argument("ids", metavar="[ID]...", nargs=-1)
-@_filter_option
+@filter_option
 @output.json_option
 def rm(ids: tuple[str, ...], labels: Pairs, as_json: bool) -> None:
     """Destroy sandboxes, by id or by label, and print their ids."""
     if bool(ids) == bool(labels):
         raise click.UsageError("give either ids or --label")
     client = connect()
-    destroyed = client.destroy_all(_selector(labels)) if labels else _for_each(ids, client.destroy)
-    if as_json:
-        output.print_json(destroyed)
-    else:
-        _print_ids(destroyed)
+    destroyed = client.destroy_all(output.selector(labels)) if labels else _for_each(ids, client.destroy)
+    output.show(destroyed, as_json, _print_ids)
     if len(destroyed) < len(set(ids)):
         sys.exit(1)
 
@@ -229,13 +196,6 @@ def _for_each(ids: Iterable[str], act: Callable[[str], None]) -> list[str]:
         except NotFound as error:
             output.note(str(error) if sandbox_id in error.message else f"{sandbox_id}: {error}")
     return done
-
-
-def _selector(labels: Pairs) -> dict[str, str]:
-    selector = dict(labels)
-    if len(selector) < len(set(labels)):
-        raise click.UsageError("a sandbox must have every --label, so one key cannot have two values")
-    return selector
 
 
 def _print_ids(ids: Iterable[str]) -> None:

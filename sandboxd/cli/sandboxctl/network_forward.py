@@ -6,7 +6,7 @@ import click
 
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl.connection import connect
-from sandboxd.cli.sandboxctl.lifecycle import POLICY
+from sandboxd.cli.sandboxctl.shared_options import POLICY, id_argument
 
 _PORT = click.IntRange(1, 65535)
 
@@ -19,7 +19,7 @@ _PORT = click.IntRange(1, 65535)
         sandboxctl network $id none
     """,
 )
-@click.argument("sandbox_id", metavar="ID")
+@id_argument
 @click.argument("policy", type=POLICY)
 def network(sandbox_id: str, policy: str | list[str]) -> None:
     """Change what a sandbox may reach.
@@ -30,7 +30,7 @@ def network(sandbox_id: str, policy: str | list[str]) -> None:
 
 
 @click.command(cls=output.Command, examples="sandboxctl forward $id 8000 --local-port 8080")
-@click.argument("sandbox_id", metavar="ID")
+@id_argument
 @click.argument("port", type=_PORT)
 @click.option("--local-port", type=_PORT, help="Default: any free one.")
 def forward(sandbox_id: str, port: int, local_port: int | None) -> None:

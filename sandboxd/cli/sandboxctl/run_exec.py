@@ -2,8 +2,7 @@
 
 import base64
 import sys
-from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import click
 import msgspec
@@ -11,12 +10,14 @@ import msgspec
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl.attach import attach
 from sandboxd.cli.sandboxctl.connection import connect
-from sandboxd.cli.sandboxctl.lifecycle import (
+from sandboxd.cli.sandboxctl.shared_options import (
     Pairs,
     duration_type,
+    id_argument,
     image_option,
     label_option,
     network_option,
+    process_options,
     template_option,
     wait_option,
 )
@@ -25,13 +26,11 @@ from sandboxd.client.sync import Sandbox
 from sandboxd.model.command import ExecResult
 from sandboxd.model.units import format_duration, format_size
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 # As in timeout(1) and docker run.
 TIMED_OUT = 124
 OWN_FAILURE = 125
 # The lease is renewed meanwhile. This bounds how long a sandbox outlives a sandboxctl that was killed.
-_RUN_TTL = 120.0
+HELD_TTL = 120.0
 _TIMEOUT = duration_type(0, 366)
 _STATUSES = """\
 The exit status is CMD's own; or 124 after a time-out, 125 if sandboxd failed, 127 if CMD is missing.
@@ -55,21 +54,14 @@ class _TakesCommandLine(output.Command):
         return super().parse_args(ctx, args)
 
 
-def _command_options(function: F) -> F:
-    for decorate in reversed(
-        [
-            click.option("-e", "--env", type=output.PAIR, multiple=True, help="Set a variable. Repeatable."),
-            click.option("-w", "--workdir", metavar="DIR", help="Default: the template's."),
-            click.option("-u", "--user", metavar="USER[:GROUP]", help="Default: the template's."),
-            click.option("--timeout", type=_TIMEOUT, help="Kill CMD after this long. Default: never."),
-            click.option("--wall-clock", is_flag=True, help="Count time that the host takes from CMD too."),
-            click.option("-n", "--no-stdin", is_flag=True, help="Leave stdin unread, and give CMD none."),
-            click.option("--json", "as_json", is_flag=True, help="Print the output and result as JSON."),
-            click.argument("argv", metavar="[--] CMD [ARG]...", nargs=-1, required=True),
-        ]
-    ):
-        function = decorate(function)
-    return function
+_command_options = output.together(
+    process_options,
+    click.option("--timeout", type=_TIMEOUT, help="Kill CMD after this long. Default: never."),
+    click.option("--wall-clock", is_flag=True, help="Count time that the host takes from CMD too."),
+    click.option("-n", "--no-stdin", is_flag=True, help="Leave stdin unread, and give CMD none."),
+    click.option("--json", "as_json", is_flag=True, help="Print the output and result as JSON."),
+    click.argument("argv", metavar="[--] CMD [ARG]...", nargs=-1, required=True),
+)
 
 
 @click.command(
@@ -98,7 +90,7 @@ def run(
 ) -> NoReturn:
     """Run a command in a new sandbox, then destroy it."""
     with connect().create(
-        template, image=image, labels=dict(labels), network=network, timeout=wait, ttl=_RUN_TTL
+        template, image=image, labels=dict(labels), network=network, timeout=wait, ttl=HELD_TTL
     ) as sandbox:
         _run_in(sandbox, **command)
 
@@ -114,7 +106,7 @@ def run(
         sandboxctl exec $id -e LANG=C --timeout 5s -- cat answer
     """,
 )
-@click.argument("sandbox_id", metavar="ID")
+@id_argument
 @_command_options
 def execute(sandbox_id: str, **command: Any) -> NoReturn:
     """Run a command in an existing sandbox."""

@@ -6,20 +6,10 @@ from pathlib import Path
 import click
 
 from sandboxd.cli import output
+from sandboxd.cli.sandboxctl.setup_steps import Setup
 from sandboxd.config import DEFAULT_PATH
+from sandboxd.host.install.releases import parse_sha256, parse_version
 from sandboxd.model.text import printable
-
-
-def _version(text: str) -> str:
-    from sandboxd.host.install.releases import parse_version
-
-    return parse_version(text)
-
-
-def _sha256(text: str) -> str:
-    from sandboxd.host.install.releases import parse_sha256
-
-    return parse_sha256(text)
 
 
 @click.command(
@@ -40,10 +30,12 @@ def _sha256(text: str) -> str:
 @click.option(
     "--firecracker",
     "version",
-    type=output.Parsed("version", _version),
+    type=output.Parsed("version", parse_version),
     help="Install this release, even over another.",
 )
-@click.option("--sha256", type=output.Parsed("hex", _sha256), help="The checksum of Firecracker's archive.")
+@click.option(
+    "--sha256", type=output.Parsed("hex", parse_sha256), help="The checksum of Firecracker's archive."
+)
 @click.option(
     "--python",
     metavar="IMAGE|TAR",
@@ -68,8 +60,6 @@ def setup(
     It installs what is missing of Firecracker, a guest kernel and the python template, starts sandboxd and
     runs a sandbox. Downloads are checked by SHA-256. It is safe to repeat, and ends no leased sandbox.
     """
-    from sandboxd.cli.sandboxctl.setup_steps import Setup
-
     # The daemon's group must be able to run what root installs.
     os.umask(0o022)
     work, done = Setup(Path(os.path.abspath(path)), Path(os.path.abspath(prefix)), places), []

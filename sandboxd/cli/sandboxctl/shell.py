@@ -14,16 +14,15 @@ from typing import NoReturn
 import click
 
 from sandboxd.cli import output
+from sandboxd.cli.sandboxctl.attach import killed_on_error, stream_output
 from sandboxd.cli.sandboxctl.connection import connect
-from sandboxd.cli.sandboxctl.lifecycle import Pairs
-from sandboxd.cli.sandboxctl.run_exec import OWN_FAILURE
+from sandboxd.cli.sandboxctl.run_exec import HELD_TTL, OWN_FAILURE
+from sandboxd.cli.sandboxctl.shared_options import Pairs, process_options
 from sandboxd.client.calls import CHUNK
 from sandboxd.client.sync import Command
 from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError
 
 _BEST_SHELL = "command -v bash >/dev/null && exec bash; exec sh"
-# The lease is renewed meanwhile. This bounds how long a sandbox outlives a sandboxctl that was killed.
-_TTL = 120.0
 
 
 @click.command(
@@ -37,9 +36,7 @@ _TTL = 120.0
 )
 @click.argument("sandbox_id", metavar="[ID]", required=False)
 @click.option("-t", "--template", metavar="NAME", help="What a new sandbox starts as. Default: python.")
-@click.option("-e", "--env", type=output.PAIR, multiple=True, help="Set a variable. Repeatable.")
-@click.option("-w", "--workdir", metavar="DIR", help="Default: the template's.")
-@click.option("-u", "--user", metavar="USER[:GROUP]", help="Default: the template's.")
+@process_options
 def shell(
     sandbox_id: str | None, template: str | None, env: Pairs, workdir: str | None, user: str | None
 ) -> NoReturn:
@@ -53,21 +50,18 @@ def shell(
         raise InvalidRequest("a shell needs a terminal", "for a script, use `sandboxctl exec` or `run`")
     with ExitStack() as stack:
         if sandbox_id is None:
-            sandbox = stack.enter_context(connect().create(template or "python", ttl=_TTL))
+            sandbox = stack.enter_context(connect().create(template or "python", ttl=HELD_TTL))
         else:
             sandbox = connect().get(sandbox_id)
         variables = {"TERM": os.environ.get("TERM") or "xterm", **dict(env)}
         command = sandbox.start(
             _BEST_SHELL, env=variables, cwd=workdir, user=user, terminal=_size(), lossless=True
         )
-        with _joined(command):
-            for piece in command.output():
-                sys.stdout.buffer.write(piece.stdout)
-                sys.stdout.buffer.flush()
-    assert piece.result
-    if piece.result.crashed:
+        with _joined(command), killed_on_error(command):
+            result = stream_output(command)
+    if result.crashed:
         output.note("the sandbox crashed")
-    sys.exit(piece.result.exit_code)
+    sys.exit(result.exit_code)
 
 
 def _size() -> tuple[int, int]:
@@ -99,12 +93,6 @@ def _joined(command: Command) -> Iterator[None]:
         for target in (pass_keys, pass_sizes):
             threading.Thread(target=target, daemon=True).start()
         yield
-    except DaemonUnavailable:
-        raise
-    except BaseException:
-        with suppress(SandboxdError):
-            command.kill()
-        raise
     finally:
         with suppress(termios.error):  # the window was closed
             termios.tcsetattr(0, termios.TCSADRAIN, modes)

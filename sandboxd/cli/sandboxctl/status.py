@@ -7,7 +7,7 @@ import click
 
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl.connection import connect
-from sandboxd.cli.sandboxctl.fleet_status import show_fleet
+from sandboxd.cli.sandboxctl.fleet_status import print_fleet
 from sandboxd.cli.sandboxctl.templates import print_templates
 from sandboxd.model.status import Status
 from sandboxd.model.topology import Node, Topology
@@ -27,12 +27,12 @@ from sandboxd.model.units import format_cpu_list, format_duration, format_size
 def status(fleet: bool, as_json: bool) -> None:
     """Show the daemon, its load and its templates."""
     if fleet:
-        show_fleet(as_json)
-        return
-    state = connect().status()
-    if as_json:
-        output.print_json(state)
-        return
+        output.show(connect().fleet_status(), as_json, print_fleet)
+    else:
+        output.show(connect().status(), as_json, _print_status)
+
+
+def _print_status(state: Status) -> None:
     output.print_fields(_summary(state))
     click.echo()
     output.print_table(
@@ -98,10 +98,10 @@ def _summary(state: Status) -> list[tuple[str, str]]:
 @output.json_option
 def topology(as_json: bool) -> None:
     """Show the host's NUMA nodes, cores and caches."""
-    host = connect().topology()
-    if as_json:
-        output.print_json(host)
-        return
+    output.show(connect().topology(), as_json, _print_topology)
+
+
+def _print_topology(host: Topology) -> None:
     output.print_table(
         ["NODE", "CPUS", "CORES", "THREADS/CORE", "RESERVED", "MEMORY"],
         [_node_row(host, node) for node in host.nodes],

@@ -1,8 +1,6 @@
 """The file that `sandboxctl template import` reads: JSON, JSON Lines, CSV, or an image on each line."""
 
-import csv
 import difflib
-import io
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -17,36 +15,34 @@ from sandboxd.errors import InvalidRequest
 from sandboxd.model.reference import parse_reference
 from sandboxd.model.template import Recipe, RecipeRequest, check_template
 from sandboxd.model.units import parse_size
-from sandboxd.sweep.textfile import open_text
+from sandboxd.text_files import Table, content_lines, find_table, read_text
 
 _KEYS = {"name", *Recipe.__struct_fields__}
-_IMAGE_HEADING = re.compile(r'(?:^|[,;\t])[ "]*image[ "]*(?:$|[,;\t])', re.IGNORECASE)
 
 
 def read_template_list(path: Path, defaults: Mapping[str, Any]) -> tuple[dict[str, Recipe], list[str]]:
     """The recipes, all checked, and the keys that were ignored. An image on this machine stays a path."""
-    with open_text(path) as file:
-        text = file.read()
     recipes: dict[str, Recipe] = {}
     ignored: set[str] = set()
     try:
-        for where, fields in _entries(text):
+        for where, fields in _entries(path):
             try:
                 name, recipe = _entry(_known(fields, ignored), defaults)
                 if recipes.setdefault(name, recipe) != recipe:
                     raise InvalidRequest(f"{name!r} is the name of an earlier entry", "give each its own")
             except (InvalidRequest, ValueError, msgspec.ValidationError) as error:
                 raise ValueError(f"{where}: {error}") from None
-    except (ValueError, csv.Error, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"{path}: {error}") from None
     if not recipes:
         raise InvalidRequest(f"{path} names no image", "write one on each line")
     return recipes, sorted(ignored)
 
 
-def _entries(text: str) -> Iterator[tuple[str, object]]:
-    numbered = enumerate((line.strip() for line in text.split("\n")), 1)
-    lines = [(f"line {number}", line) for number, line in numbered if line and not line.startswith("#")]
+def _entries(path: Path) -> Iterator[tuple[str, object]]:
+    text = re.sub(r"\r\n?", "\n", read_text(path))  # a set-up script in a cell must not keep them
+    table = find_table(path, text, ["image"], lambda heading: heading.strip().lower())
+    lines = [(f"line {number}", line.strip()) for number, line in content_lines(text)]
     first = lines[0][1] if lines else ""
     if re.match(r"\[\s*(\{|\]|$)", first):
         yield from ((f"entry {number}", fields) for number, fields in enumerate(json.loads(text), 1))
@@ -56,28 +52,21 @@ def _entries(text: str) -> Iterator[tuple[str, object]]:
                 yield where, json.loads(line)
             except json.JSONDecodeError as error:
                 raise ValueError(f"{where} is not JSON ({error.msg}); write an object on each line") from None
-    elif headings := next((line for _, line in lines[:2] if _IMAGE_HEADING.search(line)), None):
-        yield from _rows(text, headings)
+    elif table.names:
+        yield from _rows(table)
     else:
         for where, line in lines:
             *name, image = line.split(maxsplit=1)
             yield where, {"image": image, **({"name": name[0]} if name else {})}
 
 
-def _rows(text: str, headings: str) -> Iterator[tuple[str, object]]:
-    before = text[: text.index(headings)].rpartition("\n")
-    skipped = "".join(before[:2])
-    delimiter = max(",;\t", key=headings.count)
-    reader = csv.reader(io.StringIO(text[len(skipped) :]), delimiter=delimiter, skipinitialspace=True)
-    keys = [cell.strip().lower() for cell in next(reader)]
-    for row in reader:
-        where, cells = f"line {reader.line_num + skipped.count(chr(10))}", [cell.strip() for cell in row]
-        if any(cells[len(keys) :]):
-            raise ValueError(
-                f"{where} has more cells than there are headings; quote those with {delimiter!r}"
-            )
-        if any(cells) and not cells[0].startswith("#"):
-            yield where, {key: cell for key, cell in zip(keys, cells, strict=False) if cell}
+def _rows(table: Table) -> Iterator[tuple[str, object]]:
+    for line, row in table.rows(table.text[table.start :], table.header_line + 1):
+        cells = [cell.strip() for cell in row]
+        if any(cells[len(table.names) :]):
+            fix = f"quote those with {table.delimiter!r}"
+            raise ValueError(f"line {line} has more cells than there are headings; {fix}")
+        yield f"line {line}", {key: cell for key, cell in zip(table.names, cells, strict=False) if cell}
 
 
 def _known(given: object, ignored: set[str]) -> dict[str, Any]:

@@ -3,16 +3,16 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import click
 from msgspec.structs import replace
 
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl.connection import connect
-from sandboxd.cli.sandboxctl.lifecycle import POLICY
+from sandboxd.cli.sandboxctl.shared_options import POLICY
 from sandboxd.cli.sandboxctl.template_list import read_template_list
 from sandboxd.client import calls
 from sandboxd.client.calls import CHUNK
@@ -22,7 +22,6 @@ from sandboxd.errors import TemplateError
 from sandboxd.model.template import Recipe, TemplateInfo, check_template
 from sandboxd.model.units import format_size
 
-F = TypeVar("F", bound=Callable[..., Any])
 _POLL = 0.1
 
 
@@ -38,31 +37,23 @@ def template() -> None:
     """Build, import, list and remove templates."""
 
 
-def _recipe_options(function: F) -> F:
-    option = click.option
-    for decorate in reversed(
-        [
-            option("--vcpus", type=int, metavar="N", help="Default: 1."),
-            option("--memory", type=output.SIZE, help="Default: 256MiB."),
-            option("--disk", type=output.SIZE, help="Room for what a sandbox writes. Default: 2GiB."),
-            option(
-                "--setup",
-                metavar="LINE",
-                multiple=True,
-                help="A shell line, as root, whose changes to files are kept. Repeatable.",
-            ),
-            option("--setup-network", type=POLICY, help="What --setup may reach, as --network in `create`."),
-            option("--warmup", metavar="LINE", help="A shell line that runs once, before the snapshot."),
-            option(
-                "--prefault", metavar="LINE", help="A shell line that each clone runs before it is pooled."
-            ),
-            option("-e", "--env", type=output.PAIR, multiple=True, help="Set a variable. Repeatable."),
-            option("-w", "--workdir", metavar="DIR", help="Default: the image's, else /workspace."),
-            option("-u", "--user", metavar="USER[:GROUP]", help="Default: the image's, else root."),
-        ]
-    ):
-        function = decorate(function)
-    return function
+_recipe_options = output.together(
+    click.option("--vcpus", type=int, metavar="N", help="Default: 1."),
+    click.option("--memory", type=output.SIZE, help="Default: 256MiB."),
+    click.option("--disk", type=output.SIZE, help="Room for what a sandbox writes. Default: 2GiB."),
+    click.option(
+        "--setup",
+        metavar="LINE",
+        multiple=True,
+        help="A shell line, as root, whose changes to files are kept. Repeatable.",
+    ),
+    click.option("--setup-network", type=POLICY, help="What --setup may reach, as --network in `create`."),
+    click.option("--warmup", metavar="LINE", help="A shell line that runs once, before the snapshot."),
+    click.option("--prefault", metavar="LINE", help="A shell line that each clone runs before it is pooled."),
+    click.option("-e", "--env", type=output.PAIR, multiple=True, help="Set a variable. Repeatable."),
+    click.option("-w", "--workdir", metavar="DIR", help="Default: the image's, else /workspace."),
+    click.option("-u", "--user", metavar="USER[:GROUP]", help="Default: the image's, else root."),
+)
 
 
 def _given(settings: dict[str, Any]) -> dict[str, Any]:
@@ -121,10 +112,7 @@ def build(
     info = client.build_template(name, recipe, wait=False)
     if not no_wait:
         info = _follow(client, info)
-    if as_json:
-        output.print_json(info)
-    else:
-        print_templates([info])
+    output.show(info, as_json, lambda info: print_templates([info]))
 
 
 @template.command(
@@ -154,10 +142,8 @@ def import_(file: Path, as_json: bool, **settings: Any) -> None:
                 uploaded[recipe.image] = _upload(client, recipe.image)
             recipes[name] = replace(recipe, image=uploaded[recipe.image])
     done = client.import_templates(recipes)
-    if as_json:
-        output.print_json(done)
-    else:
-        click.echo(f"{done.added} added, {done.changed} changed, {done.unchanged} unchanged")
+    counts = f"{done.added} added, {done.changed} changed, {done.unchanged} unchanged"
+    output.show(done, as_json, lambda _: click.echo(counts))
 
 
 @template.command(
@@ -172,10 +158,7 @@ def import_(file: Path, as_json: bool, **settings: Any) -> None:
 def prefetch(names: tuple[str, ...], no_wait: bool, as_json: bool) -> None:
     """Build templates ahead of their use. A NAME with a slash or a colon is an image's."""
     infos = connect().prefetch(names, wait=not no_wait)
-    if as_json:
-        output.print_json(infos)
-    else:
-        print_templates(infos)
+    output.show(infos, as_json, print_templates)
     if failed := [info for info in infos if info.state == "failed"]:
         raise TemplateError(
             f"{len(failed)} of {len(infos)} failed, first {failed[0].name!r}: {failed[0].error}"
@@ -216,11 +199,7 @@ def _follow(client: Client, info: TemplateInfo) -> TemplateInfo:
 @output.json_option
 def ls(as_json: bool) -> None:
     """List the templates."""
-    templates = connect().templates()
-    if as_json:
-        output.print_json(templates)
-    else:
-        print_templates(templates)
+    output.show(connect().templates(), as_json, print_templates)
 
 
 @template.command(examples="sandboxctl template rm big")

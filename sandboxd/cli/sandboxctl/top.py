@@ -1,6 +1,5 @@
 """`sandboxctl top`."""
 
-import itertools
 import shutil
 import sys
 import time
@@ -12,6 +11,7 @@ import click
 
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl.connection import connect
+from sandboxd.cli.sandboxctl.shared_options import Pairs, filter_option, views, views_option
 from sandboxd.cli.sandboxctl.status import limit_table, load_line
 from sandboxd.model.diagnosis import Activity, SandboxActivity
 from sandboxd.model.status import Status
@@ -38,12 +38,10 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
     """,
 )
 @click.option("--interval", "-i", type=output.DURATION, default="1s", show_default=True, help="Of each view.")
-@click.option(
-    "--count", "-n", type=click.IntRange(1), help="Views to show. Default: on a terminal no end, else one."
-)
-@click.option("--label", "-l", "labels", type=output.PAIR, multiple=True, help="Only with this label.")
+@views_option
+@filter_option
 @output.json_option
-def top(interval: float, count: int | None, labels: Sequence[tuple[str, str]], as_json: bool) -> None:
+def top(interval: float, count: int | None, labels: Pairs, as_json: bool) -> None:
     """Show live where each node's and sandbox's time goes.
 
     Figures are shares of the interval. A node's are the mean of its sandboxes'. `-` was not measured.
@@ -51,8 +49,7 @@ def top(interval: float, count: int | None, labels: Sequence[tuple[str, str]], a
     if not 0.01 <= interval <= 3600:
         raise click.BadParameter("it must be from 10ms to 1h", param_hint="--interval")
     client = connect()
-    live = sys.stdout.isatty() and not as_json
-    for number in itertools.count() if live and not count else range(count or 1):
+    for number in views(count, as_json):
         activity = client.activity(interval)
         activity.sandboxes = [box for box in activity.sandboxes if set(labels) <= box.labels.items()]
         activity.sandboxes.sort(key=_order)
@@ -60,7 +57,7 @@ def top(interval: float, count: int | None, labels: Sequence[tuple[str, str]], a
             output.print_json(activity)
             continue
         lines = view(client.status(), activity).splitlines()
-        if live:
+        if sys.stdout.isatty():
             width, height = shutil.get_terminal_size()
             click.echo(_CLEAR_SCREEN + "\n".join(line[:width] for line in lines[: height - 1]))
         else:

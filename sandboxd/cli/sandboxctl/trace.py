@@ -1,24 +1,20 @@
 """`sandboxctl trace`."""
 
-import itertools
-import os
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 import msgspec
 
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl.connection import connect
+from sandboxd.cli.sandboxctl.shared_options import Pairs, views, views_option
 from sandboxd.cli.sandboxctl.trace_timeline import timeline
-from sandboxd.cli.sandboxctl.why import select, selection_options
+from sandboxd.cli.sandboxctl.why import NO_MATCH, select, selection_options
+from sandboxd.client.calls import Select
+from sandboxd.host.files import write_atomically
 from sandboxd.model.diagnosis import Histogram, Latencies, Latency
-
-if TYPE_CHECKING:
-    from sandboxd.client.calls import Select
 
 _STARS = 40
 _EXITS_DRAWN = 2
@@ -33,9 +29,7 @@ _EXITS_DRAWN = 2
     """,
 )
 @click.option("--interval", "-i", type=output.DURATION, default="2s", show_default=True, help="Of each view.")
-@click.option(
-    "--count", "-n", type=click.IntRange(1), help="Views to show. Default: on a terminal no end, else one."
-)
+@views_option
 @click.option("--exit", "reasons", metavar="REASON", multiple=True, help="Draw these, not the two costliest.")
 @click.option(
     "--out", "-o", type=click.Path(dir_okay=False, path_type=Path), help="Write a timeline instead."
@@ -49,7 +43,7 @@ def trace(
     out: Path | None,
     since: float | None,
     until: float | None,
-    labels: Sequence[tuple[str, str]],
+    labels: Pairs,
     sandbox: str | None,
     as_json: bool,
 ) -> None:
@@ -65,7 +59,7 @@ def trace(
         raise click.UsageError("--since, --until and --label choose the operations for --out")
     client = connect()
     before = client.latencies(sandbox)
-    for _ in itertools.count() if sys.stdout.isatty() and not (count or as_json) else range(count or 1):
+    for _ in views(count, as_json):
         time.sleep(interval)
         after = client.latencies(sandbox)
         changes = [_change(*pair) for pair in zip(after, before, strict=False)]
@@ -76,20 +70,15 @@ def trace(
             click.echo("\n".join(line for change in changes for line in _view(change, reasons)))
 
 
-def _write_timeline(path: Path, selection: "Select") -> None:
+def _write_timeline(path: Path, selection: Select) -> None:
     found = connect().operations(**selection)
     if not found.operations:
-        raise click.ClickException("the history has no operation that matches; try an earlier --since")
+        raise click.ClickException(NO_MATCH)
     data = msgspec.json.encode(timeline(found.operations))
     if path.exists() and not path.is_file():  # a pipe or a device
         path.write_bytes(data)
     else:
-        partial = path.with_name(f"{path.name}.partial")
-        try:
-            partial.write_bytes(data)
-            os.replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_atomically(path, data, durable=False)
     sample = f", those of one sandbox in {found.sampled}," if found.sampled > 1 else ""
     output.note(f"wrote {len(found.operations)} operations{sample} to {path}; open it in Perfetto")
 

@@ -2,30 +2,26 @@
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl.connection import connect
+from sandboxd.cli.sandboxctl.shared_options import Pairs, filter_option
+from sandboxd.client.calls import Select
 from sandboxd.model.diagnosis import Diagnosis
 from sandboxd.model.fleet import NodeDiagnosis
 from sandboxd.model.text import printable
 from sandboxd.model.units import format_duration, parse_duration
 
-if TYPE_CHECKING:
-    from sandboxd.client.calls import Select
-
-F = TypeVar("F", bound=Callable[..., Any])
-
 _DEFAULT_SECONDS = 300.0
 # A bare number from here up is Unix time, not thirty years ago.
 _UNIX_TIME = 1e9
 _LEAST_SHARE = 0.01
-_NO_MATCH = "the history has no operation that matches; try an earlier --since"
+NO_MATCH = "the history has no operation that matches; try an earlier --since"
 
 
 def parse_moment(text: str, now: datetime | None = None) -> float:
@@ -45,31 +41,19 @@ def parse_moment(text: str, now: datetime | None = None) -> float:
     raise ValueError(f'{text!r} is not a time; write it like 5m, 03:15 or "2030-01-31 03:15"')
 
 
-def selection_options(command: F) -> F:
-    moment = output.Parsed("time", parse_moment)
-    options = (
-        click.option(
-            "--since", type=moment, help="How long ago, or a local time: 5m, 03:15, 2030-01-31T03:15."
-        ),
-        click.option("--until", type=moment, help="Likewise. Default: now."),
-        click.option(
-            "--label", "-l", "labels", type=output.PAIR, multiple=True, help="Only with this label."
-        ),
-        click.argument("sandbox", required=False),
-    )
-    for option in reversed(options):
-        command = option(command)
-    return command
+_MOMENT = output.Parsed("time", parse_moment)
+selection_options = output.together(
+    click.option("--since", type=_MOMENT, help="How long ago, or a local time: 5m, 03:15, 2030-01-31T03:15."),
+    click.option("--until", type=_MOMENT, help="Likewise. Default: now."),
+    filter_option,
+    click.argument("sandbox", required=False),
+)
 
 
-def select(
-    since: float | None, until: float | None, labels: Sequence[tuple[str, str]], sandbox: str | None
-) -> "Select":
-    if len(dict(labels)) < len(set(labels)):
-        raise click.UsageError("a label is given two values, and a sandbox must match every label")
+def select(since: float | None, until: float | None, labels: Pairs, sandbox: str | None) -> Select:
     if since is None and not labels and not sandbox:
         since = (until or 0.0) - _DEFAULT_SECONDS
-    return {"since": since, "until": until, "labels": dict(labels), "sandbox": sandbox}
+    return {"since": since, "until": until, "labels": output.selector(labels), "sandbox": sandbox}
 
 
 @click.command(
@@ -88,7 +72,7 @@ def select(
 def why(
     since: float | None,
     until: float | None,
-    labels: Sequence[tuple[str, str]],
+    labels: Pairs,
     sandbox: str | None,
     rollouts: bool,
     fleet: bool,
@@ -100,19 +84,9 @@ def why(
     """
     selection = select(since, until, labels, sandbox)
     if fleet:
-        nodes = connect().fleet_why(rollouts=rollouts, **selection)
-        if as_json:
-            output.print_json(nodes)
-        else:
-            _compare(nodes)
-        return
-    diagnosis = connect().why(rollouts=rollouts, **selection)
-    if as_json:
-        output.print_json(diagnosis)
-    elif not diagnosis.count:
-        raise click.ClickException(_NO_MATCH)
+        output.show(connect().fleet_why(rollouts=rollouts, **selection), as_json, _compare)
     else:
-        _explain(diagnosis)
+        output.show(connect().why(rollouts=rollouts, **selection), as_json, _explain)
 
 
 def _compare(nodes: Sequence[NodeDiagnosis]) -> None:
@@ -121,7 +95,7 @@ def _compare(nodes: Sequence[NodeDiagnosis]) -> None:
         if it.problem:
             output.note(f"node {it.node} is left out: {it.problem}")
     if not found:
-        raise click.ClickException(_NO_MATCH)
+        raise click.ClickException(NO_MATCH)
     output.print_table(
         ["NODE", "COUNT", "P50", "P99", "SIDE", "CAUSE", "CULPRIT"],
         [
@@ -150,6 +124,8 @@ def _clock(moment: float | None) -> str:
 
 
 def _explain(found: Diagnosis) -> None:
+    if not found.count:
+        raise click.ClickException(NO_MATCH)
     p50, p99, slow, typical = (
         format_duration(seconds or 0.0) for seconds in (found.p50, found.p99, found.slow, found.typical)
     )

@@ -63,14 +63,6 @@ def binding(
     return None, "neither CPU nor memory binds in this range"
 
 
-def best_config(configs: Mapping[str, ConfigFindings]) -> str | None:
-    """The least cost per step, or without prices the least host time."""
-    cells = {name: cell for name, config in configs.items() if (cell := config.recommended())}
-    return min(
-        cells, key=lambda name: cells[name].cost_per_step or cells[name].host_seconds_per_step, default=None
-    )
-
-
 def caveats(configs: Mapping[str, ConfigFindings], run: Run | None, training: Training) -> Iterator[str]:
     def where(wrong: Callable[[Cell], object]) -> str:
         places = []

@@ -14,7 +14,7 @@ from sandboxd.sweep import columns, run_folder
 from sandboxd.sweep.analysis import advice
 from sandboxd.sweep.analysis.cells import Measured
 from sandboxd.sweep.analysis.cliff import Level, find_cliff
-from sandboxd.sweep.analysis.findings import Cell, ConfigFindings, Findings
+from sandboxd.sweep.analysis.findings import Cell, ConfigFindings, Findings, best_config
 from sandboxd.sweep.analysis.samples import read_samples
 from sandboxd.sweep.analysis.statistics import ENOUGH_FOR_P99, Estimate, Floats
 from sandboxd.sweep.analysis.step_model import Pace, predict_step
@@ -45,7 +45,7 @@ def analyze(path: Path, training: Training, decimal: str | None = None) -> Findi
     configs = {name: _config(name, by_config[name], run, training) for name in names}
     return Findings(
         source=str(path),
-        recommended_config=advice.best_config(configs),
+        recommended_config=best_config(configs),
         caveats=list(advice.caveats(configs, run, training)),
         configs=configs,
         training=training,

@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sandboxd.errors import InvalidRequest
 from sandboxd.sweep import columns
@@ -25,16 +27,15 @@ class Measured:
     rows: Rows
     texts: Sequence[str]
 
-    def column(self, name: str) -> Ints:
+    def _values(self, name: str) -> NDArray[Any]:
         """Zeros where the file has no such column."""
-        if name in (self.rows.dtype.names or ()):
-            return self.rows[name].astype(np.int64)
-        return np.zeros(len(self.rows), np.int64)
+        return self.rows[name] if name in (self.rows.dtype.names or ()) else np.zeros(len(self.rows))
+
+    def column(self, name: str) -> Ints:
+        return self._values(name).astype(np.int64)
 
     def seconds(self, name: str) -> Floats:
-        if name in (self.rows.dtype.names or ()):
-            return self.rows[name].astype(np.float64) / 1e6
-        return np.zeros(len(self.rows))
+        return self._values(name).astype(np.float64) / 1e6
 
     @cached_property
     def failed(self) -> Ints:

@@ -1,5 +1,6 @@
 """What an analysis finds. `labsweep analyze --json` prints these."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -62,6 +63,14 @@ class ConfigFindings(Struct, kw_only=True):
 
     def recommended(self) -> Cell | None:
         return next((cell for cell in self.cells if cell.density == self.recommended_density), None)
+
+
+def best_config(configs: Mapping[str, ConfigFindings]) -> str | None:
+    """The least cost per step, or without prices the least host time."""
+    cells = {name: cell for name, config in configs.items() if (cell := config.recommended())}
+    return min(
+        cells, key=lambda name: cells[name].cost_per_step or cells[name].host_seconds_per_step, default=None
+    )
 
 
 class Findings(Struct, kw_only=True):

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from sandboxd.model.sandbox import MemoryUse
 from sandboxd.model.units import format_size
-from sandboxd.sweep.analysis import advice
-from sandboxd.sweep.analysis.findings import Cell, ConfigFindings, Findings
+from sandboxd.sweep.analysis.findings import Cell, ConfigFindings, Findings, best_config
 from sandboxd.sweep.report import wording
 from sandboxd.sweep.report.charts import PALETTE, Line, Marker, line_chart, stacked_bars
 from sandboxd.sweep.report.wording import milliseconds, number
+from sandboxd.sweep.run_folder import write_whole
 
 _CAUSE_COLOURS = {
     "create": "#e69f00",
@@ -28,6 +28,10 @@ _CAUSE_COLOURS = {
     "dispatch": "#5d6b7d",
     "unattributed": "#b4bcc7",
 }
+
+
+def write_report(path: Path, sources: Sequence[Findings]) -> None:
+    write_whole(path, render(sources).encode(errors="replace"))
 
 
 def render(sources: Sequence[Findings]) -> str:
@@ -74,7 +78,7 @@ def _merged(sources: Mapping[str, Findings]) -> Findings:
     if len(workloads) > 1:
         caveats.insert(0, "These runs had different workloads, so their times do not compare.")
     first = next(iter(sources.values()))
-    return replace(first, configs=configs, caveats=caveats, recommended_config=advice.best_config(configs))
+    return replace(first, configs=configs, caveats=caveats, recommended_config=best_config(configs))
 
 
 def _curve(config: ConfigFindings, value: Callable[[Cell], float]) -> dict[int, float]:

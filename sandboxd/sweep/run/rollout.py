@@ -170,7 +170,7 @@ class Rollout:
         causes["unattributed"] = self.duration - sum(causes.values())
         times = {"duration": self.duration, "think": self.think, **causes}
         return {
-            "task": columns.as_text(self.task.id),
+            "task": self.task.id,
             "verdict": self.verdict,
             "retries": self.retries,
             **{f"{name}_us": max(0, round(seconds * 1e6)) for name, seconds in times.items()},
