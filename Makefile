@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Runs what follows with the environment that points clients at the test host.
 AT_TESTHOST := exports=$$(tools/testhost env) && eval "$$exports" &&
 
-.PHONY: help demo check test test-fleet test-placements test-trainers test-packages test-k8s soak bench deb rpm image lock deps agent guest-assets clean
+.PHONY: help demo check test test-fleet test-placements test-trainers test-packages test-upgrade test-k8s soak bench deb rpm image lock deps agent guest-assets clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-17s%s\n", $$1, $$2 }' Makefile
@@ -69,6 +69,10 @@ test-packages: deb rpm guest-assets ## Lint the packages; install the deb, the r
 	@tools/deps linters
 	$(BIN)/pytest -m "not host" tests/packages
 	tools/testhost watch -- $(BIN)/pytest -x -m host tests/packages
+
+test-upgrade: deps agent ## In the test host, upgrade from the first release's debs under live and saved sandboxes
+	tools/testhost up --no-install
+	$(BIN)/pytest --timeout 1800 tests/release/test_package.py
 
 image: deps ## Build the container image into dist/, as an OCI archive
 	tools/build image
