@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from sandboxd.host.files import remove_tree
 from tests.support.local import LocalDaemon
+from tests.support.memory.host import memory_host
 from tests.support.testhost import Host
 
 # Set by `tools/testhost watch`: what has passed is not run again after a lock-up of the emulator.
@@ -58,6 +59,14 @@ def local_daemon():
     """A bubblewrap daemon that all tests share: leave it as you found it."""
     with LocalDaemon() as daemon:
         yield daemon
+
+
+@pytest.fixture
+async def memory():
+    """An engine on the in-memory backend, in virtual time. The test ends in a leak audit."""
+    async with memory_host() as host:
+        yield host
+        await host.audit()
 
 
 @pytest.fixture(scope="session")
