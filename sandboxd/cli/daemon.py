@@ -21,9 +21,8 @@ class _BadConfig(click.ClickException):
     exit_code = os.EX_CONFIG  # the unit does not restart on it
 
 
-@click.command(
+@output.command(
     "sandboxd",
-    cls=output.Command,
     examples="""
         systemctl start sandboxd
         sandboxd --check

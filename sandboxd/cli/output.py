@@ -7,7 +7,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NoReturn, TypeVar
 
 import click
@@ -139,6 +139,11 @@ class Group(Command, click.Group):
     command_class = Command
 
 
+def group(name: str | None = None, *, examples: str) -> Callable[[Callable[..., Any]], Group]:
+    return click.group(name, cls=Group, examples=examples)
+
+
+command = partial(click.command, cls=Command)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

@@ -16,7 +16,7 @@ from sandboxd.pod.supervisor import Release, supervise
 from sandboxd.pod.uninstall import CLEANED, clean_every_node
 
 
-@click.group("sandboxd-pod", cls=output.Group, examples="helm install sandboxd packaging/helm/sandboxd")
+@output.group("sandboxd-pod", examples="helm install sandboxd packaging/helm/sandboxd")
 def pod() -> None:
     """Run sandboxd on a Kubernetes node. The Helm chart gives it its arguments and mounts."""
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, TypeVar, Unpack
 
-from sandboxd.client import branching, calls
+from sandboxd.client import calls
 from sandboxd.client.aio_transport import AsyncTransport
 from sandboxd.client.base import BaseClient
 from sandboxd.client.blocking import Awaiting
@@ -100,9 +100,9 @@ class AsyncSandbox(BaseSandbox[AsyncCommand], Awaiting):
         """Stream a file of any size."""
         return self._client._transport.receive(calls.read(self.id, path))
 
-    def fork(self, count: int = 1, **options: Unpack[branching.ForkOptions]) -> "Creating[AsyncGroup]":
+    def fork(self, count: int = 1, **options: Unpack[calls.ForkOptions]) -> "Creating[AsyncGroup]":
         """Lease `count` copies, all or none, that go on from this one's memory, processes and disk."""
-        return Creating(_group(self._client, lambda: branching.fork(self.id, count, options)))
+        return Creating(_group(self._client, lambda: calls.fork(self.id, count, options)))
 
     def forward(self, port: int, *, local_port: int = 0, host: str = "127.0.0.1") -> Forward:
         """Lead a local TCP port to `port` in the sandbox, on threads of its own. Close it after use."""

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar, Unpack
 
-from sandboxd.client import branching, calls
+from sandboxd.client import calls
 from sandboxd.client import images as local_images
 from sandboxd.client.blocking import shared
 from sandboxd.client.calls import Call, CommandLine, Labels, PathLike, RunOptions, Select, target
@@ -21,8 +21,8 @@ from sandboxd.model.diagnosis import Activity, Diagnosis, Latencies, Latency, Op
 from sandboxd.model.fleet import FleetDiagnosis, FleetStatus, NodeDiagnosis
 from sandboxd.model.recording import Recorded, RecordRequest
 from sandboxd.model.sandbox import MemoryUse, SandboxInfo
-from sandboxd.model.status import Setting, Status
-from sandboxd.model.template import Imported, Recipe, TemplateInfo
+from sandboxd.model.status import OverrideRequest, Setting, Status
+from sandboxd.model.template import Imported, Recipe, RootUploaded, TemplateInfo
 from sandboxd.model.topology import Topology
 
 S = TypeVar("S")
@@ -84,7 +84,7 @@ class BaseClient(ABC, Generic[S]):
 
     @shared
     async def memory(self, sandbox_id: str) -> MemoryUse:
-        return await self._call(calls.memory(sandbox_id))
+        return await self._call(Call("GET", f"{calls._sandbox(sandbox_id)}/memory", MemoryUse))
 
     @shared
     async def status(self) -> Status:
@@ -93,7 +93,7 @@ class BaseClient(ABC, Generic[S]):
     @shared
     async def fleet_status(self) -> FleetStatus:
         """Each node's state and status. `status` is of the one that answers."""
-        return await self._call(calls.fleet_status())
+        return await self._call(Call("GET", "/v1/fleet/status", FleetStatus))
 
     @shared
     async def fleet_why(
@@ -104,7 +104,7 @@ class BaseClient(ABC, Generic[S]):
 
     @shared
     async def topology(self) -> Topology:
-        return await self._call(calls.topology())
+        return await self._call(Call("GET", "/v1/topology", Topology))
 
     @shared
     async def why(self, *, rollouts: bool = False, **select: Unpack[Select]) -> Diagnosis:
@@ -144,12 +144,15 @@ class BaseClient(ABC, Generic[S]):
     @shared
     async def upload_root(self, archive: Source) -> str:
         """Store a tar archive of root files. Returns the digest for a recipe's `rootfs`."""
-        return (await self._call(calls.upload_root(), archive)).digest
+        call = Call("POST", "/v1/roots", RootUploaded, None, False, calls.BYTES)
+        return (await self._call(call, archive)).digest
 
     @shared
     async def build_template(self, name: str, recipe: Recipe, *, wait: bool = True) -> TemplateInfo:
         """Make or replace a template. An older one of that name serves until the new one is ready."""
-        info = await self._call(calls.build_template(name, recipe))
+        info = await self._call(
+            Call("PUT", f"/v1/templates/{calls._segment(name)}", TemplateInfo, calls.encode(recipe))
+        )
         return await BaseClient.wait_for_template(self, name) if wait else info
 
     @shared
@@ -181,32 +184,33 @@ class BaseClient(ABC, Generic[S]):
 
     @shared
     async def checkpoints(self) -> builtins.list[CheckpointInfo]:
-        return (await self._call(branching.checkpoints())).checkpoints
+        return (await self._call(calls.checkpoints())).checkpoints
 
     @shared
     async def remove_checkpoint(self, name: str) -> None:
-        await self._call(branching.remove_checkpoint(name))
+        await self._call(calls.remove_checkpoint(name))
 
     @shared
     async def override(
         self, owner: str, settings: Mapping[str, Setting], *, ttl: float = 30.0, force: bool = False
     ) -> Status:
         """Lay dotted config keys over the daemon's config for `ttl` seconds. Repeat it as a heartbeat."""
-        return await self._call(calls.override(owner, settings, ttl, force))
+        body = OverrideRequest(owner=owner, settings=dict(settings), ttl=ttl, force=force)
+        return await self._call(Call("PUT", "/v1/admin/overrides", Status, calls.encode(body)))
 
     @shared
     async def clear_overrides(self, owner: str) -> Status:
-        return await self._call(calls.clear_overrides(owner))
+        return await self._call(Call("DELETE", target("/v1/admin/overrides", owner=owner), Status))
 
     @shared
     async def drain(self, on: bool = True) -> Status:
         """Have the daemon refuse new sandboxes, or admit them again. It does not wait."""
-        return await self._call(calls.drain(on))
+        return await self._call(Call("PUT" if on else "DELETE", "/v1/admin/drain", Status, b""))
 
     @shared
     async def reload(self) -> Status:
         """Have the daemon read its config files again. A bad one raises ConfigError and changes nothing."""
-        return await self._call(calls.reload())
+        return await self._call(Call("POST", "/v1/admin/reload", Status, b""))
 
     @shared
     async def record(self, name: str, labels: Labels, *, received: int = 0, ttl: float = 30.0) -> Recorded:

@@ -1,4 +1,4 @@
-"""Each API request as data, so that both clients send the same thing."""
+"""An API request as data, and those that several callers make."""
 
 import math
 import os
@@ -11,12 +11,12 @@ from urllib.parse import quote, urlencode
 import msgspec
 
 from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError, TemplateError, error_from_code
-from sandboxd.model.command import CommandStarted, ExecResult, Output, SignalRequest, TerminalSize
-from sandboxd.model.fleet import FIRST_TRY_HEADER, FleetStatus
-from sandboxd.model.sandbox import Destroyed, FileWritten, MemoryUse, SandboxInfo, SandboxList
-from sandboxd.model.status import ErrorBody, OverrideRequest, Setting, Status
-from sandboxd.model.template import Recipe, RootUploaded, TemplateInfo, TemplateList
-from sandboxd.model.topology import Topology
+from sandboxd.model.checkpoint import CheckpointList
+from sandboxd.model.command import CommandStarted, ExecResult, TerminalSize
+from sandboxd.model.fleet import FIRST_TRY_HEADER
+from sandboxd.model.sandbox import Destroyed, SandboxInfo, SandboxList
+from sandboxd.model.status import ErrorBody, Status
+from sandboxd.model.template import TemplateInfo, TemplateList
 
 CHUNK = 1 << 18
 T = TypeVar("T")
@@ -25,6 +25,7 @@ CommandLine = str | Sequence[PathLike]
 Labels = Mapping[str, str]
 #: "none", "internet", or an allow-list such as ["192.0.2.7:443", "198.51.100.0/24", "dns"].
 Policy = str | Sequence[str]
+BYTES = "application/octet-stream"
 
 
 class CreateOptions(TypedDict, total=False):
@@ -42,6 +43,16 @@ class CreateOptions(TypedDict, total=False):
     image: str | None
     #: In a fleet, creates with the same key go to the same node.
     group: str | None
+
+
+class ForkOptions(TypedDict, total=False):
+    """As for a create. Labels and environment are laid over the parent's; the rest replace its."""
+
+    ttl: float | None
+    labels: Labels | None
+    env: Mapping[str, str] | None
+    network: Policy | None
+    timeout: float | None
 
 
 class ExecOptions(TypedDict, total=False):
@@ -224,10 +235,6 @@ def get(sandbox_id: str) -> Call[SandboxInfo]:
     return Call("GET", _sandbox(sandbox_id), SandboxInfo)
 
 
-def memory(sandbox_id: str) -> Call[MemoryUse]:
-    return Call("GET", f"{_sandbox(sandbox_id)}/memory", MemoryUse)
-
-
 def renew(sandbox_id: str, ttl: float | None) -> Call[SandboxInfo]:
     return Call(
         "POST", f"{_sandbox(sandbox_id)}/renew", SandboxInfo, encode(_fields({"ttl": ttl}, CreateOptions))
@@ -265,60 +272,30 @@ def start(sandbox_id: str, command: CommandLine, options: StartOptions) -> Call[
     return Call("POST", f"{_sandbox(sandbox_id)}/commands", CommandStarted, body)
 
 
-def wait(sandbox_id: str, command_id: str) -> Call[ExecResult]:
-    return Call("GET", _command(sandbox_id, command_id), ExecResult)
-
-
-def output(sandbox_id: str, command_id: str, after: Output) -> Call[Output]:
-    path = f"{_command(sandbox_id, command_id)}/output"
-    return Call(
-        "GET", target(path, stdout_offset=after.stdout_offset, stderr_offset=after.stderr_offset), Output
-    )
-
-
-def write_stdin(sandbox_id: str, command_id: str, data: bytes | str, close: bool) -> Call[None]:
-    path = target(f"{_command(sandbox_id, command_id)}/stdin", close="true" if close else None)
-    return Call("POST", path, type(None), as_bytes(data), False, "application/octet-stream")
-
-
-def send_signal(sandbox_id: str, command_id: str, number: int) -> Call[None]:
-    body = encode(SignalRequest(int(number)))
-    return Call("POST", f"{_command(sandbox_id, command_id)}/signal", type(None), body, repeatable=False)
-
-
-def resize(sandbox_id: str, command_id: str, rows: int, columns: int) -> Call[None]:
-    body = encode(TerminalSize(rows, columns))
-    return Call("POST", f"{_command(sandbox_id, command_id)}/resize", type(None), body)
-
-
 def kill(sandbox_id: str, command_id: str, *, repeatable: bool = True) -> Call[None]:
     path = f"{_command(sandbox_id, command_id)}/kill"
     return Call("POST", path, type(None), b"", repeatable, patient=repeatable)
-
-
-def write(
-    sandbox_id: str, path: PathLike, data: bytes | None, mode: int | None, user: str | None
-) -> Call[FileWritten]:
-    """Without `data`, the transport supplies the body."""
-    octal = None if mode is None else f"{mode:o}"
-    where = target(f"{_sandbox(sandbox_id)}/files", path=os.fspath(path), mode=octal, user=user)
-    return Call("PUT", where, FileWritten, data, data is not None, "application/octet-stream")
 
 
 def read(sandbox_id: str, path: PathLike) -> Call[bytes]:
     return Call("GET", target(f"{_sandbox(sandbox_id)}/files", path=os.fspath(path)), bytes)
 
 
+def fork(sandbox_id: str, count: int, options: ForkOptions) -> Call[SandboxList]:
+    body = {"count": count, "idempotency_key": new_id(), **_fields(options, ForkOptions)}
+    return Call("POST", f"{_sandbox(sandbox_id)}/fork", SandboxList, encode(body))
+
+
+def checkpoints() -> Call[CheckpointList]:
+    return Call("GET", "/v1/checkpoints", CheckpointList)
+
+
+def remove_checkpoint(name: str) -> Call[None]:
+    return Call("DELETE", f"/v1/checkpoints/{_segment(name)}", type(None), repeatable=False)
+
+
 def status() -> Call[Status]:
     return Call("GET", "/v1/status", Status)
-
-
-def fleet_status() -> Call[FleetStatus]:
-    return Call("GET", "/v1/fleet/status", FleetStatus)
-
-
-def topology() -> Call[Topology]:
-    return Call("GET", "/v1/topology", Topology)
 
 
 def templates() -> Call[TemplateList]:
@@ -335,30 +312,5 @@ def built(info: TemplateInfo) -> bool:
     return info.state != "building"
 
 
-def build_template(name: str, recipe: Recipe) -> Call[TemplateInfo]:
-    return Call("PUT", f"/v1/templates/{_segment(name)}", TemplateInfo, encode(recipe))
-
-
 def remove_template(name: str) -> Call[None]:
     return Call("DELETE", f"/v1/templates/{_segment(name)}", type(None), repeatable=False)
-
-
-def upload_root() -> Call[RootUploaded]:
-    return Call("POST", "/v1/roots", RootUploaded, None, False, "application/octet-stream")
-
-
-def override(owner: str, settings: Mapping[str, Setting], ttl: float, force: bool) -> Call[Status]:
-    body = OverrideRequest(owner=owner, settings=dict(settings), ttl=ttl, force=force)
-    return Call("PUT", "/v1/admin/overrides", Status, encode(body))
-
-
-def clear_overrides(owner: str) -> Call[Status]:
-    return Call("DELETE", target("/v1/admin/overrides", owner=owner), Status)
-
-
-def reload() -> Call[Status]:
-    return Call("POST", "/v1/admin/reload", Status, b"")
-
-
-def drain(on: bool) -> Call[Status]:
-    return Call("PUT" if on else "DELETE", "/v1/admin/drain", Status, b"")

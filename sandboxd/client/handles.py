@@ -1,19 +1,29 @@
 """What each call on a sandbox, a group or a command does, written once for both clients."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import suppress
 from typing import Any, Generic, TypeVar, Unpack
 
-from sandboxd.client import branching, calls
+from sandboxd.client import calls
 from sandboxd.client.base import BaseClient
 from sandboxd.client.blocking import Blocking, iterate, shared
-from sandboxd.client.calls import CommandLine, ExecOptions, PathLike, Policy, StartOptions
+from sandboxd.client.calls import (
+    Call,
+    CommandLine,
+    ExecOptions,
+    PathLike,
+    Policy,
+    StartOptions,
+    encode,
+    target,
+)
 from sandboxd.client.transport import Source
 from sandboxd.errors import DaemonUnavailable, NodeLost, SandboxdError, SandboxNotFound
 from sandboxd.model.checkpoint import CheckpointInfo
-from sandboxd.model.command import ExecResult, Output
-from sandboxd.model.sandbox import SandboxInfo
+from sandboxd.model.command import ExecResult, Output, SignalRequest, TerminalSize
+from sandboxd.model.sandbox import FileWritten, SandboxInfo
 
 C = TypeVar("C")
 
@@ -22,6 +32,7 @@ class BaseSandbox(ABC, Generic[C]):
     def __init__(self, client: BaseClient[Any], info: SandboxInfo) -> None:
         self._client = client
         self._call = client._call
+        self._path = calls._sandbox(info.id)
         #: As of the create, or the last `renew` or `refresh`.
         self.info = info
 
@@ -65,10 +76,12 @@ class BaseSandbox(ABC, Generic[C]):
         self, path: PathLike, data: bytes | str | Source, *, mode: int | None = None, user: str | None = None
     ) -> None:
         """Replace a file, making its folders. An open file or an iterable is streamed."""
+        octal = None if mode is None else f"{mode:o}"
+        where = target(f"{self._path}/files", path=os.fspath(path), mode=octal, user=user)
         if isinstance(data, bytes | bytearray | memoryview | str):
-            await self._call(calls.write(self.id, path, calls.as_bytes(data), mode, user))
+            await self._call(Call("PUT", where, FileWritten, calls.as_bytes(data), True, calls.BYTES))
         else:
-            await self._call(calls.write(self.id, path, None, mode, user), data)
+            await self._call(Call("PUT", where, FileWritten, None, False, calls.BYTES), data)
 
     @shared
     async def read(self, path: PathLike) -> bytes:
@@ -77,24 +90,28 @@ class BaseSandbox(ABC, Generic[C]):
     @shared
     async def checkpoint(self, name: str) -> CheckpointInfo:
         """Store its state, for `create(checkpoint=name)`. It runs on."""
-        return await self._call(branching.checkpoint(self.id, name))
+        body = encode({"name": name, "idempotency_key": calls.new_id()})
+        return await self._call(Call("POST", f"{self._path}/checkpoints", CheckpointInfo, body))
 
     @shared
     async def pause(self) -> None:
         """Put it on disk and free its CPU and memory, until it is resumed or destroyed."""
-        self.info = await self._call(branching.pause(self.id))
+        self.info = await self._call(Call("POST", f"{self._path}/pause", SandboxInfo, b""))
 
     @shared
     async def resume(
         self, *, ttl: float | None = None, timeout: float | None = None, network: Policy | None = None
     ) -> None:
-        self.info = await self._call(branching.resume(self.id, ttl, timeout, network))
+        body = calls._fields({"ttl": ttl, "timeout": timeout, "network": network}, calls.CreateOptions)
+        self.info = await self._call(Call("POST", f"{self._path}/resume", SandboxInfo, encode(body)))
         self._client._renewer.of(self.id).update(self.info)
 
     @shared
     async def set_network(self, network: Policy) -> None:
         """Change what it may reach. Connections that the new policy forbids stop at once."""
-        self.info = await self._call(branching.set_network(self.id, network))
+        self.info = await self._call(
+            Call("PUT", f"{self._path}/network", SandboxInfo, encode({"network": network}))
+        )
 
     @shared
     async def renew(self, ttl: float | None = None) -> None:
@@ -132,30 +149,36 @@ class BaseCommand:
         self._call = client._call
         self.sandbox_id = sandbox_id
         self.id = command_id
+        self._path = calls._command(sandbox_id, command_id)
 
     async def _output(self) -> AsyncGenerator[Output, None]:
         piece = Output()
         while piece.result is None:
-            piece = await self._call(calls.output(self.sandbox_id, self.id, piece))
+            offsets = {"stdout_offset": piece.stdout_offset, "stderr_offset": piece.stderr_offset}
+            piece = await self._call(Call("GET", target(f"{self._path}/output", **offsets), Output))
             yield piece
 
     @shared
     async def wait(self) -> ExecResult:
-        return await self._call(calls.wait(self.sandbox_id, self.id))
+        return await self._call(Call("GET", self._path, ExecResult))
 
     @shared
     async def write_stdin(self, data: bytes | str = b"", *, close: bool = False) -> None:
-        await self._call(calls.write_stdin(self.sandbox_id, self.id, data, close))
+        where = target(f"{self._path}/stdin", close="true" if close else None)
+        await self._call(Call("POST", where, type(None), calls.as_bytes(data), False, calls.BYTES))
 
     @shared
     async def signal(self, number: int) -> None:
         """Signal its process group."""
-        await self._call(calls.send_signal(self.sandbox_id, self.id, number))
+        body = encode(SignalRequest(int(number)))
+        await self._call(Call("POST", f"{self._path}/signal", type(None), body, repeatable=False))
 
     @shared
     async def resize(self, rows: int, columns: int) -> None:
         """Resize its terminal."""
-        await self._call(calls.resize(self.sandbox_id, self.id, rows, columns))
+        await self._call(
+            Call("POST", f"{self._path}/resize", type(None), encode(TerminalSize(rows, columns)))
+        )
 
     @shared
     async def kill(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Self, Unpack
 
-from sandboxd.client import branching, calls
+from sandboxd.client import calls
 from sandboxd.client.base import BaseClient
 from sandboxd.client.blocking import Blocking, finish, iterate
 from sandboxd.client.forward import Forward
@@ -60,9 +60,9 @@ class Sandbox(BaseSandbox[Command], Blocking):
         """Stream a file of any size."""
         return iterate(self._client._transport.receive(calls.read(self.id, path)))
 
-    def fork(self, count: int = 1, **options: Unpack[branching.ForkOptions]) -> "Group":
+    def fork(self, count: int = 1, **options: Unpack[calls.ForkOptions]) -> "Group":
         """Lease `count` copies, all or none, that go on from this one's memory, processes and disk."""
-        return _group(self._client, branching.fork(self.id, count, options))
+        return _group(self._client, calls.fork(self.id, count, options))
 
     def forward(self, port: int, *, local_port: int = 0, host: str = "127.0.0.1") -> Forward:
         """Lead a local TCP port, by default any free one, to `port` in the sandbox. Close it after use."""

@@ -25,9 +25,7 @@ from sandboxd.engine.templates import LocalTemplates
 from sandboxd.host import journal
 from sandboxd.host.facts import host_info
 from sandboxd.host.halt_polling import set_halt_polling
-from sandboxd.model.diagnosis import Activity, Diagnosis, Latency, Operations, Selection
-from sandboxd.model.recording import Recorded, RecordRequest
-from sandboxd.model.status import NodeStatus, OverrideRequest, Status
+from sandboxd.model.status import NodeStatus, Status
 from sandboxd.model.topology import Topology
 from sandboxd.model.units import format_cpu_list
 from sandboxd.trace.observer import Observer
@@ -62,10 +60,14 @@ class LocalHost:
         self.can_snapshot, self.has_network = backend.capabilities.snapshots, backend.capabilities.taps
         self.holder_gone = site.launcher.listening
         self.settings = Settings(path, site.config, self._reconfigure, lambda: len(leases.live))
+        self.override, self.clear_overrides = self.settings.override, self.settings.clear
+        self.record, self.stop_recording = recorder.collect, recorder.stop
+        self.why, self.operations = observer.why, observer.operations
+        self.activity, self.latencies = observer.activity, observer.latencies
         self._site, self._backend, self._observer, self._clones = site, backend, observer, clones
         self._pool, self._catalog, self._templates = pool, catalog, templates
         self._admission, self._governor, self._gate = admission, governor, gate
-        self._leases, self._recorder, self._counters = leases, recorder, counters
+        self._leases, self._counters = leases, counters
         self._started_at = time.time()
         self._drain_mark = drain_mark(site.config.runtime_dir)
         admission.drain(self._drain_mark.exists())
@@ -126,30 +128,6 @@ class LocalHost:
 
     def metrics(self) -> bytes:
         return exposition(self.status(), self._observer, self._site.launcher.cgroup)
-
-    def override(self, request: OverrideRequest) -> None:
-        self.settings.override(request)
-
-    def clear_overrides(self, owner: str) -> None:
-        self.settings.clear(owner)
-
-    def record(self, name: str, request: RecordRequest) -> Recorded:
-        return self._recorder.collect(name, request)
-
-    def stop_recording(self, name: str) -> None:
-        self._recorder.stop(name)
-
-    async def why(self, selection: Selection, rollouts: bool) -> Diagnosis:
-        return await self._observer.why(selection, rollouts=rollouts)
-
-    async def operations(self, selection: Selection) -> Operations:
-        return await self._observer.operations(selection)
-
-    async def activity(self, seconds: float) -> Activity:
-        return await self._observer.activity(seconds)
-
-    def latencies(self, sandbox_id: str | None) -> list[Latency]:
-        return self._observer.latencies(sandbox_id)
 
     def _resize(self, capacity: Capacity) -> None:
         images = (template.image for template in self._catalog.templates.values())

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from contextlib import suppress
 
 from sandboxd.backends.base import Backend, Site
@@ -11,6 +11,7 @@ from sandboxd.background import Background
 from sandboxd.config.schema import Networking
 from sandboxd.errors import Conflict, FileError, InvalidRequest
 from sandboxd.guestlink import GuestLink, Launch
+from sandboxd.guestlink.files import in_one_piece
 from sandboxd.host.net.firewall import Surroundings, read_policy
 from sandboxd.host.net.uplink import Uplinks, surroundings
 from sandboxd.host.slots import Slot
@@ -72,7 +73,7 @@ class Networks:
         if policy.dns:
             with suppress(FileError):  # the sandbox's own code has made it so
                 text = "".join(f"nameserver {address}\n" for address in around.resolvers)
-                await link.write_file("/etc/resolv.conf", _once(text.encode()), mode=0o644)
+                await link.write_file("/etc/resolv.conf", in_one_piece(text.encode()), mode=0o644)
 
     def _surroundings(self) -> Surroundings:
         """Listing the addresses of thousands of links is slow, so that is mostly done on the side."""
@@ -86,7 +87,3 @@ class Networks:
 
     async def _look_again(self, config: Networking) -> None:
         self._known = config, await asyncio.to_thread(surroundings, config)
-
-
-async def _once(data: bytes) -> AsyncIterator[bytes]:
-    yield data

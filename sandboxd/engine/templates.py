@@ -1,13 +1,13 @@
 """The catalog as the fronts see it."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 
 from sandboxd.engine.admission.ledger import Ledger, Need
 from sandboxd.engine.catalog.catalog import Catalog
 from sandboxd.engine.catalog.template import Template
 from sandboxd.engine.pool.pool import Pool
-from sandboxd.model.template import Imported, Recipe, TemplateInfo
+from sandboxd.model.template import Recipe, TemplateInfo
 from sandboxd.templates.store import Store
 
 _LOOK_EVERY = 0.2
@@ -16,6 +16,7 @@ _LOOK_EVERY = 0.2
 class LocalTemplates:
     def __init__(self, catalog: Catalog, store: Store, pool: Pool, ledger: Ledger) -> None:
         self._catalog, self._store, self._pool, self._ledger = catalog, store, pool, ledger
+        self.register, self.remove = catalog.register, catalog.remove
 
     async def describe_all(self) -> list[TemplateInfo]:
         return await self._infos(await self._catalog.listing())
@@ -40,14 +41,8 @@ class LocalTemplates:
             it for it in (*self._catalog.templates, *self._store.recipes.names()) if it.startswith(prefix)
         }
 
-    async def register(self, recipes: Mapping[str, Recipe]) -> Imported:
-        return await self._catalog.register(recipes)
-
     async def prefetch(self, names: list[str]) -> list[TemplateInfo]:
         return await self._infos(await self._catalog.prefetch(names))
-
-    async def remove(self, name: str) -> None:
-        await self._catalog.remove(name)
 
     async def upload(self, archive: AsyncIterable[bytes]) -> str:
         async def chunks() -> AsyncIterator[bytes]:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from msgspec.structs import asdict
 
-from sandboxd.client import branching, calls
+from sandboxd.client import calls
 from sandboxd.client.calls import Call
 from sandboxd.engine.engine import Engine
 from sandboxd.errors import CheckpointNotFound, Conflict, SandboxdError
@@ -21,7 +21,7 @@ from sandboxd.model.fleet import FleetDiagnosis, FleetStatus, Member, NodeDiagno
 from sandboxd.model.ids import tag_of
 from sandboxd.model.program import ProgramResult
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
-from sandboxd.service import Sandbox, Submission
+from sandboxd.service import Submission
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ T = TypeVar("T")
 class Fleet:
     def __init__(self, engine: Engine, member: Membership, *, alone: bool = False) -> None:
         """`alone`, it passes no call on, so that none goes in circles. Recipes and names stay the fleet's."""
-        self.host = engine.host
+        self.host, self.sandbox = engine.host, engine.sandbox
         self.templates = FleetTemplates(engine.templates, member, alone=alone)
         self.here: Fleet = self if alone else Fleet(engine, member, alone=True)
         self._engine, self._member, self._peers, self._alone = engine, member, member.peers, alone
@@ -40,9 +40,6 @@ class Fleet:
         if self._alone or sandbox_id in leases.live or sandbox_id in leases.paused:
             return None
         return await self._peers.find(tag) if tag and tag != self._peers.tag else None
-
-    def sandbox(self, sandbox_id: str) -> Sandbox:
-        return self._engine.sandbox(sandbox_id)
 
     async def create(self, request: CreateRequest, count: int, new_key: bool = False) -> list[SandboxInfo]:
         if self._alone:
@@ -74,11 +71,11 @@ class Fleet:
         return await self._engine.checkpoint(sandbox_id, request)
 
     async def checkpoints(self) -> list[CheckpointInfo]:
-        there = await self._ask_all(branching.checkpoints())
+        there = await self._ask_all(calls.checkpoints())
         return await self._engine.checkpoints() + [info for part in there for info in part.checkpoints]
 
     async def remove_checkpoint(self, name: str) -> None:
-        elsewhere = await self._ask_all(branching.remove_checkpoint(name))
+        elsewhere = await self._ask_all(calls.remove_checkpoint(name))
         with suppress(*((CheckpointNotFound,) if elsewhere else ())):
             await self._engine.remove_checkpoint(name)
 
@@ -129,7 +126,6 @@ class Fleet:
         return await (programs.run_here(submission) if self._alone else programs.run(submission))
 
     async def stop(self) -> None:
-        self._member.load.stop()
         self._member.programs.stop()
         await self._engine.stop()
 

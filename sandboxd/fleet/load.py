@@ -20,7 +20,6 @@ class Load:
     def __init__(self, engine: Engine, peers: Peers) -> None:
         #: Until it has caught up with the fleet's recipes.
         self.starting = True
-        self._stopping = False
         self._engine = engine
         self._peers = peers
         self._held: set[str] = set()
@@ -28,14 +27,11 @@ class Load:
 
     @property
     def accepting(self) -> bool:
-        return not (self.starting or self._stopping or self._engine.admission.draining)
+        return not (self.starting or self._engine.programs.stopping or self._engine.admission.draining)
 
     @property
     def capacity(self) -> int:
         return self._engine.admission.ledger.capacity.density
-
-    def stop(self) -> None:
-        self._stopping = True
 
     def stock(self, name: str, recipe: Recipe | None = None) -> Stock:
         engine, admission = self._engine, self._engine.admission

@@ -1,7 +1,7 @@
 """Templates across a fleet. Every host has each recipe, and one of them builds it first."""
 
 import asyncio
-from collections.abc import AsyncIterable, Callable, Mapping
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
@@ -18,6 +18,7 @@ _STATES = ("cold", "failed", "building", "ready")
 class FleetTemplates:
     def __init__(self, local: LocalTemplates, member: Membership, *, alone: bool) -> None:
         self._local, self._member, self._recipes, self._alone = local, member, member.recipes, alone
+        self.upload = local.upload
 
     async def describe_all(self) -> list[TemplateInfo]:
         """Each as it is on the host that has got furthest with it, with the counts of all hosts."""
@@ -81,9 +82,6 @@ class FleetTemplates:
             if not await self._member.ask_all(calls.remove_template(name), wait=False):
                 raise
         return await self._recipes.spread()
-
-    async def upload(self, archive: AsyncIterable[bytes]) -> str:
-        return await self._local.upload(archive)
 
     async def build(self, name: str, recipe: Recipe) -> TemplateInfo:
         await self._member.joined()

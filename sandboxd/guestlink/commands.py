@@ -34,18 +34,6 @@ class Launch:
 
 
 @dataclass(frozen=True, slots=True)
-class Description:
-    #: The process id in the sandbox. Zero if the command could not be started.
-    pid: int
-    terminal: bool
-    #: Where the last read of a lossless command began.
-    stdout_offset: int
-    stderr_offset: int
-    #: Seconds so far, by the guest's clock. Zero once the command has ended.
-    running_for: float = 0.0
-
-
-@dataclass(frozen=True, slots=True)
 class Exit:
     exit_code: int
     signal: int | None

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import deque
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, AsyncIterator
 from typing import Self
 
 from sandboxd.errors import FileError
@@ -11,6 +11,10 @@ from sandboxd.guestlink.channel import Channel, Request
 
 #: Pieces in flight: enough to keep vsock's 256 KiB of credit in use.
 _WINDOW = 4
+
+
+async def in_one_piece(data: bytes) -> AsyncIterator[bytes]:
+    yield data
 
 
 async def write_file(

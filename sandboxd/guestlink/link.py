@@ -11,9 +11,10 @@ from weakref import WeakValueDictionary
 from sandboxd.errors import SandboxdError, SandboxLost
 from sandboxd.guestlink import files, refusals, wire
 from sandboxd.guestlink.channel import Channel
-from sandboxd.guestlink.commands import Chunk, Description, Launch, Outcome
+from sandboxd.guestlink.commands import Chunk, Launch, Outcome
 from sandboxd.guestlink.dial import Dial
 from sandboxd.guestlink.wire import Kind, Refusal
+from sandboxd.model.command import CommandProgress
 
 
 class GuestLink:
@@ -102,7 +103,7 @@ class GuestLink:
         """Resize the command's terminal, if it has one."""
         await self._ask(command_id, Kind.RESIZE, wire.encode_resize(command_id, rows, columns))
 
-    async def describe(self, command_id: str) -> Description:
+    async def describe(self, command_id: str) -> CommandProgress:
         body = await self._ask(command_id, Kind.DESCRIBE, wire.encode_command_id(command_id))
         try:
             return wire.decode_description(body)

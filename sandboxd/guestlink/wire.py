@@ -7,7 +7,8 @@ from enum import IntEnum
 
 from sandboxd.errors import InvalidRequest, LimitExceeded
 from sandboxd.guestlink.commands import PIECE as PIECE
-from sandboxd.guestlink.commands import Chunk, Description, Exit, Launch
+from sandboxd.guestlink.commands import Chunk, Exit, Launch
+from sandboxd.model.command import CommandProgress
 
 MAGIC = b"SBXD"
 VERSION = 1
@@ -228,13 +229,13 @@ def encode_resize(command_id: str, rows: int, columns: int) -> bytes:
     return encode_command_id(command_id) + _SIZE.pack(rows, columns)
 
 
-def decode_description(body: bytes) -> Description:
+def decode_description(body: bytes) -> CommandProgress:
     if len(body) < _DESCRIPTION.size:
         raise Garbage("a short answer about a command")
     pid, terminal, out_at, err_at, running_ns = _DESCRIPTION.unpack_from(body)
     if pid >= 1 << 31 or max(out_at, err_at) > _MAX_OFFSET:
         raise Garbage("an impossible description of a command")
-    return Description(pid, bool(terminal), out_at, err_at, running_ns / 1e9)
+    return CommandProgress(pid, bool(terminal), out_at, err_at, running_ns / 1e9)
 
 
 def encode_read(command_id: str, stdout_offset: int, stderr_offset: int) -> bytes:

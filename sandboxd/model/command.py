@@ -11,6 +11,18 @@ from sandboxd.model.units import MIB, TIB
 #: An argv, or a line for `sh -c`.
 CommandLine = Annotated[list[Argument], Meta(min_length=1)] | Argument
 MAX_OUTPUT_LIMIT = 32 * MIB
+#: The keys of a complete `timing`.
+CAUSES = (
+    "guest",
+    "run_queue",
+    "throttled",
+    "page_fault",
+    "kvm_exit",
+    "device_io",
+    "guest_idle",
+    "dispatch",
+    "unattributed",
+)
 
 
 class ExecRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -68,6 +80,8 @@ class CommandProgress(Struct):
     terminal: bool = False
     stdout_offset: int = 0
     stderr_offset: int = 0
+    #: Seconds, by the guest's clock. Zero once it has ended.
+    running_for: float = 0.0
 
 
 class SignalRequest(Struct, forbid_unknown_fields=True):

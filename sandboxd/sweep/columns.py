@@ -4,20 +4,10 @@ import math
 import re
 from collections.abc import Callable
 
+from sandboxd.model import command
+
 #: The keys of a command's `timing`, after the two parts of a rollout that lie outside its commands.
-CAUSES = (
-    "create",
-    "destroy",
-    "guest",
-    "run_queue",
-    "throttled",
-    "page_fault",
-    "kvm_exit",
-    "device_io",
-    "guest_idle",
-    "dispatch",
-    "unattributed",
-)
+CAUSES = ("create", "destroy", *command.CAUSES)
 REQUIRED = ("config", "density", "round", "duration_us")
 #: Each whole-numbered column, and its least value.
 WHOLE = {"density": 1, "round": 0, "repeat": 0, "retries": 0}

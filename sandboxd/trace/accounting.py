@@ -18,18 +18,6 @@ _QUEUE_PARTS = (
     "run_queue/own_vmm",
 )
 
-#: The keys of a complete `timing`.
-CAUSES = (
-    "guest",
-    "run_queue",
-    "throttled",
-    "page_fault",
-    "kvm_exit",
-    "device_io",
-    "guest_idle",
-    "dispatch",
-    "unattributed",
-)
 #: What a time-out does not count. A guest can cause the other parts at will.
 _TAKEN = (
     "run_queue",

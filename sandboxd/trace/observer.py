@@ -97,7 +97,7 @@ class Observer:
                 )
             )
 
-    async def why(self, selection: Selection, *, rollouts: bool = False) -> Diagnosis:
+    async def why(self, selection: Selection, rollouts: bool = False) -> Diagnosis:
         async with self._querying:
             found = await queries.select(self.history, selection)
             others = await queries.others(self.history, found.operations)

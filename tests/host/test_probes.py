@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import blind_trial, injections, timing_accuracy
 from benchmarks.frame import Bench
-from sandboxd.trace.accounting import CAUSES
+from sandboxd.model.command import CAUSES
 from tests.support.local import BIN
 from tests.support.waiting import wait_for
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from sandboxd.backends.base import Build, Image, Site, Stages, jails_folder
-from sandboxd.backends.bubblewrap import BubblewrapBackend
+from sandboxd.backends.bubblewrap.backend import BubblewrapBackend
 from sandboxd.config import Config
 from sandboxd.guestlink import Launch
 from sandboxd.host.launcher.client import open_launcher

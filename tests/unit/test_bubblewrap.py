@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from sandboxd.backends.bubblewrap import BubblewrapBackend
+from sandboxd.backends.bubblewrap.backend import BubblewrapBackend
 from sandboxd.backends.bubblewrap.command import SOCKET_NAME, bubblewrap_command
 from sandboxd.errors import HostError, TemplateError
 from sandboxd.guestlink import GuestLink, dial_unix

@@ -3,7 +3,9 @@
 import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Annotated, TypeVar
+
+import msgspec
 
 from sandboxd.api.e2b.calls import timestamp
 from sandboxd.background import Background
@@ -12,6 +14,7 @@ from sandboxd.service import Templates
 V = TypeVar("V")
 
 _REMEMBERED = 4096
+_Amount = Annotated[int, msgspec.Meta(ge=0, le=1 << 23)]
 _LOG_LINES = 1000
 
 
@@ -23,12 +26,13 @@ class Recent(OrderedDict[str, V]):
             del self[next(iter(self))]
 
 
-@dataclass(frozen=True)
-class Order:
-    name: str
-    vcpus: int | None
-    memory: int | None
-    disk: int | None
+class NewBuild(msgspec.Struct, rename="camel"):
+    name: str = ""
+    alias: str = ""
+    tags: list[str] = []
+    cpu_count: _Amount = 0
+    memory_mb: _Amount = msgspec.field(default=0, name="memoryMB")
+    min_free_disk_mb: _Amount = 0
 
 
 @dataclass
@@ -50,7 +54,7 @@ class Builds:
     def __init__(self) -> None:
         self.work = Background()
         #: Both by build id.
-        self.ordered: Recent[Order] = Recent()
+        self.ordered: Recent[NewBuild] = Recent()
         self.started: Recent[Build] = Recent()
         #: An upload's URL holds a ticket, good once, for a hash of files. Its archive has a digest.
         self.tickets: Recent[str] = Recent()

@@ -3,15 +3,13 @@
 import secrets
 import time
 from contextlib import suppress
-from typing import Annotated
 from urllib.parse import quote
 
 from aiohttp import web
-from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from sandboxd.api.bodies import json_response
-from sandboxd.api.e2b.builds import Build, Builds, Order
+from sandboxd.api.e2b.builds import Build, Builds, NewBuild
 from sandboxd.api.e2b.calls import Refusal, Routes, read_body, require_key, timestamp, unsupported
 from sandboxd.api.e2b.guest import BASE
 from sandboxd.api.e2b.names import DEFAULT_TAG, build_id, find_template, our_name, tags_of
@@ -24,18 +22,8 @@ from sandboxd.model.units import MIB
 from sandboxd.service import OtherHost, Sandboxes
 
 routes = Routes()
-_Amount = Annotated[int, Meta(ge=0, le=1 << 23)]
 # What the SDK's `Template()` starts from, unless it is told another.
 _BASE_IMAGE = "e2bdev/base"
-
-
-class NewBuild(Struct, rename="camel"):
-    name: str = ""
-    alias: str = ""
-    tags: list[str] = []
-    cpu_count: _Amount = 0
-    memory_mb: _Amount = field(default=0, name="memoryMB")
-    min_free_disk_mb: _Amount = 0
 
 
 async def _at_builder(sandboxes: Sandboxes, request: web.Request) -> OtherHost | None:
@@ -99,8 +87,7 @@ def build_routes(builds: Builds) -> Routes:
         tags = sorted({tag, *body.tags} - {""}) or [DEFAULT_TAG]
         if len(tags) > 1:
             raise unsupported("a build with several tags", "build once for each; the later ones are cached")
-        ours, disk = our_name(f"{name}:{tags[0]}"), body.min_free_disk_mb * MIB
-        wanted = Order(ours, body.cpu_count or None, body.memory_mb * MIB or None, disk or None)
+        wanted = replace(body, name=(ours := our_name(f"{name}:{tags[0]}")))
         check_template(ours, _sized(Recipe(), wanted))
         builds.ordered[build_id(ours)] = wanted
         reply = {"templateID": name, "buildID": build_id(ours), "public": False, "tags": tags}
@@ -158,9 +145,9 @@ def build_routes(builds: Builds) -> Routes:
     return routes
 
 
-def _sized(recipe: Recipe, order: Order) -> Recipe:
-    disk = max(recipe.disk, order.disk or 0)
-    return replace(recipe, vcpus=order.vcpus or recipe.vcpus, memory=order.memory or recipe.memory, disk=disk)
+def _sized(recipe: Recipe, build: NewBuild) -> Recipe:
+    memory, disk = build.memory_mb * MIB or recipe.memory, max(recipe.disk, build.min_free_disk_mb * MIB)
+    return replace(recipe, vcpus=build.cpu_count or recipe.vcpus, memory=memory, disk=disk)
 
 
 async def _starting_point(sandboxes: Sandboxes, definition: Definition) -> Recipe:

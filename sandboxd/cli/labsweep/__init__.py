@@ -22,9 +22,8 @@ from sandboxd.version import __version__
 PATH = click.Path(path_type=Path)
 
 
-@click.group(
+@output.group(
     "labsweep",
-    cls=output.Group,
     examples="""
     labsweep run --auto --tasks tasks.jsonl --out results/mine
     labsweep analyze results/mine --host-price 11 --gpu-price 98

@@ -21,8 +21,7 @@ from sandboxd.sweep.report.wording import plural
 _POLL = 0.5
 
 
-@click.command(
-    cls=output.Command,
+@output.command(
     examples="""
     labsweep record --label run=r1 --episodes 200 --out episodes.jsonl
     labsweep run --auto --tasks episodes.jsonl

@@ -51,8 +51,7 @@ def _option(name: str, kind: Any, text: str, default: object = None) -> Callable
     return output.together(click.option(name, type=kind, default=default, show_default=True, help=text))
 
 
-@click.command(
-    cls=output.Command,
+@output.command(
     examples="""
     labsweep run --densities 8,16,32,64
     labsweep run --auto --tasks episodes.jsonl --think 2s --host-price 11 --gpu-price 98

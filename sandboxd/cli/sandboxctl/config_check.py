@@ -12,7 +12,7 @@ from sandboxd.config.show import shown_settings
 from sandboxd.model.text import printable
 
 
-@click.group(cls=output.Group, examples="sandboxctl config check /etc/sandboxd/sandboxd.toml")
+@output.group(examples="sandboxctl config check /etc/sandboxd/sandboxd.toml")
 def config() -> None:
     """Check config files."""
 

@@ -6,15 +6,14 @@ import sys
 import click
 
 from sandboxd.cli import output
-from sandboxd.cli.sandboxctl.connection import connect
 from sandboxd.cli.sandboxctl.copy_in import copy_in
 from sandboxd.cli.sandboxctl.copy_out import copy_out
+from sandboxd.cli.sandboxctl.shared import connect
 
 _IN_SANDBOX = re.compile(r"([^/:]+):(.*)", re.DOTALL)
 
 
-@click.command(
-    cls=output.Command,
+@output.command(
     examples="""
         sandboxctl cp solution.py $id:
         sandboxctl cp ./project $id:/workspace      # makes /workspace/project

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from sandboxd.cli import output
-from sandboxd.cli.sandboxctl.connection import connect
+from sandboxd.cli.sandboxctl.shared import connect
 from sandboxd.client.sync import Client
 from sandboxd.config import DEFAULT_PATH, load_config, parse_config
 from sandboxd.errors import Conflict, SandboxdError
@@ -16,8 +16,7 @@ from sandboxd.host.install.doctor import Finding, examine, examine_probes, mend
 from sandboxd.model.text import printable
 
 
-@click.command(
-    cls=output.Command,
+@output.command(
     examples="""
         sudo sandboxctl doctor
         sudo sandboxctl doctor --fix
@@ -69,8 +68,7 @@ def _probes(url: str) -> Finding:
     return Finding("probes", "warning", probes.reason or probes.state, "`timing` and `why` are partial", fix)
 
 
-@click.command(
-    cls=output.Command,
+@output.command(
     examples="""
         sandboxctl drain --timeout 1h && sudo reboot
         sandboxctl drain --undo

@@ -5,24 +5,17 @@ from datetime import datetime
 import click
 
 from sandboxd.cli import output
-from sandboxd.cli.sandboxctl.connection import connect
-from sandboxd.cli.sandboxctl.shared_options import (
-    Pairs,
-    id_argument,
-    label_option,
-    network_option,
-    ttl_option,
-    wait_option,
-)
+from sandboxd.cli.sandboxctl import shared
+from sandboxd.cli.sandboxctl.shared import Pairs, connect
 from sandboxd.model.units import format_size
 
 
-@click.command(cls=output.Command, examples="sandboxctl fork $id --count 4 --label turn=3")
-@id_argument
+@output.command(examples="sandboxctl fork $id --count 4 --label turn=3")
+@shared.id_argument
 @click.option("--count", type=click.IntRange(min=1), default=1, metavar="N", help="Copies: all N or none.")
-@ttl_option
-@label_option
-@wait_option
+@shared.ttl_option
+@shared.label_option
+@shared.wait_option
 @output.json_option
 def fork(
     sandbox_id: str, count: int, ttl: float | None, labels: Pairs, wait: float | None, as_json: bool
@@ -36,8 +29,8 @@ def fork(
     output.show(infos, as_json, lambda _: click.echo("\n".join(info.id for info in infos)))
 
 
-@click.command(cls=output.Command, examples="sandboxctl pause $id")
-@id_argument
+@output.command(examples="sandboxctl pause $id")
+@shared.id_argument
 def pause(sandbox_id: str) -> None:
     """Put a sandbox on disk, and free its CPU and memory.
 
@@ -46,18 +39,17 @@ def pause(sandbox_id: str) -> None:
     connect().get(sandbox_id).pause()
 
 
-@click.command(cls=output.Command, examples="sandboxctl resume $id --ttl 1h")
-@id_argument
-@ttl_option
-@network_option
-@wait_option
+@output.command(examples="sandboxctl resume $id --ttl 1h")
+@shared.id_argument
+@shared.ttl_option
+@shared.network_option
+@shared.wait_option
 def resume(sandbox_id: str, ttl: float | None, network: str | list[str] | None, wait: float | None) -> None:
     """Bring a paused sandbox back."""
     connect().get(sandbox_id).resume(ttl=ttl, timeout=wait, network=network)
 
 
-@click.group(
-    cls=output.Group,
+@output.group(
     examples="""
         sandboxctl checkpoint create $id installed
         sandboxctl create --checkpoint installed
@@ -68,7 +60,7 @@ def checkpoint() -> None:
 
 
 @checkpoint.command(examples="sandboxctl checkpoint create $id installed")
-@id_argument
+@shared.id_argument
 @click.argument("name")
 @output.json_option
 def create(sandbox_id: str, name: str, as_json: bool) -> None:

@@ -8,39 +8,28 @@ from datetime import datetime
 import click
 
 from sandboxd.cli import output
-from sandboxd.cli.sandboxctl.connection import connect
-from sandboxd.cli.sandboxctl.shared_options import (
-    TTL,
-    Pairs,
-    filter_option,
-    id_argument,
-    image_option,
-    label_option,
-    network_option,
-    template_option,
-    wait_option,
-)
+from sandboxd.cli.sandboxctl import shared
+from sandboxd.cli.sandboxctl.shared import Pairs, connect
 from sandboxd.errors import NotFound
 from sandboxd.model.units import format_duration, format_size
 
 
-@click.command(
-    cls=output.Command,
+@output.command(
     examples="""
         id=$(sandboxctl create --ttl 1h)
         sandboxctl create --template python --count 8 --label run=r1
     """,
 )
-@template_option
-@image_option
+@shared.template_option
+@shared.image_option
 @click.option("--count", type=click.IntRange(min=1), metavar="N", help="Lease a group: all N or none.")
-@click.option("--ttl", type=TTL, help="How long the lease lasts. Default: leases.ttl.")
-@label_option
+@click.option("--ttl", type=shared.TTL, help="How long the lease lasts. Default: leases.ttl.")
+@shared.label_option
 @click.option("-e", "--env", type=output.PAIR, multiple=True, help="Set a variable for every command.")
-@network_option
+@shared.network_option
 @click.option("--checkpoint", metavar="NAME", help="Start from this checkpoint, in place of the template.")
 @click.option("--group", "key", metavar="KEY", help="In a fleet, go to the node of the others with this key.")
-@wait_option
+@shared.wait_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON: an object, or with --count a list.")
 def create(
     template: str,
@@ -75,14 +64,13 @@ def create(
     output.show(infos if count else infos[0], as_json, lambda _: _print_ids(info.id for info in infos))
 
 
-@click.command(
-    cls=output.Command,
+@output.command(
     examples="""
         sandboxctl ls --label run=r1
         sandboxctl ls --json | jq -r '.[].template'
     """,
 )
-@filter_option
+@shared.filter_option
 @click.option("-q", "--quiet", is_flag=True, help="Print only the ids.")
 @output.json_option
 def ls(labels: Pairs, quiet: bool, as_json: bool) -> None:
@@ -111,14 +99,13 @@ def ls(labels: Pairs, quiet: bool, as_json: bool) -> None:
         )
 
 
-@click.command(
-    cls=output.Command,
+@output.command(
     examples="""
         sandboxctl inspect $id
         sandboxctl inspect $id --json | jq .stages
     """,
 )
-@id_argument
+@shared.id_argument
 @output.json_option
 def inspect(sandbox_id: str, as_json: bool) -> None:
     """Show a sandbox's lease, placement and create time."""
@@ -149,15 +136,14 @@ def inspect(sandbox_id: str, as_json: bool) -> None:
     )
 
 
-@click.command(
-    cls=output.Command,
+@output.command(
     examples="""
         sandboxctl renew $id --ttl 2h
         sandboxctl renew $(sandboxctl ls -q --label run=r1)
     """,
 )
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
-@click.option("--ttl", type=TTL, help="From now. Default: the lease's last ttl.")
+@click.option("--ttl", type=shared.TTL, help="From now. Default: the lease's last ttl.")
 def renew(ids: tuple[str, ...], ttl: float | None) -> None:
     """Extend leases."""
     client = connect()
@@ -165,15 +151,14 @@ def renew(ids: tuple[str, ...], ttl: float | None) -> None:
         sys.exit(1)
 
 
-@click.command(
-    cls=output.Command,
+@output.command(
     examples="""
         sandboxctl rm $id
         sandboxctl rm --label run=r1
     """,
 )
 @click.argument("ids", metavar="[ID]...", nargs=-1)
-@filter_option
+@shared.filter_option
 @output.json_option
 def rm(ids: tuple[str, ...], labels: Pairs, as_json: bool) -> None:
     """Destroy sandboxes, by id or by label, and print their ids."""

@@ -5,14 +5,12 @@ import time
 import click
 
 from sandboxd.cli import output
-from sandboxd.cli.sandboxctl.connection import connect
-from sandboxd.cli.sandboxctl.shared_options import POLICY, id_argument
+from sandboxd.cli.sandboxctl.shared import POLICY, connect, id_argument
 
 _PORT = click.IntRange(1, 65535)
 
 
-@click.command(
-    cls=output.Command,
+@output.command(
     examples="""
         sandboxctl network $id internet
         sandboxctl network $id 192.0.2.7:443,198.51.100.0/24,dns
@@ -29,7 +27,7 @@ def network(sandbox_id: str, policy: str | list[str]) -> None:
     connect().get(sandbox_id).set_network(policy)
 
 
-@click.command(cls=output.Command, examples="sandboxctl forward $id 8000 --local-port 8080")
+@output.command(examples="sandboxctl forward $id 8000 --local-port 8080")
 @id_argument
 @click.argument("port", type=_PORT)
 @click.option("--local-port", type=_PORT, help="Default: any free one.")

@@ -8,19 +8,9 @@ import click
 import msgspec
 
 from sandboxd.cli import output
+from sandboxd.cli.sandboxctl import shared
 from sandboxd.cli.sandboxctl.attach import attach
-from sandboxd.cli.sandboxctl.connection import connect
-from sandboxd.cli.sandboxctl.shared_options import (
-    Pairs,
-    duration_type,
-    id_argument,
-    image_option,
-    label_option,
-    network_option,
-    process_options,
-    template_option,
-    wait_option,
-)
+from sandboxd.cli.sandboxctl.shared import Pairs, connect
 from sandboxd.client.calls import ExecOptions
 from sandboxd.client.sync import Sandbox
 from sandboxd.model.command import ExecResult
@@ -31,7 +21,7 @@ TIMED_OUT = 124
 OWN_FAILURE = 125
 # The lease is renewed meanwhile. This bounds how long a sandbox outlives a sandboxctl that was killed.
 HELD_TTL = 120.0
-_TIMEOUT = duration_type(0, 366)
+_TIMEOUT = shared.duration_type(0, 366)
 _STATUSES = """\
 The exit status is CMD's own; or 124 after a time-out, 125 if sandboxd failed, 127 if CMD is missing.
 Stdin is passed on. So is the first Ctrl-C or SIGTERM; the second kills CMD."""
@@ -55,7 +45,7 @@ class _TakesCommandLine(output.Command):
 
 
 _command_options = output.together(
-    process_options,
+    shared.process_options,
     click.option("--timeout", type=_TIMEOUT, help="Kill CMD after this long. Default: never."),
     click.option("--wall-clock", is_flag=True, help="Count time that the host takes from CMD too."),
     click.option("-n", "--no-stdin", is_flag=True, help="Leave stdin unread, and give CMD none."),
@@ -74,11 +64,11 @@ _command_options = output.together(
         sandboxctl run --json -- sh -c 'ls / | wc -l' | jq .timing
     """,
 )
-@template_option
-@image_option
-@label_option
-@network_option
-@wait_option
+@shared.template_option
+@shared.image_option
+@shared.label_option
+@shared.network_option
+@shared.wait_option
 @_command_options
 def run(
     template: str,
@@ -106,7 +96,7 @@ def run(
         sandboxctl exec $id -e LANG=C --timeout 5s -- cat answer
     """,
 )
-@id_argument
+@shared.id_argument
 @_command_options
 def execute(sandbox_id: str, **command: Any) -> NoReturn:
     """Run a command in an existing sandbox."""

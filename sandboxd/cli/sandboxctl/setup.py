@@ -12,8 +12,7 @@ from sandboxd.host.install.releases import parse_sha256, parse_version
 from sandboxd.model.text import printable
 
 
-@click.command(
-    cls=output.Command,
+@output.command(
     examples="""
         sudo sandboxctl setup
         sudo sandboxctl setup --from ./firecracker-v1.12.1-x86_64.tgz

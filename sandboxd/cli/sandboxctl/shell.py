@@ -15,9 +15,8 @@ import click
 
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl.attach import killed_on_error, stream_output
-from sandboxd.cli.sandboxctl.connection import connect
 from sandboxd.cli.sandboxctl.run_exec import HELD_TTL, OWN_FAILURE
-from sandboxd.cli.sandboxctl.shared_options import Pairs, process_options
+from sandboxd.cli.sandboxctl.shared import Pairs, connect, process_options
 from sandboxd.client.calls import CHUNK
 from sandboxd.client.sync import Command
 from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError
@@ -25,8 +24,7 @@ from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError
 _BEST_SHELL = "command -v bash >/dev/null && exec bash; exec sh"
 
 
-@click.command(
-    cls=output.Command,
+@output.command(
     failure=OWN_FAILURE,
     examples="""
         sandboxctl shell

@@ -6,16 +6,15 @@ from collections import Counter
 import click
 
 from sandboxd.cli import output
-from sandboxd.cli.sandboxctl.connection import connect
 from sandboxd.cli.sandboxctl.fleet_status import print_fleet
+from sandboxd.cli.sandboxctl.shared import connect
 from sandboxd.cli.sandboxctl.templates import print_templates
 from sandboxd.model.status import Status
 from sandboxd.model.topology import Node, Topology
 from sandboxd.model.units import format_cpu_list, format_duration, format_size
 
 
-@click.command(
-    cls=output.Command,
+@output.command(
     examples="""
         sandboxctl status
         sandboxctl status --json | jq .counters
@@ -88,8 +87,7 @@ def _summary(state: Status) -> list[tuple[str, str]]:
     return [(name, value) for name, value in fields if value]
 
 
-@click.command(
-    cls=output.Command,
+@output.command(
     examples="""
         sandboxctl topology
         sandboxctl topology --json | jq '.nodes[0].cores'

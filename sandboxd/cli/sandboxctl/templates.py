@@ -11,8 +11,7 @@ import click
 from msgspec.structs import replace
 
 from sandboxd.cli import output
-from sandboxd.cli.sandboxctl.connection import connect
-from sandboxd.cli.sandboxctl.shared_options import POLICY
+from sandboxd.cli.sandboxctl.shared import POLICY, connect
 from sandboxd.cli.sandboxctl.template_list import read_template_list
 from sandboxd.client import calls
 from sandboxd.client.calls import CHUNK
@@ -25,8 +24,7 @@ from sandboxd.model.units import format_size
 _POLL = 0.1
 
 
-@click.group(
-    cls=output.Group,
+@output.group(
     examples="""
         sandboxctl template ls
         sandboxctl template build app --image python:3.12 --memory 2G

@@ -10,8 +10,7 @@ from statistics import fmean
 import click
 
 from sandboxd.cli import output
-from sandboxd.cli.sandboxctl.connection import connect
-from sandboxd.cli.sandboxctl.shared_options import Pairs, filter_option, views, views_option
+from sandboxd.cli.sandboxctl.shared import Pairs, connect, filter_option, views, views_option
 from sandboxd.cli.sandboxctl.status import limit_table, load_line
 from sandboxd.model.diagnosis import Activity, SandboxActivity
 from sandboxd.model.status import Status
@@ -29,8 +28,7 @@ _COLUMNS = {
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
-@click.command(
-    cls=output.Command,
+@output.command(
     examples="""
         sandboxctl top
         sandboxctl top --label run=r1 --interval 5s

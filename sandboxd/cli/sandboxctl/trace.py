@@ -8,8 +8,7 @@ import click
 import msgspec
 
 from sandboxd.cli import output
-from sandboxd.cli.sandboxctl.connection import connect
-from sandboxd.cli.sandboxctl.shared_options import Pairs, views, views_option
+from sandboxd.cli.sandboxctl.shared import Pairs, connect, views, views_option
 from sandboxd.cli.sandboxctl.trace_timeline import timeline
 from sandboxd.cli.sandboxctl.why import NO_MATCH, select, selection_options
 from sandboxd.client.calls import Select
@@ -20,8 +19,7 @@ _STARS = 40
 _EXITS_DRAWN = 2
 
 
-@click.command(
-    cls=output.Command,
+@output.command(
     examples="""
         sandboxctl trace
         sandboxctl trace --exit cpuid --interval 5s SANDBOX

@@ -9,8 +9,7 @@ from datetime import datetime, timedelta
 import click
 
 from sandboxd.cli import output
-from sandboxd.cli.sandboxctl.connection import connect
-from sandboxd.cli.sandboxctl.shared_options import Pairs, filter_option
+from sandboxd.cli.sandboxctl.shared import Pairs, connect, filter_option
 from sandboxd.client.calls import Select
 from sandboxd.model.diagnosis import Diagnosis
 from sandboxd.model.fleet import NodeDiagnosis
@@ -56,8 +55,7 @@ def select(since: float | None, until: float | None, labels: Pairs, sandbox: str
     return {"since": since, "until": until, "labels": output.selector(labels), "sandbox": sandbox}
 
 
-@click.command(
-    cls=output.Command,
+@output.command(
     examples="""
         sandboxctl why
         sandboxctl why --since 02:00 --until 02:30

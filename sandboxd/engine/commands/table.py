@@ -144,8 +144,7 @@ class Commands:
         await self._lease.ask(self._link.resize(self._find(command_id).id, size.rows, size.columns))
 
     async def progress(self, command_id: str) -> CommandProgress:
-        found = await self._lease.ask(self._link.describe(self._find(command_id).id))
-        return CommandProgress(found.pid, found.terminal, found.stdout_offset, found.stderr_offset)
+        return await self._lease.ask(self._link.describe(self._find(command_id).id))
 
     def uncollected(self) -> dict[str, str]:
         return {c.id: c.began.program for c in self._known.values() if c.state is not State.DELIVERED}

@@ -175,15 +175,12 @@ class Pool:
 
     async def _refill(self, pool: _NodePool, pace: Pace, cold: Clone | None) -> None:
         try:
-            if cold:
-                cold.on_death = None
-                await self._clones.prefault(clone := cold, pace)
-            else:
-                clone = await self._clones.make(pool.image, pool.node, pace)
-                self._counters["restores"] += 1
-                # While callers outrun the pool, their own commands fault the same pages in.
-                if clone.cold and not pace.awaited:
-                    await self._clones.prefault(clone, pace)
+            clone = cold or await self._clones.make(pool.image, pool.node, pace)
+            self._counters["restores"] += not cold
+            # While callers outrun the pool, their own commands fault the same pages in.
+            if cold or (clone.cold and not pace.awaited):
+                clone.on_death = None
+                await self._clones.prefault(clone, pace)
         except Exception as error:
             self._fail(pool, as_error(error))
         else:

@@ -1,6 +1,5 @@
 """Where a program runs, and one attempt at it."""
 
-from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -16,6 +15,7 @@ from sandboxd.errors import (
     SandboxCrashed,
     TemplateNotFound,
 )
+from sandboxd.guestlink.files import in_one_piece
 from sandboxd.model.command import ExecRequest, ExecResult
 from sandboxd.model.program import Program, ProgramResult, StepResult
 from sandboxd.model.text import suggest
@@ -74,7 +74,7 @@ def _with_memory(catalog: Catalog, name: str, memory: int) -> str:
 async def attempt(box: Sandbox, language: Language, program: Program) -> ProgramResult:
     for path, data in {**program.files, language.file: program.code.encode()}.items():
         if data is not None:
-            await box.write_file(path, _in_one_piece(data))
+            await box.write_file(path, in_one_piece(data))
     reply = ProgramResult(status="Failed", executor_pod_name=box.id)
     if language.compile:
         timeout = program.compile_timeout or program.run_timeout
@@ -97,10 +97,6 @@ async def attempt(box: Sandbox, language: Language, program: Program) -> Program
     with suppress(SandboxCrashed):
         await _fetch(box, program.fetch_files, reply.files)
     return reply
-
-
-async def _in_one_piece(data: bytes) -> AsyncIterator[bytes]:
-    yield data
 
 
 async def _fetch(box: Sandbox, paths: list[str], files: dict[str, bytes]) -> None:

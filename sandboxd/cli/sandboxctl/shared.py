@@ -1,4 +1,4 @@
-"""The options that several of sandboxctl's commands take."""
+"""What sandboxctl's commands share: their client, and the options that several take."""
 
 import itertools
 import sys
@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import click
 
 from sandboxd.cli import output
+from sandboxd.client.sync import Client
 from sandboxd.model.units import parse_duration
 
 Pairs = tuple[tuple[str, str], ...]
@@ -54,3 +55,10 @@ views_option = click.option(
 
 def views(count: int | None, as_json: bool) -> Iterable[int]:
     return itertools.count() if sys.stdout.isatty() and not (count or as_json) else range(count or 1)
+
+
+def connect() -> Client:
+    """A client of the daemon that `--url` and `--token` name. It is closed when the command ends."""
+    context = click.get_current_context()
+    options = context.find_root().params
+    return context.with_resource(Client(options["url"], options["token"]))
