@@ -1,20 +1,46 @@
-"""What the infrastructure can do wrong. What sandboxed code does is a result, never one of these."""
+"""Why a call can fail. What a command does is a result, never one of these."""
 
-from typing import ClassVar
+from typing import ClassVar, Literal, Self
+
+#: Whose doing an error is: the caller's, that of the sandbox's own code, or the infrastructure's.
+Origin = Literal["request", "sandbox", "host"]
 
 
 class SandboxdError(Exception):
-    """A failure with its cause (`message`) and, where there is one, its fix (`hint`)."""
+    """A failure with its cause (`message`) and, where there is one, its fix (`hint`).
+
+    A class gives the usual `origin` and `retryable`, and an instance may have its own.
+    """
 
     code: ClassVar[str] = "internal"
     status: ClassVar[int] = 500
+    #: Only an error from the "sandbox" may be scored.
+    origin: Origin = "host"
     #: Whether running the rollout again, in a new sandbox, may succeed.
-    retryable: ClassVar[bool] = False
+    retryable: bool = False
 
-    def __init__(self, message: str, hint: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        hint: str | None = None,
+        *,
+        origin: Origin | None = None,
+        retryable: bool | None = None,
+    ) -> None:
         super().__init__(message, hint)
         self.message = message
         self.hint = hint
+        if origin and origin != self.origin:
+            # Another try can avoid only a fault of the host.
+            self.origin, self.retryable = origin, origin == "host"
+        if retryable is not None:
+            self.retryable = retryable
+
+    def about(self, subject: str) -> Self:
+        """A copy whose message starts with `subject`."""
+        return type(self)(
+            f"{subject}: {self.message}", self.hint, origin=self.origin, retryable=self.retryable
+        )
 
     def __str__(self) -> str:
         return f"{self.message}; {self.hint}" if self.hint else self.message
@@ -25,6 +51,7 @@ class InvalidRequest(SandboxdError):
 
     code = "invalid_request"
     status = 400
+    origin: Origin = "request"
 
 
 class ConfigError(InvalidRequest):
@@ -34,16 +61,19 @@ class ConfigError(InvalidRequest):
 class Unauthorized(SandboxdError):
     code = "unauthorized"
     status = 401
+    origin: Origin = "request"
 
 
 class Forbidden(SandboxdError):
     code = "forbidden"
     status = 403
+    origin: Origin = "request"
 
 
 class NotFound(SandboxdError):
     code = "not_found"
     status = 404
+    origin: Origin = "request"
 
 
 class SandboxNotFound(NotFound):
@@ -71,6 +101,7 @@ class FileError(SandboxdError):
 
     code = "file_error"
     status = 409
+    origin: Origin = "sandbox"
 
 
 class FileNotFound(FileError, NotFound):
@@ -83,12 +114,14 @@ class Conflict(SandboxdError):
 
     code = "conflict"
     status = 409
+    origin: Origin = "request"
 
 
 class SandboxCrashed(Conflict):
     """The sandbox's own code brought it down. Commands report that as `crashed`; other calls raise this."""
 
     code = "sandbox_crashed"
+    origin: Origin = "sandbox"
 
 
 class SandboxPaused(Conflict):
@@ -100,6 +133,7 @@ class LimitExceeded(SandboxdError):
 
     code = "limit_exceeded"
     status = 413
+    origin: Origin = "request"
 
 
 class TemplateError(SandboxdError):
@@ -107,12 +141,14 @@ class TemplateError(SandboxdError):
 
     code = "template_error"
     status = 422
+    origin: Origin = "request"
 
 
 class HostError(SandboxdError):
     """The host lacks something that sandboxd needs, or refused it."""
 
     code = "host_error"
+    retryable = True
 
 
 class SandboxLost(SandboxdError):
@@ -145,12 +181,19 @@ class DaemonUnavailable(SandboxdError):
     retryable = True
 
 
-def error_from_code(code: str, message: str, hint: str | None = None) -> SandboxdError:
+def error_from_code(
+    code: str,
+    message: str,
+    hint: str | None = None,
+    *,
+    origin: Origin | None = None,
+    retryable: bool | None = None,
+) -> SandboxdError:
     """Rebuild an error from its wire form. A code from a newer daemon becomes the base class."""
     pending: list[type[SandboxdError]] = [SandboxdError]
     while pending:
         kind = pending.pop()
         if kind.code == code:
-            return kind(message, hint)
+            return kind(message, hint, origin=origin, retryable=retryable)
         pending.extend(kind.__subclasses__())
-    return SandboxdError(message, hint)
+    return SandboxdError(message, hint, origin=origin, retryable=retryable)

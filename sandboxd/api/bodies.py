@@ -23,11 +23,6 @@ def decode(data: bytes, kind: type[T], hint: str | None = None) -> T:
         raise InvalidRequest(f"bad request: {str(error)[:500]}", hint) from None
 
 
-def sendable(message: str) -> str:
-    """A message may quote a URL's undecodable bytes."""
-    return message.encode(errors="backslashreplace").decode()
-
-
 def json_response(data: object, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(data), status=status, content_type="application/json")
 

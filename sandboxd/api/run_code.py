@@ -12,7 +12,7 @@ import msgspec
 from aiohttp import web
 
 from sandboxd.api.auth import Scope, require
-from sandboxd.api.bodies import json_response, parse_labels, read_bytes, sendable
+from sandboxd.api.bodies import json_response, parse_labels, read_bytes
 from sandboxd.api.front import Endpoint, Front
 from sandboxd.background import as_error
 from sandboxd.config.schema import Tokens
@@ -21,6 +21,7 @@ from sandboxd.host import journal
 from sandboxd.model.fleet import WAITED_HEADER
 from sandboxd.model.program import TRY_AGAIN, Program, ProgramResult
 from sandboxd.model.sandbox import Labels
+from sandboxd.model.text import sendable
 from sandboxd.service import Sandboxes, Submission
 
 # verl hangs up 10 s after the sum of its two time-outs.

@@ -35,10 +35,7 @@ class _Refusal(asyncio.Protocol):
 
     def __init__(self, limit: int) -> None:
         message = f"the daemon has {limit} connections already (limits.connections)"
-        hint = "try again in a few seconds"
-        self._body = msgspec.json.encode(
-            ErrorBody(code=HostOverloaded.code, message=message, hint=hint, retryable=True)
-        )
+        self._body = msgspec.json.encode(ErrorBody.of(HostOverloaded(message, "try again in a few seconds")))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         head = (

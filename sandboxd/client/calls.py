@@ -10,7 +10,7 @@ from urllib.parse import quote, urlencode
 
 import msgspec
 
-from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError, TemplateError, error_from_code
+from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError, TemplateError
 from sandboxd.model.checkpoint import CheckpointList
 from sandboxd.model.command import CommandStarted, ExecResult, TerminalSize
 from sandboxd.model.fleet import FIRST_TRY_HEADER
@@ -130,7 +130,7 @@ def error_in(status: int, data: bytes) -> SandboxdError:
     except msgspec.DecodeError:
         kind = DaemonUnavailable if status in (502, 503, 504) else SandboxdError
         return kind(f"HTTP {status} from something other than sandboxd: {data[:80]!r}", "check SANDBOXD_URL")
-    return error_from_code(body.code, body.message, body.hint)
+    return body.to_error()
 
 
 def target(path: str, labels: Labels | None = None, /, **query: object) -> str:

@@ -23,7 +23,6 @@ from sandboxd.errors import (
     SandboxdError,
     SandboxLost,
     TemplateNotFound,
-    error_from_code,
 )
 from sandboxd.fleet.load import Load
 from sandboxd.fleet.offers import Offers, wish_of
@@ -65,7 +64,7 @@ class Creates:
         offer = Offer(request=sandbox_for(run, self._engine.host.config), count=1, wait=True, run=run)
         answer = await self._lease(offer, new_key)
         if answer.failure:
-            raise error_from_code(answer.failure.code, answer.failure.message, answer.failure.hint)
+            raise answer.failure.to_error()
         assert answer.result
         return answer.result
 

@@ -67,7 +67,7 @@ class Offers:
             try:
                 result = await run_once(self._engine.sandbox(leases[0].id), offer.run)
             except SandboxdError as error:  # the caller must hear of it, so it is no reason to try elsewhere
-                failure = ErrorBody(code=error.code, message=error.message, hint=error.hint)
+                failure = ErrorBody.of(error)
         return Answer(
             sandboxes=[lease.info for lease in leases],
             instead=instead,

@@ -1,10 +1,12 @@
 """The daemon's state, and the settings that an operator's tool may override for a while."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
 from msgspec import Meta, Struct
 
+from sandboxd.errors import Origin, SandboxdError, error_from_code
 from sandboxd.model.template import TemplateInfo
+from sandboxd.model.text import sendable
 
 Setting = bool | int | float | str
 
@@ -98,7 +100,25 @@ class OverrideRequest(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class ErrorBody(Struct, kw_only=True):
+    """An error on the wire. `origin` says whose doing it was; the first release sends none."""
+
     code: str
     message: str
     hint: str | None = None
     retryable: bool = False
+    origin: Origin | None = None
+
+    @classmethod
+    def of(cls, error: SandboxdError) -> Self:
+        return cls(
+            code=error.code,
+            message=sendable(error.message),
+            hint=error.hint and sendable(error.hint),
+            retryable=error.retryable,
+            origin=error.origin,
+        )
+
+    def to_error(self) -> SandboxdError:
+        # A daemon that sends no origin also says of some faults of its host that they are not retryable.
+        retryable = self.retryable if self.origin else self.retryable or None
+        return error_from_code(self.code, self.message, self.hint, origin=self.origin, retryable=retryable)

@@ -18,6 +18,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def sendable(message: str) -> str:
+    """A message may quote a URL's undecodable bytes."""
+    return message.encode(errors="backslashreplace").decode()
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The fix for an unknown name: the nearest known one, else the choices."""
     names = sorted(known)

@@ -13,6 +13,9 @@ from tests.release import surface
 from tests.release.release import TODAY, cut_to, output_of, release, unpack
 from tests.release.surface import Surface, public_names
 
+# Wrong results of the release. A fault of the host is worth another try.
+CORRECTED = (":HostError no longer has retryable = False",)
+
 
 def surface_of(version):
     names = json.dumps(public_names(release().tree))
@@ -27,7 +30,7 @@ def released():
 
 
 def test_all_that_the_release_offered_is_still_offered(released):
-    breaks = released.breaks_in(surface_of(TODAY))
+    breaks = [it for it in released.breaks_in(surface_of(TODAY)) if not it.endswith(CORRECTED)]
     assert not breaks, "\n".join(breaks)
 
 

@@ -1,6 +1,7 @@
 """`process.Process`: commands and terminals."""
 
 import asyncio
+import copy
 import signal
 from typing import Annotated
 
@@ -181,7 +182,7 @@ async def _relay(request: web.Request, process: Process) -> web.StreamResponse:
             except TimeoutError:
                 event = {"keepalive": {}}
             if isinstance(event, Exception):
-                raise type(event)(*event.args)  # a copy, since a traceback would keep the lease alive
+                raise copy.copy(event)  # a copy, since a traceback would keep the lease alive
             if "end" in event:
                 return await connect.finish(request, {"event": event})
             await connect.send(request, {"event": event})

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from aiohttp import web
 
 from sandboxd.api.auth import Scope, matches, sandbox_token
-from sandboxd.api.bodies import json_response, sendable
+from sandboxd.api.bodies import json_response
 from sandboxd.api.e2b import commands, connect, files, filesystem, sandboxes, snapshots, templates
 from sandboxd.api.e2b.builds import Builds
 from sandboxd.api.e2b.calls import Refusal, gone, require_key, sandbox_id_of, unsupported
@@ -23,6 +23,7 @@ from sandboxd.errors import (
     SandboxPaused,
     Unauthorized,
 )
+from sandboxd.model.text import sendable
 from sandboxd.service import Sandboxes
 
 _CONTROL_PATHS = ("sandboxes", "snapshots", "templates", "volumes", "secrets", "v2", "v3")

@@ -7,7 +7,7 @@ from typing import Any
 from aiohttp import web
 
 from sandboxd.api.auth import Scope, require
-from sandboxd.api.bodies import json_response, sendable
+from sandboxd.api.bodies import json_response
 from sandboxd.api.front import Endpoint, Front
 from sandboxd.api.v1 import admin, commands, diagnosis, sandboxes, snapshots, templates
 from sandboxd.api.v1.openapi import describe_api
@@ -53,10 +53,7 @@ class V1Front(Front):
 
     async def refuse(self, request: web.Request, scope: Scope, error: Exception) -> web.StreamResponse:
         error = as_error(error)
-        body = ErrorBody(
-            code=error.code, message=sendable(error.message), hint=error.hint, retryable=error.retryable
-        )
-        response = json_response(body, error.status)
+        response = json_response(ErrorBody.of(error), error.status)
         if isinstance(error, HostOverloaded):
             response.headers["Retry-After"] = "1"
         elif isinstance(error, Unauthorized):

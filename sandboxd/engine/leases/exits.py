@@ -3,15 +3,18 @@
 from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from sandboxd.errors import SandboxdError, SandboxNotFound, error_from_code
+from sandboxd.errors import SandboxdError, SandboxNotFound
 from sandboxd.host.files import write_atomically
+from sandboxd.model.status import ErrorBody
 
 DESTROYED = SandboxNotFound("the sandbox was destroyed", "create a new one")
 _REMEMBERED = 4096
-_Line = tuple[str, str, str, str | None]
+# Of a line, after the id. The first release wrote three.
+_FIELDS = ("code", "message", "hint", "retryable", "origin")
 
 
 class ExitReasons:
@@ -25,9 +28,10 @@ class ExitReasons:
         lines = path.read_bytes().splitlines() if path.exists() else []
         self._lines = len(lines)
         for line in lines[-_REMEMBERED:]:
-            with suppress(msgspec.DecodeError):
-                sandbox_id, *error = msgspec.json.decode(line, type=_Line)
-                self._failed[sandbox_id] = error_from_code(*error)  # type: ignore[arg-type]
+            with suppress(ValueError, msgspec.DecodeError):
+                sandbox_id, *fields = msgspec.json.decode(line, type=list[Any])
+                error = msgspec.convert(dict(zip(_FIELDS, fields, strict=False)), ErrorBody)
+                self._failed[sandbox_id] = error.to_error()
 
     def get(self, sandbox_id: str) -> SandboxdError | None:
         return self._failed.get(sandbox_id) or self._destroyed.get(sandbox_id)
@@ -52,4 +56,5 @@ class ExitReasons:
 
 
 def _line(sandbox_id: str, reason: SandboxdError) -> bytes:
-    return msgspec.json.encode((sandbox_id, reason.code, reason.message, reason.hint)) + b"\n"
+    body = ErrorBody.of(reason)
+    return msgspec.json.encode((sandbox_id, *(getattr(body, name) for name in _FIELDS))) + b"\n"

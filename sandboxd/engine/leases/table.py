@@ -87,7 +87,7 @@ class Leases:
         if sandbox_id in self.paused:
             raise _paused(sandbox_id)
         if reason := self._exits.get(sandbox_id):
-            raise type(reason)(f"{sandbox_id}: {reason.message}", reason.hint)
+            raise reason.about(sandbox_id)
         raise SandboxNotFound(
             f"sandbox {sandbox_id!r} is gone, or never existed", "`sandboxctl ls` lists the live ones"
         )

@@ -91,4 +91,4 @@ def installed(config: Path, text: str, settings: Mapping[str, Setting]) -> Itera
             path.unlink()
         else:
             run_folder.write_whole(path, before)
-        raise type(error)(f"nothing was applied: {error.message}", error.hint) from None
+        raise error.about("nothing was applied") from None
