@@ -47,6 +47,8 @@ async def grade(client: AsyncClient, task: Task, tally: Counter[str]) -> Verdict
                 tally["warm"] += box.info.pool_hit
                 return verdict(turn, result)
         except SandboxdError as error:
+            if error.origin == "sandbox":
+                return "fail"
             if not error.retryable or attempt == ATTEMPTS:
                 raise
             attempt += 1

@@ -6,15 +6,15 @@
 With RAY_ADDRESS set it joins that cluster, whose workers need the package sandboxd too.
 """
 
-import os
 import secrets
 from collections import Counter
 
 import ray
 
-from sandboxd import Client, DaemonUnavailable, HostOverloaded, SandboxLost
+from sandboxd import Client, SandboxdError
 
 GROUPS = 12
+ATTEMPTS = 4
 # Stand-ins for a policy's samples: two right, one wrong and one that never ends.
 ANSWERS = (
     "print(int(input()) * {n})",
@@ -24,22 +24,33 @@ ANSWERS = (
 )
 
 
-# A fault of the infrastructure, such as NodeLost, runs the task again. It never becomes a reward.
-@ray.remote(num_cpus=0.25, max_retries=3, retry_exceptions=[SandboxLost, HostOverloaded, DaemonUnavailable])
-def grade(run: str, prompt: int, code: str) -> tuple[float, str]:
+@ray.remote(num_cpus=0.25)
+def grade(client: Client, run: str, prompt: int, code: str) -> tuple[float, str]:
+    """A fault of the host, such as NodeLost, runs the rollout again. It never becomes a reward."""
     labels = {"run": run, "prompt": str(prompt)}
-    with Client() as client, client.create("python", group=f"{run}/{prompt}", labels=labels) as box:
-        box.write("main.py", code)
-        result = box.exec(["python3", "main.py"], stdin="7", timeout=3)
-    return float(result.ok and result.stdout.split() == [b"%d" % (7 * prompt)]), box.id
+    attempts_left = ATTEMPTS
+    while True:
+        try:
+            with client.create("python", group=f"{run}/{prompt}", labels=labels) as box:
+                # As bytes in a file, no text of the model's can make the request a bad one.
+                box.write("main.py", code.encode(errors="surrogatepass"))
+                result = box.exec(["python3", "main.py"], stdin="7", timeout=3)
+            return float(result.ok and result.stdout.split() == [b"%d" % (7 * prompt)]), box.id
+        except SandboxdError as error:
+            if error.origin == "sandbox":
+                return 0.0, box.id
+            attempts_left -= 1
+            if not (error.retryable and attempts_left):
+                raise
 
 
 def main() -> None:
-    settings = {name: value for name, value in os.environ.items() if name.startswith("SANDBOXD_")}
-    ray.init(runtime_env={"env_vars": settings})
+    ray.init()
     run = secrets.token_hex(4)
-    groups = {n: [grade.remote(run, n, code.format(n=n)) for code in ANSWERS] for n in range(GROUPS)}
-    with Client() as client:
+    with Client() as client:  # it takes its address and token along to the workers
+        groups = {
+            n: [grade.remote(client, run, n, code.format(n=n)) for code in ANSWERS] for n in range(GROUPS)
+        }
         try:
             names = {member.id_prefix: member.name for member in client.fleet_status().members}
             for prompt, tasks in groups.items():

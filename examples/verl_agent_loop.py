@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from importlib.util import find_spec
 from uuid import uuid4
 
-from sandboxd import AsyncClient, SandboxCrashed
+from sandboxd import AsyncClient, SandboxdError
 
 MAX_TURNS = 8
 TIMEOUT = 60
@@ -21,20 +21,23 @@ MAX_OUTPUT = 4096
 
 async def rollout(reply_to: Callable[[str | None], Awaitable[str]], check: str) -> float:
     """Run the model's bash blocks until it gives none, then score `check`. A fault of the host raises."""
-    async with AsyncClient() as client, client.create("python", labels={"role": "rollout"}) as box:
-        observation = None
-        for _ in range(MAX_TURNS):
-            block = re.search(r"```bash\n(.*?)```", await reply_to(observation), re.DOTALL)
-            if not block:
-                break
-            try:
-                await box.write("/tmp/turn.sh", block[1])
-            except SandboxCrashed:  # the model's last command did that
-                return 0.0
-            result = await box.exec("bash /tmp/turn.sh 2>&1", timeout=TIMEOUT, max_output=MAX_OUTPUT)
-            ending = "timed out" if result.timed_out else f"exit status {result.exit_code}"
-            observation = f"{result.stdout.decode(errors='replace')}[{ending}]"
-        return float((await box.exec(check, timeout=TIMEOUT)).ok)
+    try:
+        async with AsyncClient() as client, client.create("python", labels={"role": "rollout"}) as box:
+            observation = None
+            for _ in range(MAX_TURNS):
+                block = re.search(r"```bash\n(.*?)```", await reply_to(observation), re.DOTALL)
+                if not block:
+                    break
+                # As bytes in a file, no text of the model's can make the request a bad one.
+                await box.write("/tmp/turn.sh", block[1].encode(errors="surrogatepass"))
+                result = await box.exec("bash /tmp/turn.sh 2>&1", timeout=TIMEOUT, max_output=MAX_OUTPUT)
+                ending = "timed out" if result.timed_out else f"exit status {result.exit_code}"
+                observation = f"{result.stdout.decode(errors='replace')}[{ending}]"
+            return float((await box.exec(check, timeout=TIMEOUT)).ok)
+    except SandboxdError as error:
+        if error.origin != "sandbox":
+            raise
+        return 0.0  # the model's commands broke their own sandbox
 
 
 if find_spec("verl"):

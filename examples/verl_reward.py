@@ -19,9 +19,12 @@ async def passes(client: AsyncClient, code: str, stdin: str, expected: str) -> b
     while True:
         try:
             async with client.create("python", labels={"role": "reward"}) as box:
-                await box.write("main.py", code)
+                # As bytes in a file, no text of the model's can make the request a bad one.
+                await box.write("main.py", code.encode(errors="surrogatepass"))
                 result = await box.exec(["python3", "main.py"], stdin=stdin, timeout=TIMEOUT)
         except SandboxdError as error:
+            if error.origin == "sandbox":  # the program's own doing
+                return False
             attempts_left -= 1
             if not (error.retryable and attempts_left):
                 raise

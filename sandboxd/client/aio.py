@@ -61,7 +61,7 @@ class AsyncClient(BaseClient["AsyncSandbox"], Awaiting):
         """Lease a clean sandbox. `async with` renews the lease, and destroys the sandbox at its end."""
 
         async def create() -> AsyncSandbox:
-            return AsyncSandbox(self, await self._call(calls.create(template, options)))
+            return (await self._lease(calls.create(template, options)))[0]
 
         return Creating(create())
 
@@ -87,11 +87,11 @@ class AsyncSandbox(BaseSandbox[AsyncCommand], Awaiting):
     """A leased sandbox. Relative paths start at the template's workdir."""
 
     async def __aenter__(self) -> Self:
-        enter_block(self)
+        enter_block([self])
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await leave_block(self)
+    async def __aexit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
+        await leave_block([self], kind)
 
     def command(self, command_id: str) -> AsyncCommand:
         return AsyncCommand(self._client, self.id, command_id)
@@ -115,12 +115,12 @@ class AsyncGroup(list[AsyncSandbox]):
 
     async def __aenter__(self) -> Self:
         self._held = list(self)
-        enter_block(*self)
+        enter_block(self)
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await leave_block(*self._held)
+    async def __aexit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
+        await leave_block(self._held, kind)
 
 
 async def _group(client: BaseClient[AsyncSandbox], call: Callable[[], calls.Call[SandboxList]]) -> AsyncGroup:
-    return AsyncGroup(map(client._sandbox, (await client._call(call())).sandboxes))
+    return AsyncGroup(await client._lease(call()))

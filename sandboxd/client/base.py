@@ -1,6 +1,7 @@
 """What each call of a client does, written once for `Client` and `AsyncClient`."""
 
 import builtins
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -20,7 +21,7 @@ from sandboxd.model.command import ExecResult
 from sandboxd.model.diagnosis import Activity, Diagnosis, Latencies, Latency, Operations
 from sandboxd.model.fleet import FleetDiagnosis, FleetStatus, NodeDiagnosis
 from sandboxd.model.recording import Recorded, RecordRequest
-from sandboxd.model.sandbox import MemoryUse, SandboxInfo
+from sandboxd.model.sandbox import MemoryUse, SandboxInfo, SandboxList
 from sandboxd.model.status import OverrideRequest, Setting, Status
 from sandboxd.model.template import Imported, Recipe, RootUploaded, TemplateInfo
 from sandboxd.model.topology import Topology
@@ -30,7 +31,6 @@ S = TypeVar("S")
 
 class BaseClient(ABC, Generic[S]):
     _transport_type: type[Transport]
-    _arguments: dict[str, Any]
 
     def __init__(
         self,
@@ -42,10 +42,34 @@ class BaseClient(ABC, Generic[S]):
         local: bool = False,
     ) -> None:
         endpoint = find_endpoint(url, token, ca, local)
-        self._arguments = {"url": url, "token": token, "retry_for": retry_for, "ca": ca, "local": local}
+        #: What makes the same client in a process with another environment.
+        self._arguments: dict[str, Any] = {
+            "url": endpoint.url,
+            "token": token or os.environ.get("SANDBOXD_TOKEN"),
+            "retry_for": retry_for,
+            "ca": endpoint.ca,
+            "local": local,
+        }
         self._transport = self._transport_type(endpoint, retry_for)
         self._call = self._transport.send
-        self._renewer = Renewer(BlockingTransport(endpoint, retry_for))
+        self._renewer = Renewer(BlockingTransport(endpoint, retry_for=0))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own connections, and renews only the leases of its own `with` blocks."""
+        return {key: it for key, it in vars(self).items() if key not in ("_transport", "_call", "_renewer")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        BaseClient.__init__(self, **self._arguments)
+
+    async def _lease(self, call: Call[Any]) -> builtins.list[S]:
+        """If the caller gives up, the daemon may have made sandboxes that nobody will hold."""
+
+        async def destroy_made() -> None:
+            for info in _leased(await self._call(calls.look_up(call))):
+                await self._call(calls.destroy(info.id))
+
+        return [self._sandbox(info) for info in _leased(await self._call(call, undo=destroy_made))]
 
     @abstractmethod
     def _sandbox(self, info: SandboxInfo) -> S: ...
@@ -118,7 +142,8 @@ class BaseClient(ABC, Generic[S]):
     @shared
     async def activity(self, seconds: float = 1.0) -> Activity:
         """How each leased sandbox spends the next `seconds`."""
-        return await self._call(Call("GET", target("/v1/activity", seconds=seconds), Activity))
+        where = target("/v1/activity", seconds=seconds)
+        return await self._call(Call("GET", where, Activity, overdue_after=seconds + calls.PROMPT))
 
     @shared
     async def latencies(self, sandbox_id: str | None = None) -> builtins.list[Latency]:
@@ -144,7 +169,7 @@ class BaseClient(ABC, Generic[S]):
     @shared
     async def upload_root(self, archive: Source) -> str:
         """Store a tar archive of root files. Returns the digest for a recipe's `rootfs`."""
-        call = Call("POST", "/v1/roots", RootUploaded, None, False, calls.BYTES)
+        call = Call("POST", "/v1/roots", RootUploaded, None, False, calls.BYTES, overdue_after=calls.SLOW)
         return (await self._call(call, archive)).digest
 
     @shared
@@ -221,6 +246,10 @@ class BaseClient(ABC, Generic[S]):
     @shared
     async def stop_recording(self, name: str) -> None:
         await self._call(Call("DELETE", _recording(name), type(None)))
+
+
+def _leased(reply: SandboxInfo | SandboxList) -> list[SandboxInfo]:
+    return reply.sandboxes if isinstance(reply, SandboxList) else [reply]
 
 
 def _about(path: str, reply: type[calls.T], select: Select, rollouts: bool = False) -> Call[calls.T]:

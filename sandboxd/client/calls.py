@@ -4,7 +4,8 @@ import math
 import os
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Generic, TypedDict, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -19,6 +20,8 @@ from sandboxd.model.status import ErrorBody, Status
 from sandboxd.model.template import TemplateInfo, TemplateList
 
 CHUNK = 1 << 18
+#: For `Call.overdue_after`. Hanging up on a SLOW call loses its place in a queue, or its work.
+PROMPT, SLOW = 20.0, 3600.0
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 CommandLine = str | Sequence[PathLike]
@@ -108,6 +111,10 @@ class Call(Generic[T]):
     patient: bool = True
     #: A create that has not been sent before.
     first_try: bool = False
+    #: Seconds without a byte, while the daemon answers other calls, after which the reply may have been lost.
+    overdue_after: float = PROMPT
+    #: Sent when the reply breaks off, which is how the daemon fails midway. One of them raises the cause.
+    checks: tuple["Call[Any]", ...] = ()
 
     @property
     def headers(self) -> dict[str, str]:
@@ -205,20 +212,31 @@ def new_id() -> str:
     return secrets.token_hex(12)
 
 
-def _create_body(template: str, options: CreateOptions, **more: int) -> bytes:
-    return encode(
-        {"template": template, "idempotency_key": new_id(), **_fields(options, CreateOptions), **more}
-    )
+def _seconds(options: Mapping[str, Any], default: float) -> float:
+    """A call's `timeout`. One that is no number is for the daemon to refuse."""
+    return float(timeout) if isinstance(timeout := options.get("timeout"), Real) else default
+
+
+def leasing(path: str, reply: type[T], body: Mapping[str, Any], *, first_try: bool = False) -> Call[T]:
+    """A create or a fork. After its wait for room, its sandboxes have minutes to be restored."""
+    data = encode({"idempotency_key": new_id(), **body})
+    return Call("POST", path, reply, data, first_try=first_try, overdue_after=_seconds(body, SLOW) + 600)
+
+
+def look_up(leasing: Call[T]) -> Call[T]:
+    """Gets the sandboxes that `leasing` made. If it made none, this waits for no room, and soon expires."""
+    body = msgspec.json.decode(leasing.body or b"") | {"timeout": 0, "ttl": 5}
+    return replace(leasing, body=encode(body), first_try=False)
 
 
 def create(template: str, options: CreateOptions) -> Call[SandboxInfo]:
-    return Call("POST", "/v1/sandboxes", SandboxInfo, _create_body(template, options), first_try=True)
+    body = {"template": template, **_fields(options, CreateOptions)}
+    return leasing("/v1/sandboxes", SandboxInfo, body, first_try=True)
 
 
 def create_group(template: str, count: int, options: CreateOptions) -> Call[SandboxList]:
-    return Call(
-        "POST", "/v1/groups", SandboxList, _create_body(template, options, count=count), first_try=True
-    )
+    body = {"template": template, "count": count, **_fields(options, CreateOptions)}
+    return leasing("/v1/groups", SandboxList, body, first_try=True)
 
 
 def list_sandboxes(labels: Labels | None) -> Call[SandboxList]:
@@ -259,31 +277,37 @@ def _command_body(command_id: str, command: CommandLine, options: ExecOptions, k
 
 def execute(sandbox_id: str, command_id: str, command: CommandLine, options: ExecOptions) -> Call[ExecResult]:
     body = _command_body(command_id, command, options, ExecOptions)
-    return Call("POST", f"{_sandbox(sandbox_id)}/exec", ExecResult, body)
+    return Call(
+        "POST",
+        f"{_sandbox(sandbox_id)}/exec",
+        ExecResult,
+        body,
+        overdue_after=_seconds(options, PROMPT) + PROMPT,
+    )
 
 
 def run(command: CommandLine, options: RunOptions) -> Call[ExecResult]:
     body = _command_body(new_id(), command, options, RunOptions)
-    return Call("POST", "/v1/run", ExecResult, body, first_try=True)
+    return Call(
+        "POST", "/v1/run", ExecResult, body, first_try=True, overdue_after=_seconds(options, 0) + SLOW
+    )
 
 
-def start(sandbox_id: str, command: CommandLine, options: StartOptions) -> Call[CommandStarted]:
-    body = _command_body(new_id(), command, options, StartOptions)
+def start(
+    sandbox_id: str, command: CommandLine, options: StartOptions, command_id: str = ""
+) -> Call[CommandStarted]:
+    body = _command_body(command_id or new_id(), command, options, StartOptions)
     return Call("POST", f"{_sandbox(sandbox_id)}/commands", CommandStarted, body)
 
 
-def kill(sandbox_id: str, command_id: str, *, repeatable: bool = True) -> Call[None]:
-    path = f"{_command(sandbox_id, command_id)}/kill"
-    return Call("POST", path, type(None), b"", repeatable, patient=repeatable)
-
-
 def read(sandbox_id: str, path: PathLike) -> Call[bytes]:
-    return Call("GET", target(f"{_sandbox(sandbox_id)}/files", path=os.fspath(path)), bytes)
+    where = target(f"{_sandbox(sandbox_id)}/files", path=os.fspath(path))
+    return Call("GET", where, bytes, checks=(get(sandbox_id), Call("GET", f"{where}&check=true", bytes)))
 
 
 def fork(sandbox_id: str, count: int, options: ForkOptions) -> Call[SandboxList]:
-    body = {"count": count, "idempotency_key": new_id(), **_fields(options, ForkOptions)}
-    return Call("POST", f"{_sandbox(sandbox_id)}/fork", SandboxList, encode(body))
+    body = {"count": count, **_fields(options, ForkOptions)}
+    return leasing(f"{_sandbox(sandbox_id)}/fork", SandboxList, body)
 
 
 def checkpoints() -> Call[CheckpointList]:
@@ -291,7 +315,9 @@ def checkpoints() -> Call[CheckpointList]:
 
 
 def remove_checkpoint(name: str) -> Call[None]:
-    return Call("DELETE", f"/v1/checkpoints/{_segment(name)}", type(None), repeatable=False)
+    return Call(
+        "DELETE", f"/v1/checkpoints/{_segment(name)}", type(None), repeatable=False, overdue_after=SLOW
+    )
 
 
 def status() -> Call[Status]:
@@ -313,4 +339,4 @@ def built(info: TemplateInfo) -> bool:
 
 
 def remove_template(name: str) -> Call[None]:
-    return Call("DELETE", f"/v1/templates/{_segment(name)}", type(None), repeatable=False)
+    return Call("DELETE", f"/v1/templates/{_segment(name)}", type(None), repeatable=False, overdue_after=SLOW)

@@ -6,7 +6,6 @@ import socket
 import ssl
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from urllib.parse import urlsplit
 
 from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError
@@ -31,11 +30,14 @@ class Endpoint:
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     #: A PEM file to trust, in place of the system's CAs.
     ca: str | None = None
+    # Not a cached_property, whose lock a fork may copy while another thread holds it.
+    _tls: list[ssl.SSLContext] = field(default_factory=list, repr=False, compare=False)
 
-    @cached_property
+    @property
     def tls_context(self) -> ssl.SSLContext:
         try:
-            return ssl.create_default_context(cafile=self.ca)
+            self._tls[:] = self._tls or [ssl.create_default_context(cafile=self.ca)]
+            return self._tls[0]
         except OSError as error:
             cause = "it holds no certificate" if isinstance(error, ssl.SSLError) else error.strerror
             raise InvalidRequest(
@@ -61,6 +63,15 @@ class Endpoint:
         else:
             fix = "start it with `systemctl start sandboxd`, or point SANDBOXD_URL at it"
         return DaemonUnavailable(f"cannot reach sandboxd at {self.url}: {cause}", fix)
+
+    def silent(self, seconds: float) -> DaemonUnavailable:
+        return DaemonUnavailable(
+            f"sandboxd at {self.url} has not answered for {seconds:g} s",
+            "check it and any proxy before it, or raise retry_for",
+        )
+
+    def cut_short(self) -> DaemonUnavailable:
+        return DaemonUnavailable(f"the reply from sandboxd at {self.url} was cut short", "try again")
 
     def foreign(self) -> SandboxdError:
         return SandboxdError(f"what answers at {self.url} does not speak HTTP", "check SANDBOXD_URL")

@@ -1,15 +1,18 @@
 """What each call on a sandbox, a group or a command does, written once for both clients."""
 
+import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Generic, TypeVar, Unpack
 
 from sandboxd.client import calls
 from sandboxd.client.base import BaseClient
 from sandboxd.client.blocking import Blocking, iterate, shared
 from sandboxd.client.calls import (
+    SLOW,
     Call,
     CommandLine,
     ExecOptions,
@@ -20,7 +23,7 @@ from sandboxd.client.calls import (
     target,
 )
 from sandboxd.client.transport import Source
-from sandboxd.errors import DaemonUnavailable, NodeLost, SandboxdError, SandboxNotFound
+from sandboxd.errors import DaemonUnavailable, SandboxdError, SandboxNotFound
 from sandboxd.model.checkpoint import CheckpointInfo
 from sandboxd.model.command import ExecResult, Output, SignalRequest, TerminalSize
 from sandboxd.model.sandbox import FileWritten, SandboxInfo
@@ -31,7 +34,6 @@ C = TypeVar("C")
 class BaseSandbox(ABC, Generic[C]):
     def __init__(self, client: BaseClient[Any], info: SandboxInfo) -> None:
         self._client = client
-        self._call = client._call
         self._path = calls._sandbox(info.id)
         #: As of the create, or the last `renew` or `refresh`.
         self.info = info
@@ -59,17 +61,19 @@ class BaseSandbox(ABC, Generic[C]):
     async def exec(self, command: CommandLine, **options: Unpack[ExecOptions]) -> ExecResult:
         """Run an argv, or a str through `sh -c`, to its end. Interrupting or cancelling the call kills it."""
         command_id = calls.new_id()
-        try:
-            return await self._call(calls.execute(self.id, command_id, command, options))
-        except self._client._transport.interruption:
-            with suppress(SandboxdError):
-                await self._call(calls.kill(self.id, command_id, repeatable=False))
-            raise
+        return await self._launch(command_id, calls.execute(self.id, command_id, command, options))
 
     @shared
     async def start(self, command: CommandLine, **options: Unpack[StartOptions]) -> C:
         """Run a command in the background."""
-        return self.command((await self._call(calls.start(self.id, command, options))).id)
+        return await self._start(calls.new_id(), command, **options)
+
+    async def _start(self, command_id: str, command: CommandLine, **options: Unpack[StartOptions]) -> C:
+        started = await self._launch(command_id, calls.start(self.id, command, options, command_id))
+        return self.command(started.id)
+
+    async def _launch(self, command_id: str, call: Call[calls.T]) -> calls.T:
+        return await self._client._call(call, undo=lambda: BaseCommand.kill(self.command(command_id)))
 
     @shared
     async def write(
@@ -79,48 +83,52 @@ class BaseSandbox(ABC, Generic[C]):
         octal = None if mode is None else f"{mode:o}"
         where = target(f"{self._path}/files", path=os.fspath(path), mode=octal, user=user)
         if isinstance(data, bytes | bytearray | memoryview | str):
-            await self._call(Call("PUT", where, FileWritten, calls.as_bytes(data), True, calls.BYTES))
+            await self._client._call(Call("PUT", where, FileWritten, calls.as_bytes(data), True, calls.BYTES))
         else:
-            await self._call(Call("PUT", where, FileWritten, None, False, calls.BYTES), data)
+            call = Call("PUT", where, FileWritten, None, False, calls.BYTES, overdue_after=SLOW)
+            await self._client._call(call, data)
 
     @shared
     async def read(self, path: PathLike) -> bytes:
-        return await self._call(calls.read(self.id, path))
+        return await self._client._call(calls.read(self.id, path))
 
     @shared
     async def checkpoint(self, name: str) -> CheckpointInfo:
         """Store its state, for `create(checkpoint=name)`. It runs on."""
         body = encode({"name": name, "idempotency_key": calls.new_id()})
-        return await self._call(Call("POST", f"{self._path}/checkpoints", CheckpointInfo, body))
+        call = Call("POST", f"{self._path}/checkpoints", CheckpointInfo, body, overdue_after=SLOW)
+        return await self._client._call(call)
 
     @shared
     async def pause(self) -> None:
         """Put it on disk and free its CPU and memory, until it is resumed or destroyed."""
-        self.info = await self._call(Call("POST", f"{self._path}/pause", SandboxInfo, b""))
+        call = Call("POST", f"{self._path}/pause", SandboxInfo, b"", overdue_after=SLOW)
+        self.info = await self._client._call(call)
 
     @shared
     async def resume(
         self, *, ttl: float | None = None, timeout: float | None = None, network: Policy | None = None
     ) -> None:
         body = calls._fields({"ttl": ttl, "timeout": timeout, "network": network}, calls.CreateOptions)
-        self.info = await self._call(Call("POST", f"{self._path}/resume", SandboxInfo, encode(body)))
+        call = Call("POST", f"{self._path}/resume", SandboxInfo, encode(body), overdue_after=SLOW)
+        self.info = await self._client._call(call)
         self._client._renewer.of(self.id).update(self.info)
 
     @shared
     async def set_network(self, network: Policy) -> None:
         """Change what it may reach. Connections that the new policy forbids stop at once."""
-        self.info = await self._call(
+        self.info = await self._client._call(
             Call("PUT", f"{self._path}/network", SandboxInfo, encode({"network": network}))
         )
 
     @shared
     async def renew(self, ttl: float | None = None) -> None:
-        self.info = await self._call(calls.renew(self.id, ttl))
+        self.info = await self._client._call(calls.renew(self.id, ttl))
         self._client._renewer.of(self.id).update(self.info)
 
     @shared
     async def refresh(self) -> SandboxInfo:
-        self.info = await self._call(calls.get(self.id))
+        self.info = await self._client._call(calls.get(self.id))
         return self.info
 
     @shared
@@ -130,23 +138,48 @@ class BaseSandbox(ABC, Generic[C]):
             await BaseClient.destroy(self._client, self.id)
 
 
-def enter_block(*sandboxes: BaseSandbox[Any]) -> None:
+def enter_block(sandboxes: Sequence[BaseSandbox[Any]]) -> None:
     for sandbox in sandboxes:
         sandbox._client._renewer.of(sandbox.id).add(sandbox.info)
 
 
-async def leave_block(*sandboxes: BaseSandbox[Any]) -> None:
+async def leave_block(sandboxes: Sequence[BaseSandbox[Any]], raised: type[BaseException] | None) -> None:
     for sandbox in sandboxes:
         sandbox._client._renewer.of(sandbox.id).remove(sandbox.id)
-    # The block's results stand, and the leases will expire. A daemon that is gone is waited for only once.
-    with suppress(DaemonUnavailable, NodeLost):
-        for sandbox in sandboxes:
+    if not sandboxes:
+        return
+    clean_up = partial(sandboxes[0]._client._transport.clean_up, partial(destroy_each, sandboxes))
+    # A caller that is giving up, or has waited for the daemon in vain, is not kept waiting again.
+    if raised and (not issubclass(raised, Exception) or issubclass(raised, TimeoutError | DaemonUnavailable)):
+        await clean_up()
+        return
+    try:
+        await destroy_each(sandboxes)
+    except SandboxdError as error:
+        if error.origin != "host":  # else the block's results stand, and the leases will expire
+            raise
+    except BaseException:
+        await clean_up()
+        raise
+
+
+async def destroy_each(sandboxes: Sequence[BaseSandbox[Any]]) -> None:
+    """One that fails spares no other, but a daemon that is gone is waited for only once."""
+    failure = None
+    for sandbox in sandboxes:
+        try:
             await BaseSandbox.destroy(sandbox)
+        except DaemonUnavailable:
+            raise
+        except SandboxdError as error:
+            failure = failure or error
+    if failure:
+        raise failure
 
 
 class BaseCommand:
     def __init__(self, client: BaseClient[Any], sandbox_id: str, command_id: str) -> None:
-        self._call = client._call
+        self._client = client
         self.sandbox_id = sandbox_id
         self.id = command_id
         self._path = calls._command(sandbox_id, command_id)
@@ -155,35 +188,40 @@ class BaseCommand:
         piece = Output()
         while piece.result is None:
             offsets = {"stdout_offset": piece.stdout_offset, "stderr_offset": piece.stderr_offset}
-            piece = await self._call(Call("GET", target(f"{self._path}/output", **offsets), Output))
+            piece = await self._client._call(Call("GET", target(f"{self._path}/output", **offsets), Output))
             yield piece
 
     @shared
     async def wait(self) -> ExecResult:
-        return await self._call(Call("GET", self._path, ExecResult))
+        return await self._client._call(Call("GET", self._path, ExecResult))
 
     @shared
     async def write_stdin(self, data: bytes | str = b"", *, close: bool = False) -> None:
         where = target(f"{self._path}/stdin", close="true" if close else None)
-        await self._call(Call("POST", where, type(None), calls.as_bytes(data), False, calls.BYTES))
+        # A command may leave its input unread for any time.
+        call = Call(
+            "POST", where, type(None), calls.as_bytes(data), False, calls.BYTES, overdue_after=math.inf
+        )
+        await self._client._call(call)
 
     @shared
     async def signal(self, number: int) -> None:
         """Signal its process group."""
         body = encode(SignalRequest(int(number)))
-        await self._call(Call("POST", f"{self._path}/signal", type(None), body, repeatable=False))
+        call = Call("POST", f"{self._path}/signal", type(None), body, repeatable=False, overdue_after=SLOW)
+        await self._client._call(call)
 
     @shared
     async def resize(self, rows: int, columns: int) -> None:
         """Resize its terminal."""
-        await self._call(
+        await self._client._call(
             Call("POST", f"{self._path}/resize", type(None), encode(TerminalSize(rows, columns)))
         )
 
     @shared
     async def kill(self) -> None:
         """Kill its whole process tree."""
-        await self._call(calls.kill(self.sandbox_id, self.id))
+        await self._client._call(Call("POST", f"{self._path}/kill", type(None), b""))
 
 
 class Command(BaseCommand, Blocking):

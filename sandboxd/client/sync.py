@@ -10,7 +10,7 @@ from sandboxd.client.forward import Forward
 from sandboxd.client.handles import BaseSandbox, enter_block, leave_block
 from sandboxd.client.handles import Command as Command
 from sandboxd.client.sync_transport import BlockingTransport
-from sandboxd.model.sandbox import SandboxInfo, SandboxList
+from sandboxd.model.sandbox import SandboxInfo
 
 
 class Client(BaseClient["Sandbox"], Blocking):
@@ -30,11 +30,11 @@ class Client(BaseClient["Sandbox"], Blocking):
 
     def create(self, template: str = "python", **options: Unpack[calls.CreateOptions]) -> "Sandbox":
         """Lease a clean sandbox. A `with` block renews the lease, and destroys the sandbox at its end."""
-        return Sandbox(self, self._send(calls.create(template, options)))
+        return finish(self._lease(calls.create(template, options)))[0]
 
     def create_group(self, template: str, count: int, **options: Unpack[calls.CreateOptions]) -> "Group":
         """Lease `count` sandboxes, all or none."""
-        return _group(self, calls.create_group(template, count, options))
+        return Group(finish(self._lease(calls.create_group(template, count, options))))
 
     def _send(self, call: calls.Call[calls.T]) -> calls.T:
         return finish(self._call(call))
@@ -47,11 +47,11 @@ class Sandbox(BaseSandbox[Command], Blocking):
     """A leased sandbox. Relative paths start at the template's workdir."""
 
     def __enter__(self) -> Self:
-        enter_block(self)
+        enter_block([self])
         return self
 
-    def __exit__(self, *_: object) -> None:
-        finish(leave_block(self))
+    def __exit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
+        finish(leave_block([self], kind))
 
     def command(self, command_id: str) -> Command:
         return Command(self._client, self.id, command_id)
@@ -62,7 +62,7 @@ class Sandbox(BaseSandbox[Command], Blocking):
 
     def fork(self, count: int = 1, **options: Unpack[calls.ForkOptions]) -> "Group":
         """Lease `count` copies, all or none, that go on from this one's memory, processes and disk."""
-        return _group(self._client, calls.fork(self.id, count, options))
+        return Group(finish(self._client._lease(calls.fork(self.id, count, options))))
 
     def forward(self, port: int, *, local_port: int = 0, host: str = "127.0.0.1") -> Forward:
         """Lead a local TCP port, by default any free one, to `port` in the sandbox. Close it after use."""
@@ -74,12 +74,8 @@ class Group(list[Sandbox]):
 
     def __enter__(self) -> Self:
         self._held = list(self)
-        enter_block(*self)
+        enter_block(self)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        finish(leave_block(*self._held))
-
-
-def _group(client: BaseClient[Sandbox], call: calls.Call[SandboxList]) -> Group:
-    return Group(map(client._sandbox, finish(client._call(call)).sandboxes))
+    def __exit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
+        finish(leave_block(self._held, kind))

@@ -59,6 +59,20 @@ def test_the_first_signal_is_passed_on_and_the_second_kills(ctl, box):
     assert box.exec(f"while kill -0 {pid}; do sleep 0.01; done", timeout=60).ok
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+def test_an_exec_that_is_killed_ends_its_command(ctl, box, number):
+    with ctl.start("exec", box.id, "sh", "-c", "echo $$; exec sleep 600") as process:
+        pid = int(process.stdout.readline())
+        process.send_signal(number)
+        assert process.stdout.read() == process.stderr.read() == b""
+    assert box.exec(f"while kill -0 {pid}; do sleep 0.01; done", timeout=60).ok
+
+
+def test_an_exec_that_ends_in_order_spares_what_it_left_running(ctl, box):
+    pid = int(ctl("exec", box.id, "sh", "-c", "sleep 600 >/dev/null 2>&1 & echo $!").stdout)
+    assert box.exec(f"kill -0 {pid}").ok
+
+
 def test_sigterm_ends_a_run_and_its_sandbox(ctl, client):
     with ctl.start("run", "-l", "test=term", "sh", "-c", "echo up; exec sleep 600") as process:
         process.stdout.readline()

@@ -25,3 +25,29 @@ async def test_the_reward_function_raises_rather_than_score_a_fault(monkeypatch,
     compute_score = runpy.run_path(str(CHECKOUT / "examples/verl_reward.py"))["compute_score"]
     with pytest.RaisesGroup(DaemonUnavailable):
         await compute_score("", "```python\nprint(1)```", '{"inputs": [""], "outputs": ["1"]}')
+
+
+def example(name):
+    return runpy.run_path(str(CHECKOUT / "examples" / name))
+
+
+@pytest.mark.parametrize("odd", ["\0", "\udc80", "x" * (3 << 20)], ids=["NUL", "surrogate", "long"])
+async def test_no_text_of_a_model_escapes_its_score(local_daemon, monkeypatch, odd):
+    monkeypatch.setenv("SANDBOXD_URL", local_daemon.url)
+    compute_score = example("verl_reward.py")["compute_score"]
+    assert await compute_score("", f"```python\nprint(1){odd}```", '{"inputs": [""], "outputs": ["1"]}') == 0
+    turns = iter([f"```bash\necho {odd}\n```", "```bash\ntouch done\n```", "Done."])
+    assert await example("verl_agent_loop.py")["rollout"](model(turns), "test -e done") == 1
+
+
+async def test_a_model_that_breaks_its_sandbox_scores_nothing(local_daemon, monkeypatch):
+    monkeypatch.setenv("SANDBOXD_URL", local_daemon.url)
+    turns = iter(["```bash\nrm /tmp/turn.sh; mkdir /tmp/turn.sh\n```", "```bash\ntrue\n```"])
+    assert await example("verl_agent_loop.py")["rollout"](model(turns), "true") == 0
+
+
+def model(turns):
+    async def reply_to(_):
+        return next(turns)
+
+    return reply_to

@@ -1,5 +1,6 @@
 """Routes for leases and files."""
 
+from contextlib import aclosing
 from typing import Annotated
 
 from aiohttp import web
@@ -105,6 +106,14 @@ async def write_file(
 
 
 @routes.add("GET", "/v1/sandboxes/{id}/files", gives=BYTES)
-async def read_file(box: Sandbox, request: web.Request, path: str) -> web.StreamResponse:
-    """Read a file of any size. A failure midway breaks the connection."""
+async def read_file(box: Sandbox, request: web.Request, path: str, check: bool = False) -> web.StreamResponse:
+    """Read a file of any size. A failure midway breaks the connection; `check` then gives its cause.
+
+    With `check`, the file is read to its end and none of it is sent.
+    """
+    if check:
+        async with aclosing(box.read_file(path)) as pieces:
+            async for _ in pieces:
+                pass
+        return web.Response(content_type=BYTES)
     return await file_response(request, box.read_file(path))

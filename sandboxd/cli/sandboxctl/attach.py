@@ -1,16 +1,20 @@
 """Join a command in a sandbox to this process's streams and signals."""
 
 import os
+import select
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 
-from sandboxd.client.calls import CHUNK, ExecOptions
+from sandboxd.client.blocking import finish
+from sandboxd.client.calls import CHUNK, ExecOptions, new_id
 from sandboxd.client.sync import Command, Sandbox
-from sandboxd.errors import DaemonUnavailable, SandboxdError
+from sandboxd.client.transport import CLEAN_UP_WAIT
+from sandboxd.errors import SandboxdError
 from sandboxd.model.command import ExecResult
 
 _PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
@@ -21,14 +25,14 @@ def attach(
 ) -> ExecResult:
     """Run `argv` to its end. With `stream` its output goes to ours, uncut; else it is in the result."""
     stdin = stdin and _has_stdin()
-    with _caught_signals() as signals:
-        command = sandbox.start(argv, keep_stdin=stdin, lossless=stream, **options)
+    command_id = new_id()
+    with killed_on_error(sandbox.command(command_id)), _caught_signals() as signals:
+        command = finish(sandbox._start(command_id, argv, keep_stdin=stdin, lossless=stream, **options))
         failures: list[Exception] = []
         threading.Thread(target=_pass_signals, args=(signals, command), daemon=True).start()
         if stdin:
             threading.Thread(target=_pass_stdin, args=(command, failures), daemon=True).start()
-        with killed_on_error(command):
-            result = stream_output(command) if stream else command.wait()
+        result = stream_output(command) if stream else command.wait()
     if failures and result.signal == signal.SIGKILL and not (result.crashed or result.timed_out):
         raise failures[0]
     return result
@@ -36,13 +40,35 @@ def attach(
 
 @contextmanager
 def killed_on_error(command: Command) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        if not isinstance(error, DaemonUnavailable):
-            with suppress(SandboxdError):
-                command.kill()
-        raise
+    """Unless the block ends in order, a child process kills the command. That holds even after SIGKILL."""
+    ours, theirs = socket.socketpair()
+    if (pid := os.fork()) == 0:
+        try:
+            ours.close()
+            os.setsid()  # a signal to our process group must spare it
+            null = os.open(os.devnull, os.O_RDWR)
+            for descriptor in {0, 1, 2} - {theirs.fileno()}:  # whoever reads our output waits for no child
+                os.dup2(null, descriptor)
+            theirs.recv(1)
+            command.kill()
+        finally:
+            os._exit(0)
+    theirs.close()
+    with ours:
+        try:
+            yield
+        except BaseException:
+            ours.shutdown(socket.SHUT_WR)
+            if select.select([ours], [], [], CLEAN_UP_WAIT)[0]:
+                _reap(pid)
+            raise
+        _reap(pid)
+
+
+def _reap(pid: int) -> None:
+    with suppress(ProcessLookupError, ChildProcessError):  # where SIGCHLD is ignored, the kernel reaps
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
 
 
 def _has_stdin() -> bool:

@@ -7,8 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import ThreadingUnixStreamServer
 from urllib.parse import parse_qs, urlsplit
 
@@ -20,88 +18,7 @@ import sandboxd
 from sandboxd import errors
 from sandboxd.client.endpoint import DEFAULT_URL, find_endpoint
 from sandboxd.client.transport import Retries
-
-INFO = {
-    "id": "box", "template": "python", "backend": "bubblewrap", "labels": {}, "created_at": 0,
-    "expires_at": 0, "ttl": 300, "vcpus": 1, "memory": 1, "node": 0, "slot": 0, "pid": 1, "uid": 1,
-    "cgroup": None, "pool_hit": True, "stages": {},
-}  # fmt: skip
-HANG_UP = b""
-
-
-def reply(body, status=200):
-    data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return b"HTTP/1.1 %d X\r\nContent-Length: %d\r\nConnection: close\r\n\r\n%b" % (status, len(data), data)
-
-
-class Handler(BaseHTTPRequestHandler):
-    def serve(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if self.headers.get("Transfer-Encoding"):
-            while (line := self.rfile.readline()) and (size := int(line, 16)):
-                body += self.rfile.read(size + 2)[:-2]
-            if not self.rfile.readline():
-                return
-        self.server.requests.append((self.command, self.path, body))
-        self.server.token = self.headers.get("Authorization")
-        answer = self.server.script.pop(0) if self.server.script else self.server.otherwise
-        self.wfile.write(answer() if callable(answer) else answer)
-
-    do_GET = do_POST = do_PUT = do_DELETE = serve
-
-
-@contextmanager
-def serving(server):
-    server.requests, server.script, server.otherwise = [], [], HANG_UP
-    threading.Thread(target=server.serve_forever, args=(0.002,)).start()
-    with server:
-        try:
-            yield server
-        finally:
-            server.shutdown()
-
-
-@pytest.fixture
-def server():
-    with serving(ThreadingHTTPServer(("127.0.0.1", 0), Handler)) as server:
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        yield server
-
-
-@pytest.fixture(params=["Client", "AsyncClient"])
-async def connect(request):
-    clients = []
-
-    def connect(*arguments, **options):
-        clients.append(getattr(sandboxd, request.param)(*arguments, **options))
-        return clients[-1]
-
-    yield connect
-    for client in clients:
-        await done(client.close())
-
-
-@pytest.fixture
-async def box(server, connect):
-    server.script.append(reply(INFO))
-    box = await done(connect(server.url).get("box"))
-    server.requests.clear()
-    return box
-
-
-async def done(value):
-    """The outcome of a call of either client."""
-    if inspect.isasyncgen(value):
-        return [item async for item in value]
-    if inspect.isgenerator(value):
-        return list(value)
-    return await value if inspect.isawaitable(value) else value
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.005)
+from tests.support.scripted import HANG_UP, INFO, Handler, done, reply, serving, until
 
 
 @pytest.mark.parametrize("name", ["Client", "Sandbox", "Group", "Command"])
