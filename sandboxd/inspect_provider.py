@@ -23,7 +23,14 @@ from pydantic import BaseModel
 
 from sandboxd.client.aio import AsyncClient, AsyncCommand, AsyncSandbox
 from sandboxd.client.calls import StartOptions, as_bytes
-from sandboxd.errors import FileError, FileNotFound, InvalidRequest, SandboxCrashed, SandboxdError
+from sandboxd.errors import (
+    FileError,
+    FileNotFound,
+    InvalidRequest,
+    LimitExceeded,
+    SandboxCrashed,
+    SandboxdError,
+)
 from sandboxd.model import command as model
 from sandboxd.model.units import MIB
 
@@ -136,7 +143,7 @@ class SandboxdEnvironment(SandboxEnvironment):
         )
         try:
             result = await self._run(cmd, as_bytes(input or b""), **options)
-        except InvalidRequest as error:  # no such user or folder
+        except (InvalidRequest, LimitExceeded) as error:  # such as no such folder, a NUL or too long a line
             return ExecResult(False, _CANNOT_RUN, "", str(error))
         stdout, stderr = result.stdout.decode(errors="replace"), result.stderr.decode(errors="replace")
         if result.timed_out:

@@ -1,15 +1,21 @@
 """The asyncio client. Most methods are in `base` and `handles`."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
+from os import fspath
+from threading import Event
 from typing import Any, Self, TypeVar, Unpack
 
 from sandboxd.client import calls
 from sandboxd.client.aio_transport import AsyncTransport
 from sandboxd.client.base import BaseClient
 from sandboxd.client.blocking import Awaiting
+from sandboxd.client.copying.copy_in import copy_in
+from sandboxd.client.copying.copy_out import copy_out
+from sandboxd.client.copying.guest_files import LeftOut
 from sandboxd.client.forward import Forward
-from sandboxd.client.handles import BaseCommand, BaseSandbox, enter_block, leave_block
+from sandboxd.client.handles import BaseCommand, BaseSandbox, destroy_each, enter_block, leave_block
 from sandboxd.client.sync import Client, Sandbox
 from sandboxd.model.command import Output
 from sandboxd.model.sandbox import SandboxInfo, SandboxList
@@ -100,14 +106,35 @@ class AsyncSandbox(BaseSandbox[AsyncCommand], Awaiting):
         """Stream a file of any size."""
         return self._client._transport.receive(calls.read(self.id, path))
 
+    async def copy_in(
+        self, source: calls.PathLike, target: calls.PathLike = ".", *, user: str | None = None
+    ) -> LeftOut:
+        """Copy a local directory or file in, as `sandboxctl cp` does. Returns what was left out, and why."""
+        return await self._in_thread(
+            lambda twin, stop: copy_in(fspath(source), twin, fspath(target), user, stop)
+        )
+
+    async def copy_out(self, source: calls.PathLike, target: calls.PathLike) -> LeftOut:
+        """Copy a directory or file out, as `sandboxctl cp` does. Returns what was left out, and why."""
+        return await self._in_thread(lambda twin, stop: copy_out(twin, fspath(source), fspath(target), stop))
+
     def fork(self, count: int = 1, **options: Unpack[calls.ForkOptions]) -> "Creating[AsyncGroup]":
         """Lease `count` copies, all or none, that go on from this one's memory, processes and disk."""
         return Creating(_group(self._client, lambda: calls.fork(self.id, count, options)))
 
     def forward(self, port: int, *, local_port: int = 0, host: str = "127.0.0.1") -> Forward:
         """Lead a local TCP port to `port` in the sandbox, on threads of its own. Close it after use."""
-        twin = Sandbox(Client(**self._client._arguments), self.info)
-        return twin.forward(port, local_port=local_port, host=host)
+        return self._blocking_twin().forward(port, local_port=local_port, host=host)
+
+    def _blocking_twin(self) -> Sandbox:
+        return Sandbox(Client(**self._client._arguments), self.info)
+
+    async def _in_thread(self, copy: Callable[[Sandbox, Event], LeftOut]) -> LeftOut:
+        stop = Event()
+        try:
+            return await asyncio.to_thread(copy, self._blocking_twin(), stop)
+        finally:
+            stop.set()
 
 
 class AsyncGroup(list[AsyncSandbox]):
@@ -120,6 +147,10 @@ class AsyncGroup(list[AsyncSandbox]):
 
     async def __aexit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
         await leave_block(self._held, kind)
+
+    async def destroy(self) -> None:
+        """End every member. Doing so again is no error."""
+        await destroy_each(self)
 
 
 async def _group(client: BaseClient[AsyncSandbox], call: Callable[[], calls.Call[SandboxList]]) -> AsyncGroup:

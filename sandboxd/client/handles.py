@@ -4,13 +4,13 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Generic, TypeVar, Unpack
 
 from sandboxd.client import calls
 from sandboxd.client.base import BaseClient
-from sandboxd.client.blocking import Blocking, iterate, shared
+from sandboxd.client.blocking import Blocking, finish, iterate, shared
 from sandboxd.client.calls import (
     SLOW,
     Call,
@@ -230,3 +230,11 @@ class Command(BaseCommand, Blocking):
     def output(self) -> Iterator[Output]:
         """Its output as it comes. The last piece carries the result."""
         return iterate(self._output())
+
+    @contextmanager
+    def _killed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            finish(self._client._transport.clean_up(partial(BaseCommand.kill, self)))
+            raise

@@ -1,13 +1,18 @@
 """The blocking client. Threads may share one. Most methods are in `base` and `handles`."""
 
 from collections.abc import Iterator
+from os import fspath
+from threading import Event
 from typing import Self, Unpack
 
 from sandboxd.client import calls
 from sandboxd.client.base import BaseClient
 from sandboxd.client.blocking import Blocking, finish, iterate
+from sandboxd.client.copying.copy_in import copy_in
+from sandboxd.client.copying.copy_out import copy_out
+from sandboxd.client.copying.guest_files import LeftOut
 from sandboxd.client.forward import Forward
-from sandboxd.client.handles import BaseSandbox, enter_block, leave_block
+from sandboxd.client.handles import BaseSandbox, destroy_each, enter_block, leave_block
 from sandboxd.client.handles import Command as Command
 from sandboxd.client.sync_transport import BlockingTransport
 from sandboxd.model.sandbox import SandboxInfo
@@ -60,6 +65,16 @@ class Sandbox(BaseSandbox[Command], Blocking):
         """Stream a file of any size."""
         return iterate(self._client._transport.receive(calls.read(self.id, path)))
 
+    def copy_in(
+        self, source: calls.PathLike, target: calls.PathLike = ".", *, user: str | None = None
+    ) -> LeftOut:
+        """Copy a local directory or file in, as `sandboxctl cp` does. Returns what was left out, and why."""
+        return copy_in(fspath(source), self, fspath(target), user, Event())
+
+    def copy_out(self, source: calls.PathLike, target: calls.PathLike) -> LeftOut:
+        """Copy a directory or file out, as `sandboxctl cp` does. Returns what was left out, and why."""
+        return copy_out(self, fspath(source), fspath(target), Event())
+
     def fork(self, count: int = 1, **options: Unpack[calls.ForkOptions]) -> "Group":
         """Lease `count` copies, all or none, that go on from this one's memory, processes and disk."""
         return Group(finish(self._client._lease(calls.fork(self.id, count, options))))
@@ -79,3 +94,7 @@ class Group(list[Sandbox]):
 
     def __exit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
         finish(leave_block(self._held, kind))
+
+    def destroy(self) -> None:
+        """End every member. Doing so again is no error."""
+        finish(destroy_each(self))

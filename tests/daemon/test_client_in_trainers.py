@@ -12,7 +12,9 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
-from sandboxd import AsyncClient, Client, Sandbox
+from sandboxd import AsyncClient, Client, FileNotFound, Sandbox, SandboxNotFound
+from sandboxd.client import calls
+from tests.support.scripted import done
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -65,7 +67,7 @@ def test_a_fork_has_its_own_connections_and_leaves_its_parent_s_alone(local_daem
 
     async def main():
         await clients[0].status()
-        await asyncio.to_thread(in_a_fork, work)
+        in_a_fork(work)
         # A create is not sent again for an hour, so it would show a connection that has gone deaf.
         async with asyncio.timeout(60), clients[0].create() as box:
             assert (await box.exec("echo parent")).stdout == b"parent\n"
@@ -138,3 +140,68 @@ async def test_a_create_that_is_cancelled_at_any_point_leaves_nothing(local_daem
             else:
                 await ours.destroy_all(labels)
     await asyncio.to_thread(wait_for, lambda: not client.list(labels))
+
+
+@pytest.fixture(params=[Client, AsyncClient])
+async def either(request, local_daemon):
+    client = request.param(local_daemon.url)
+    yield client
+    await done(client.close())
+
+
+async def test_a_directory_goes_in_and_comes_out(either, tmp_path):
+    (tmp_path / "project/empty").mkdir(parents=True)
+    (tmp_path / "project/run").write_text("#!/bin/sh\necho made >made; ln -s /etc/passwd out")
+    (tmp_path / "project/run").chmod(0o755)
+    os.mkfifo(tmp_path / "project/pipe")
+    box = await done(either.create())
+    ((left_out, _),) = await done(box.copy_in(tmp_path / "project"))
+    assert left_out == str(tmp_path / "project/pipe")
+    assert (await done(box.exec("./run", cwd="project"))).ok
+    ((left_out, _),) = await done(box.copy_out("project", tmp_path / "back"))
+    await done(box.destroy())
+    assert left_out.endswith("out")
+    assert sorted(os.listdir(tmp_path / "back")) == ["empty", "made", "run"]
+    assert (tmp_path / "back/made").read_text() == "made\n"
+
+
+async def test_a_cancelled_copy_stops_and_replaces_nothing(local_daemon, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+
+    def feed():
+        with pytest.raises(BrokenPipeError), pipe.open("wb", buffering=0) as file:
+            loop.call_soon_threadsafe(copy.cancel)
+            while True:
+                file.write(b"x" * 4096)
+
+    async with AsyncClient(local_daemon.url) as client, client.create() as box:
+        loop, copy = asyncio.get_running_loop(), asyncio.create_task(box.copy_in(pipe, "file"))
+        await asyncio.to_thread(feed)
+        assert copy.cancelled()
+        assert not (await box.exec("test -e file")).ok
+
+
+async def test_a_group_is_destroyed_whole_and_twice(either):
+    group = await done(either.create_group("python", 2, labels={"test": "group"}))
+    await done(group[0].destroy())
+    for _ in range(2):
+        await done(group.destroy())
+        assert await done(either.list({"test": "group"})) == []
+
+
+def test_the_daemon_can_say_why_a_read_fails(client):
+    with client.create() as box:
+        box.write("file", bytes(1 << 20))
+        assert client._send(calls.read(box.id, "file").checks[-1]) == b""
+        with pytest.raises(FileNotFound):
+            client._send(calls.read(box.id, "none").checks[-1])
+
+
+async def test_a_sandbox_that_ends_during_a_read_is_named_as_the_cause(either, client):
+    box = await done(either.create())
+    await done(box.exec("truncate -s 100M file"))
+    pieces = box.read_chunks("file")
+    await done(anext(pieces) if isinstance(either, AsyncClient) else next(pieces))
+    client.destroy(box.id)
+    with pytest.raises(SandboxNotFound, match="destroyed"):
+        await done(pieces)

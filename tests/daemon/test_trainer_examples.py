@@ -35,7 +35,7 @@ def example(name):
 async def test_no_text_of_a_model_escapes_its_score(local_daemon, monkeypatch, odd):
     monkeypatch.setenv("SANDBOXD_URL", local_daemon.url)
     compute_score = example("verl_reward.py")["compute_score"]
-    assert await compute_score("", f"```python\nprint(1){odd}```", '{"inputs": [""], "outputs": ["1"]}') == 0
+    assert await compute_score("", f"```python\nprint(2){odd}```", '{"inputs": [""], "outputs": ["1"]}') == 0
     turns = iter([f"```bash\necho {odd}\n```", "```bash\ntouch done\n```", "Done."])
     assert await example("verl_agent_loop.py")["rollout"](model(turns), "test -e done") == 1
 

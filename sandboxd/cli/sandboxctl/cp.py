@@ -6,11 +6,10 @@ import sys
 import click
 
 from sandboxd.cli import output
-from sandboxd.cli.sandboxctl.copy_in import copy_in
-from sandboxd.cli.sandboxctl.copy_out import copy_out
 from sandboxd.cli.sandboxctl.shared import connect
 
 _IN_SANDBOX = re.compile(r"([^/:]+):(.*)", re.DOTALL)
+_NAMED = 10
 
 
 @output.command(
@@ -49,8 +48,16 @@ def cp(sources: tuple[str, ...], target: str, user: str | None) -> None:
         if into and source == "-":
             client.get(into[1]).write(into[2], sys.stdin.buffer, user=user)
         elif into:
-            copy_in(source, client.get(into[1]), into[2] or ".", user)
+            _name(client.get(into[1]).copy_in(source, into[2] or ".", user=user))
         elif origin and target == "-":
             sys.stdout.buffer.writelines(client.get(origin[1]).read_chunks(origin[2] or "."))
         elif origin:
-            copy_out(client.get(origin[1]), origin[2] or ".", target)
+            left_out = client.get(origin[1]).copy_out(origin[2] or ".", target)
+            _name(left_out[:_NAMED])
+            if (more := len(left_out) - _NAMED) > 0:
+                output.note(f"left out {more} more; to keep them all, `exec` tar and save its output")
+
+
+def _name(left_out: list[tuple[str, str]]) -> None:
+    for name, reason in left_out:
+        output.note(f"left out {name}: {reason}")

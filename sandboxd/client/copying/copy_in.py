@@ -3,43 +3,44 @@
 import os
 import posixpath
 import stat
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from sandboxd.cli import output
-from sandboxd.cli.sandboxctl.guest_files import check_ran, is_directory, own_name
 from sandboxd.client.calls import CHUNK
-from sandboxd.client.sync import Sandbox
+from sandboxd.client.copying.guest_files import LeftOut, Sandbox, check_ran, is_directory, own_name, until
 from sandboxd.errors import InvalidRequest
 
 # Hides the round trips of small files.
 _AT_ONCE = 8
 
 
-def copy_in(source: str, sandbox: Sandbox, target: str, user: str | None) -> None:
+def copy_in(source: str, sandbox: Sandbox, target: str, user: str | None, stop: threading.Event) -> LeftOut:
     is_tree = stat.S_ISDIR(os.stat(source).st_mode)
     if target.endswith("/") or is_directory(sandbox, target):
         target = posixpath.join(target, own_name(source))
-    upload = _Upload(sandbox, user)
+    upload = _Upload(sandbox, user, stop)
     if not is_tree:
-        return upload.file(source, target)
+        upload.file(source, target)
+        return []
     steps = list(upload.tree(source, target))
     threads = ThreadPoolExecutor(_AT_ONCE)
     try:
         for step in [threads.submit(step) for step in steps]:
             step.result()
     finally:
-        upload.abandoned = True
+        stop.set()
         threads.shutdown(cancel_futures=True)
-    return None
+    return upload.left_out
 
 
 class _Upload:
-    def __init__(self, sandbox: Sandbox, user: str | None) -> None:
+    def __init__(self, sandbox: Sandbox, user: str | None, stop: threading.Event) -> None:
         self._sandbox = sandbox
         self._user = user
-        self.abandoned = False
+        self._stop = stop
+        self.left_out: LeftOut = []
 
     def tree(self, source: str, target: str) -> Iterator[Callable[[], None]]:
         """The steps, which may run in any order."""
@@ -61,19 +62,14 @@ class _Upload:
             elif entry.is_file():
                 yield partial(self.file, entry.path, path)
             else:
-                output.note(f"left out {entry.path}: it is a device, pipe or socket")
+                self.left_out.append((entry.path, "it is a device, pipe or socket"))
 
     def file(self, source: str, target: str) -> None:
         with open(source, "rb") as file:
             status = os.fstat(file.fileno())
             mode = status.st_mode & 0o777 if stat.S_ISREG(status.st_mode) else None
-            self._sandbox.write(target, self._chunks(file.read), mode=mode, user=self._user)
-
-    def _chunks(self, read: Callable[[int], bytes]) -> Iterator[bytes]:
-        while chunk := read(CHUNK):
-            if self.abandoned:
-                raise InterruptedError
-            yield chunk
+            chunks = until(self._stop, iter(partial(file.read, CHUNK), b""))
+            self._sandbox.write(target, chunks, mode=mode, user=self._user)
 
     def _link(self, text: str, path: str) -> None:
         self._program("mkdir", "-p", "--", posixpath.dirname(path))

@@ -3,23 +3,21 @@
 import os
 import secrets
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sandboxd.cli import output
-from sandboxd.cli.sandboxctl.attach import killed_on_error
-from sandboxd.cli.sandboxctl.guest_files import check_ran, is_directory, own_name
-from sandboxd.cli.sandboxctl.unpack import unpack
-from sandboxd.client.sync import Command, Sandbox
+from sandboxd.client.copying.guest_files import LeftOut, Sandbox, check_ran, is_directory, own_name, until
+from sandboxd.client.copying.unpack import unpack
+from sandboxd.client.handles import Command
 from sandboxd.errors import FileError
 
 # Single files are read with root's rights too.
 _ROOT = "root"
-_NAMED = 10
 
 
-def copy_out(sandbox: Sandbox, source: str, target: str) -> None:
+def copy_out(sandbox: Sandbox, source: str, target: str, stop: threading.Event) -> LeftOut:
     is_tree = is_directory(sandbox, source)
     # Links in what the user typed are followed. No other link is.
     path = Path(os.path.realpath(target))
@@ -28,12 +26,16 @@ def copy_out(sandbox: Sandbox, source: str, target: str) -> None:
         path /= own_name(source)
     elif not is_tree and os.path.exists(target) and not os.path.isfile(target):  # /dev/stdout, a pipe
         with open(target, "wb") as device:
-            return device.writelines(sandbox.read_chunks(source))
+            device.writelines(until(stop, sandbox.read_chunks(source)))
+        return []
     _check_replaceable(path, is_tree)
-    return _tree(sandbox, source, path) if is_tree else _file(sandbox, source, path)
+    if is_tree:
+        return _tree(sandbox, source, path, stop)
+    _file(sandbox, source, path, stop)
+    return []
 
 
-def _file(sandbox: Sandbox, source: str, target: Path) -> None:
+def _file(sandbox: Sandbox, source: str, target: Path, stop: threading.Event) -> None:
     draft = target.with_name(f".sandboxctl-{secrets.token_hex(8)}")
     replaces = target.is_file() and not target.is_symlink()
     mode = 0o600 if replaces else _mode_of(sandbox, source)
@@ -41,7 +43,7 @@ def _file(sandbox: Sandbox, source: str, target: Path) -> None:
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
         with _blaming(target), open(descriptor, "wb") as file:
-            file.writelines(sandbox.read_chunks(source))
+            file.writelines(until(stop, sandbox.read_chunks(source)))
             if replaces:
                 old = target.stat()
                 with suppress(PermissionError):
@@ -60,7 +62,7 @@ def _mode_of(sandbox: Sandbox, path: str) -> int:
     return 0o666
 
 
-def _tree(sandbox: Sandbox, source: str, target: Path) -> None:
+def _tree(sandbox: Sandbox, source: str, target: Path, stop: threading.Event) -> LeftOut:
     # The draft must be on the target's file system, to be renamed into it.
     home = target if target.is_dir() else target.parent
     with _blaming(home):
@@ -68,16 +70,11 @@ def _tree(sandbox: Sandbox, source: str, target: Path) -> None:
     with drafts:
         draft = Path(drafts.name, "tree")
         tar = sandbox.start(["tar", "-cf", "-", "."], cwd=source, user=_ROOT, lossless=True)
-        with killed_on_error(tar):
-            left_out = unpack(_output_of(tar), draft)
+        with tar._killed_on_error():
+            left_out = unpack(until(stop, _output_of(tar)), draft)
         for new, old in list(_moves(draft, target)):
             new.replace(old)
-    for name, reason in left_out[:_NAMED]:
-        output.note(f"left out {name}: {reason}")
-    if len(left_out) > _NAMED:
-        output.note(
-            f"left out {len(left_out) - _NAMED} more; to keep them all, `exec` tar and save its output"
-        )
+    return left_out
 
 
 def _output_of(tar: Command) -> Iterator[bytes]:
@@ -105,6 +102,7 @@ def _check_replaceable(old: Path, by_directory: bool) -> None:
         raise FileError(
             f"cannot replace the {kind} {old} with a {'directory' if by_directory else 'file'}",
             "move it away, or choose another target",
+            origin="request",
         )
 
 

@@ -1,12 +1,37 @@
 """What copies in both directions need to know of a sandbox's files."""
 
 import posixpath
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
 
-from sandboxd.client.sync import Sandbox
+from sandboxd.client.handles import Command
 from sandboxd.errors import FileError, FileNotFound
 from sandboxd.model.command import ExecResult
 
 _NO_SUCH_PROGRAM = 127
+#: The names that a copy left out, each with its reason.
+LeftOut = list[tuple[str, str]]
+
+
+class Sandbox(Protocol):
+    """The calls of a blocking sandbox that a copy makes."""
+
+    @property
+    def exec(self) -> Callable[..., ExecResult]: ...
+    @property
+    def start(self) -> Callable[..., Command]: ...
+    @property
+    def write(self) -> Callable[..., None]: ...
+    def read_chunks(self, path: str) -> Iterator[bytes]: ...
+
+
+def until(stop: threading.Event, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Another thread sets `stop` to abandon a copy."""
+    for chunk in chunks:
+        if stop.is_set():
+            raise InterruptedError
+        yield chunk
 
 
 def is_directory(sandbox: Sandbox, path: str) -> bool:
