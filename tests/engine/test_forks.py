@@ -1,9 +1,11 @@
 """Fork, checkpoint, pause and resume."""
 
+import asyncio
+
 import pytest
 
-from sandboxd.errors import HostError, SandboxPaused
-from sandboxd.model.checkpoint import ForkRequest, ResumeRequest
+from sandboxd.errors import Conflict, HostError, HostOverloaded, SandboxPaused
+from sandboxd.model.checkpoint import CheckpointRequest, ForkRequest, ResumeRequest
 from sandboxd.model.command import StartRequest
 
 
@@ -36,3 +38,58 @@ async def test_a_paused_sandbox_has_no_process_and_resumes_after_a_restart(memor
         await memory.exec(box.id, "true")
     await memory.engine.sandbox(box.id).resume(ResumeRequest())
     assert (await memory.exec(box.id, "cat log")).stdout == b"kept\n"
+
+
+async def test_a_command_that_comes_during_a_capture_waits_and_is_in_no_child(memory):
+    parent = await memory.create()
+    await memory.exec(parent.id, "echo before >log")
+    hold = memory.steps.hold("capture")
+    forking = asyncio.create_task(parent.fork(ForkRequest()))
+    await hold.reached()
+    command = asyncio.create_task(memory.exec(parent.id, "echo after >>log; sleep 1; cat log", timeout=2))
+    await asyncio.sleep(100)
+    hold.release()
+    assert (await command).stdout == b"before\nafter\n"
+    assert (await memory.exec((await forking)[0].id, "cat log")).stdout == b"before\n"
+
+
+async def test_a_command_with_a_time_out_forbids_a_fork(memory):
+    parent = await memory.create()
+    job = await parent.start(StartRequest(command="sleep 5", timeout=10))
+    with pytest.raises(Conflict, match="time-out"):
+        await parent.fork(ForkRequest())
+    await parent.wait(job)
+    assert len(await parent.fork(ForkRequest())) == 1
+
+
+async def test_a_fork_that_finds_no_room_never_stops_its_parent(memory):
+    memory.configure("density = 3")
+    parent, _ = await memory.create(), await memory.create()
+    with pytest.raises(HostOverloaded):
+        await parent.fork(ForkRequest(count=2, timeout=5))
+    assert memory.steps.visits["capture"] == 0
+
+
+async def test_at_most_eight_sandboxes_stand_still_at_once(memory):
+    parents = [await memory.create() for _ in range(20)]
+    hold = memory.steps.hold("capture")
+    forks = asyncio.gather(*(parent.fork(ForkRequest()) for parent in parents))
+    await memory.settle()
+    assert sum(guest.stopped for guest in memory.guests.values()) == 8
+    hold.release()
+    assert [child.parent for (child,) in await forks] == [parent.id for parent in parents]
+
+
+async def test_a_checkpoint_cannot_be_removed_under_a_create_and_its_copies_outlive_it(memory):
+    source = await memory.create()
+    await memory.exec(source.id, "echo saved >log")
+    await memory.engine.checkpoint(source.id, CheckpointRequest(name="saved"))
+    hold = memory.steps.hold("launch")
+    creating = asyncio.create_task(memory.create(checkpoint="saved"))
+    await memory.settle()
+    with pytest.raises(Conflict, match="being started"):
+        await memory.engine.remove_checkpoint("saved")
+    hold.release()
+    copy = await creating
+    await memory.engine.remove_checkpoint("saved")
+    assert (await memory.exec(copy.id, "cat log")).stdout == b"saved\n"

@@ -28,6 +28,12 @@ class Clock:
         """Call back after that many turns of the event loop. Every await lasts one turn or more."""
         self._due[self._turns + 1 + turns].append(callback)
 
+    async def turns(self, count):
+        """Unlike `sleep(0)` in a loop, this lets the clock jump meanwhile."""
+        passed = asyncio.Event()
+        self.after_turns(count, passed.set)
+        await passed.wait()
+
     def select(self, timeout):
         self._turns += 1
         self.now += _TURN

@@ -130,8 +130,8 @@ class MemoryHost:
             await asyncio.sleep(pause)
             if not (leaks := self._leaks()):
                 break
-        assert not leaks
-        assert not [message for event, message in self.log if event in _BUGS]
+        assert not leaks, leaks
+        assert not (bugs := [message for event, message in self.log if event in _BUGS]), bugs
 
     def _leaks(self):
         status = self.engine.host.status()
