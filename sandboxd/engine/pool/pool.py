@@ -184,6 +184,9 @@ class Pool:
         except Exception as error:
             self._fail(pool, as_error(error))
         else:
+            if clone.discarded:
+                self._note_broken(clone, "it died just after its last answer")
+                return
             clone.on_death = lambda clone, error: self._lose(pool, clone, error)
             pool.ready.append(clone)
             pool.failures, pool.error, pool.resting = 0, None, False
