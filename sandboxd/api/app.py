@@ -1,26 +1,47 @@
 """The path that every request takes: its token, the host that must serve it, then its front."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from sandboxd.api.bodies import MAX_BODY
+from sandboxd.api.budget import Budget
 from sandboxd.api.front import TRUSTED, Endpoint, Front
+from sandboxd.api.intake import SHARE, is_small
 from sandboxd.api.relay import relay
 from sandboxd.errors import InvalidRequest
 from sandboxd.model.fleet import ANY_NODE, MISDIRECTED, NODE_HEADER
 from sandboxd.service import Sandboxes
 
+#: By whether a request may wait for a new sandbox, and whether another host has passed it on. A request
+#: of one kind may be waiting for one of another kind to end, so they must not wait for the same memory.
+Budgets = defaultdict[tuple[bool, bool], Budget]
 
-def make_app(sandboxes: Sandboxes, fronts: Iterable[Front], *, trusted: bool) -> web.Application:
-    app = web.Application(client_max_size=MAX_BODY)
+
+def make_app(
+    sandboxes: Sandboxes, fronts: Iterable[Front], budgets: Budgets, *, trusted: bool
+) -> web.Application:
+    app = web.Application()
     app[TRUSTED] = trusted
     for front in fronts:
         for endpoint in front.endpoints():
-            app.router.add_route(endpoint.method, endpoint.path, partial(_handle, sandboxes, front, endpoint))
+            handler = partial(_within_budget, budgets, sandboxes, front, endpoint)
+            app.router.add_route(endpoint.method, endpoint.path, handler)
     return app
+
+
+async def _within_budget(
+    budgets: Budgets, sandboxes: Sandboxes, front: Front, endpoint: Endpoint, request: web.Request
+) -> web.StreamResponse:
+    if is_small(request):
+        return await _handle(sandboxes, front, endpoint, request)
+    config = sandboxes.host.config
+    leases = endpoint.locate is None or endpoint.path.endswith("/fork")
+    budget = budgets[leases, config.fleet.enabled and NODE_HEADER in request.headers]
+    with budget.share(config.limits.request_memory // (4 if config.fleet.enabled else 2)) as request[SHARE]:
+        return await _handle(sandboxes, front, endpoint, request)
 
 
 async def _handle(

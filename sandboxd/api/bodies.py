@@ -1,39 +1,18 @@
-"""Bodies and query parameters that every front reads or writes alike."""
+"""Replies and query parameters that every front writes or reads alike."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 
-from sandboxd.errors import InvalidRequest, LimitExceeded, SandboxdError
-from sandboxd.model.units import MIB, format_size
+from sandboxd.errors import InvalidRequest, SandboxdError
 
-T = TypeVar("T")
-
-MAX_BODY = 64 * MIB
 BYTES = "application/octet-stream"
-
-
-def decode(data: bytes, kind: type[T], hint: str | None = None) -> T:
-    try:
-        return msgspec.json.decode(data or b"{}", type=kind)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise InvalidRequest(f"bad request: {str(error)[:500]}", hint) from None
 
 
 def json_response(data: object, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(data), status=status, content_type="application/json")
-
-
-async def read_bytes(request: web.Request) -> bytes:
-    try:
-        if (request.content_length or 0) <= MAX_BODY:
-            return await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        pass
-    raise LimitExceeded(f"the request is over {format_size(MAX_BODY)}", "send large data as a file")
 
 
 def parse_labels(pairs: list[str]) -> dict[str, str]:

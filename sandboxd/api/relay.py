@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Mapping
 
 from aiohttp import web
 
+from sandboxd.api.intake import read_bytes
 from sandboxd.errors import SandboxdError
 from sandboxd.model.units import MIB
 from sandboxd.service import Body, OtherHost
@@ -23,7 +24,7 @@ async def relay(request: web.Request, host: OtherHost, credentials: Mapping[str,
     body: Body = None
     if request.body_exists:
         small = request.content_length is not None and request.content_length <= _SMALL
-        body = await request.read() if small or request.content.at_eof() else _Once(request)
+        body = await read_bytes(request) if small or request.content.at_eof() else _Once(request)
     stream = None
     try:
         target = request.rel_url.raw_path_qs

@@ -3,17 +3,20 @@
 import asyncio
 import json
 import math
+import re
 import socket
 import struct
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 from aiohttp import web
 
 from sandboxd.api.auth import Scope, require
-from sandboxd.api.bodies import json_response, parse_labels, read_bytes
+from sandboxd.api.bodies import json_response, parse_labels
 from sandboxd.api.front import Endpoint, Front
+from sandboxd.api.intake import read_json
 from sandboxd.background import as_error
 from sandboxd.config.schema import Tokens
 from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError, Unauthorized
@@ -26,6 +29,7 @@ from sandboxd.service import Sandboxes, Submission
 
 # verl hangs up 10 s after the sum of its two time-outs.
 _PATIENCE = 7.0
+_TIMEOUT = re.compile(rb'"(compile|run)_timeout": ?([0-9]{1,5})')
 # struct tcp_info, up to tcpi_last_data_recv.
 _TCP_INFO = struct.Struct("52xI")
 
@@ -55,11 +59,10 @@ class RunCodeFront(Front):
         self.unanswered += 1
         try:
             arrived = asyncio.get_running_loop().time() - _seconds_unread(request) - _waited(request)
-            program = read_program(await read_bytes(request))
+            labels = _labels(request)
+            program = read_program(await read_json(request, deadline=partial(_deadline_in, arrived)))
             deadline = arrived + program.compile_timeout + program.run_timeout + _PATIENCE
-            return json_response(
-                await sandboxes.run_program(Submission(program, _labels(request), arrived, deadline))
-            )
+            return json_response(await sandboxes.run_program(Submission(program, labels, arrived, deadline)))
         finally:
             self.unanswered -= 1
 
@@ -74,6 +77,11 @@ def read_program(body: bytes) -> Program:
     program.code = program.code.encode(errors="replace").decode()
     program.stdin = program.stdin and program.stdin.encode(errors="replace").decode()
     return program
+
+
+def _deadline_in(arrived: float, start: bytes) -> float:
+    """From the start of a body that waits for memory. verl writes its time-outs first."""
+    return arrived + _PATIENCE + sum(map(float, dict(_TIMEOUT.findall(start[:1024])).values()))
 
 
 def _labels(request: web.Request) -> dict[str, str]:

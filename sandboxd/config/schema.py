@@ -114,6 +114,7 @@ class Limits:
     queue: Annotated[int, v.whole(0, 1_000_000)] = 16_384
     connections: Annotated[int, v.whole(8, 1_000_000)] = 65_536
     commands: Annotated[int, v.whole(1, 4096)] = 256
+    request_memory: Annotated[int, v.size(MIB, TIB)] = GIB
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from sandboxd.engine.engine import Engine
 from sandboxd.engine.leases.lease import Lease
@@ -23,6 +24,8 @@ from sandboxd.model.template import template_name
 _LOOK_EVERY = 0.1
 # Placements for each look, which commands in flight wait for.
 _MOST_LOOKED_AT = 32
+# Places in line for each look, so that a long line makes it no slower.
+_MOST_PASSED = 1024
 
 
 def wish_of(request: CreateRequest, count: int) -> Wish:
@@ -113,7 +116,7 @@ class Offers:
             return
         now, stuck = time.monotonic(), set()
         # The last in line first: they have the longest wait ahead, and the least to lose.
-        for task in reversed(self._engine.admission.tasks_in_line()):
+        for task in islice(self._engine.admission.tasks_from_last(), _MOST_PASSED):
             if (entry := self._movable.get(task)) is None:
                 continue
             wish, waited = entry.wish, now - entry.since

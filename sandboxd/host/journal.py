@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from sandboxd.errors import HostError
-from sandboxd.model.text import printable
+from sandboxd.model.text import printable, shortened
 
 try:
     from systemd import daemon as _daemon
@@ -17,6 +17,8 @@ except ImportError:
 
 _PRIORITIES = {"error": 3, "warning": 4, "info": 6, "debug": 7}
 _threshold = _PRIORITIES["info"]
+# Room for a traceback.
+_LONGEST_MESSAGE = 16_384
 
 
 def _stderr_is_journal() -> bool:
@@ -38,6 +40,7 @@ def log(level: str, event: str, message: str, **fields: object) -> None:
     priority = _PRIORITIES[level]
     if priority > _threshold:
         return
+    message = shortened(message, _LONGEST_MESSAGE)
     # A full or absent log must not fail the operation that it describes.
     with suppress(OSError):
         if _native:

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from sandboxd.model.sandbox import Labels, RequestId, Seconds
-from sandboxd.model.text import Argument, VariableName
+from sandboxd.model.text import Argument, Name, VariableName
 from sandboxd.model.units import MIB, TIB
 
 #: An argv, or a line for `sh -c`.
@@ -47,8 +47,8 @@ class ExecRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_field
 class RunRequest(ExecRequest, kw_only=True):
     """Run a command in a sandbox of its own, made from `template` or `image`."""
 
-    template: str = "python"
-    image: str | None = None
+    template: Name = "python"
+    image: Name | None = None
     labels: Labels = {}
 
 

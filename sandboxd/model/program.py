@@ -4,25 +4,26 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from sandboxd.model.text import Argument
+from sandboxd.model.text import Name
 from sandboxd.model.units import MIB
 
 #: The start of the message of a 504.
 TRY_AGAIN = "no result in time, so send the request again: "
+FilePath = Annotated[str, Meta(min_length=1, max_length=4095, pattern=r"^[^\x00]*$")]
 
 
 class Program(Struct, kw_only=True):
     """Unknown fields are ignored, as SandboxFusion does."""
 
     code: str
-    language: str
+    language: Name
     stdin: str | None = None
     compile_timeout: Annotated[float, Meta(ge=0, le=86400)] = 10.0
     run_timeout: Annotated[float, Meta(gt=0, le=86400)] = 10.0
     #: None, or below 1, is no limit but the template's memory.
     memory_limit_MB: int | None = None
-    files: dict[Argument, bytes | None] = {}
-    fetch_files: list[Argument] = []
+    files: dict[FilePath, bytes | None] = {}
+    fetch_files: list[FilePath] = []
 
     @property
     def memory_limit(self) -> int | None:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from sandboxd.model.network import Network
-from sandboxd.model.text import Argument, VariableName
+from sandboxd.model.text import Argument, Name, VariableName
 
 LabelKey = Annotated[str, Meta(min_length=1, max_length=128, pattern=r"^[^=]+$")]
 Labels = Annotated[dict[LabelKey, Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)]
@@ -18,16 +18,16 @@ RequestId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}$(?!\n)")]
 class CreateRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """Lease a sandbox. `timeout` bounds the wait for room on a full host."""
 
-    template: str = "python"
+    template: Name = "python"
     ttl: Seconds | None = None
     labels: Labels = {}
     env: dict[VariableName, Argument] = {}
     timeout: Wait | None = None
     network: Network = "none"
     #: Start from this checkpoint, in place of `template`.
-    checkpoint: str | None = None
+    checkpoint: Name | None = None
     #: Start from this image, in place of `template`, where images.registries allows it.
-    image: str | None = None
+    image: Name | None = None
     #: In a fleet, creates with the same key go to the same host.
     group: Annotated[str, Meta(max_length=1024)] | None = None
     idempotency_key: RequestId | None = None

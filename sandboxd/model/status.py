@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from sandboxd.errors import Origin, SandboxdError, error_from_code
 from sandboxd.model.template import TemplateInfo
-from sandboxd.model.text import sendable
+from sandboxd.model.text import Name, sendable
 
 Setting = bool | int | float | str
 
@@ -94,7 +94,7 @@ class OverrideRequest(Struct, kw_only=True, forbid_unknown_fields=True):
     """
 
     owner: Annotated[str, Meta(min_length=1, max_length=128)]
-    settings: dict[str, Setting]
+    settings: Annotated[dict[Name, Setting], Meta(max_length=1024)]
     ttl: Annotated[float, Meta(gt=0, le=3600)] = 30.0
     force: bool = False
 

@@ -9,7 +9,7 @@ from sandboxd.errors import InvalidRequest
 from sandboxd.model.command import CommandLine
 from sandboxd.model.network import Network
 from sandboxd.model.reference import DIGEST, parse_reference
-from sandboxd.model.text import Argument, VariableName
+from sandboxd.model.text import Argument, Name, VariableName
 from sandboxd.model.units import GIB, MIB, TIB, format_size
 
 # Below these sizes the guest kernel does not boot, or ext4 has no room for its own tables.
@@ -93,7 +93,7 @@ class RecipeRequest(Recipe, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 class ImportRequest(Struct, forbid_unknown_fields=True):
     """Register templates by name, to be built at their first use."""
 
-    templates: Annotated[dict[str, RecipeRequest], Meta(max_length=MAX_BATCH)]
+    templates: Annotated[dict[Name, RecipeRequest], Meta(max_length=MAX_BATCH)]
 
 
 class Imported(Struct):
@@ -105,8 +105,8 @@ class Imported(Struct):
 class PrefetchRequest(Struct, kw_only=True, forbid_unknown_fields=True):
     """Build templates, and images as a create would name them, ahead of their use."""
 
-    templates: Annotated[list[str], Meta(max_length=MAX_BATCH)] = []
-    images: Annotated[list[str], Meta(max_length=MAX_BATCH)] = []
+    templates: Annotated[list[Name], Meta(max_length=MAX_BATCH)] = []
+    images: Annotated[list[Name], Meta(max_length=MAX_BATCH)] = []
 
 
 class TemplateInfo(Struct, kw_only=True):

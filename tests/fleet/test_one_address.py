@@ -197,6 +197,17 @@ def test_an_image_spills_to_more_nodes_only_under_load(fleet, client, admins):
         admins[2].remove_template(name)
 
 
+def test_the_largest_labels_and_a_large_body_pass_between_hosts(fleet, client):
+    labels = {chr(0x1F600 + n) * 128: "\U0001f40d" * 1024 for n in range(64)}
+    box = on(fleet.nodes[1], client, labels=labels)
+    for size in (100_000, 3_000_000):
+        assert box.exec("wc -c", stdin=bytes(size)).stdout == b"%d\n" % size
+    assert [it.id for it in client.list(labels)] == [box.id]
+    assert [it.problem for it in client.fleet_why(labels=labels)] == [None] * 3
+    assert client.operations(sandbox=box.id, labels=labels).operations
+    assert client.destroy_all(labels) == [box.id]
+
+
 def test_one_shots_and_e2b_go_through_any_node(fleet, client, monkeypatch):
     def run(number):
         body = {"code": f"print({number} * 2)", "language": "python"}

@@ -9,6 +9,7 @@ import msgspec
 
 from sandboxd.api.e2b.calls import timestamp
 from sandboxd.background import Background
+from sandboxd.model.text import Name
 from sandboxd.service import Templates
 
 V = TypeVar("V")
@@ -27,9 +28,9 @@ class Recent(OrderedDict[str, V]):
 
 
 class NewBuild(msgspec.Struct, rename="camel"):
-    name: str = ""
-    alias: str = ""
-    tags: list[str] = []
+    name: Name = ""
+    alias: Name = ""
+    tags: Annotated[list[Name], msgspec.Meta(max_length=1024)] = []
     cpu_count: _Amount = 0
     memory_mb: _Amount = msgspec.field(default=0, name="memoryMB")
     min_free_disk_mb: _Amount = 0

@@ -7,8 +7,9 @@ from typing import TypeVar
 from aiohttp import web
 
 from sandboxd.api.auth import Scope, require
-from sandboxd.api.bodies import decode, json_response, read_bytes
+from sandboxd.api.bodies import json_response
 from sandboxd.api.front import Endpoint, Locate
+from sandboxd.api.intake import decode, read_json
 from sandboxd.config.schema import Tokens
 from sandboxd.errors import InvalidRequest, SandboxdError
 from sandboxd.service import OtherHost, Sandboxes
@@ -65,7 +66,7 @@ def require_key(request: web.Request, scope: Scope, tokens: Tokens) -> None:
 
 
 async def read_body(request: web.Request, kind: type[T]) -> T:
-    return decode(await read_bytes(request), kind)
+    return decode(await read_json(request), kind)
 
 
 def timestamp(moment: float) -> str:

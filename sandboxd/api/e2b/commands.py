@@ -15,7 +15,7 @@ from sandboxd.api.e2b.guest import resolve, sandbox_of, user_of
 from sandboxd.api.e2b.processes import BUFFER, Process, Processes, new_command_id
 from sandboxd.errors import InvalidRequest
 from sandboxd.model.command import StartRequest, TerminalSize
-from sandboxd.model.text import Argument, VariableName
+from sandboxd.model.text import Argument, Name, VariableName
 from sandboxd.service import Sandbox, Sandboxes
 
 routes = Routes()
@@ -46,7 +46,7 @@ class Pty(Struct):
 class Start(Struct):
     process: Config
     pty: Pty | None = None
-    tag: str | None = None
+    tag: Name | None = None
     #: Older SDKs leave it out, and expect an open one.
     stdin: bool = True
 

@@ -2,15 +2,16 @@
 
 import asyncio
 import struct
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
 from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 
-from sandboxd.api.bodies import MAX_BODY, decode, json_response
+from sandboxd.api.bodies import json_response
 from sandboxd.api.e2b.calls import read_body, unsupported
+from sandboxd.api.intake import MAX_BODY, decode, read_json
 from sandboxd.errors import InvalidRequest
 
 T = TypeVar("T")
@@ -39,23 +40,23 @@ async def read_unary(request: web.Request, kind: type[T]) -> T:
     return await read_body(request, kind)
 
 
-async def read_stream(request: web.Request, kind: type[T]) -> AsyncIterator[T]:
+async def read_stream(request: web.Request, kind: type[T]) -> AsyncGenerator[T, None]:
     _require_json(request)
     try:
         while first := await request.content.read(1):
             flags, size = _ENVELOPE.unpack(first + await request.content.readexactly(_ENVELOPE.size - 1))
             if flags or size > MAX_BODY:
                 raise InvalidRequest("a message of the stream is compressed, or too large")
-            yield decode(await request.content.readexactly(size), kind)
+            yield decode(await read_json(request, size=size), kind)
     except asyncio.IncompleteReadError:
         raise InvalidRequest("the stream ends inside a message") from None
 
 
 async def read_one(request: web.Request, kind: type[T]) -> T:
-    messages = [message async for message in read_stream(request, kind)]
-    if len(messages) != 1:
-        raise InvalidRequest(f"the call takes one message, not {len(messages)}")
-    return messages[0]
+    async with aclosing(read_stream(request, kind)) as messages:
+        if (message := await anext(messages, None)) is None or await request.content.read(1):
+            raise InvalidRequest("the call takes exactly one message")
+    return message
 
 
 async def send(request: web.Request, *messages: object) -> None:

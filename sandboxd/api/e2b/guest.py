@@ -17,6 +17,7 @@ BASE, STAND_IN = "base", "python"
 USER, HOME = "user", "/home/user"
 #: The template that the caller named. A variable, since forks and checkpoints inherit those.
 TEMPLATE_VARIABLE = "E2B_TEMPLATE_ID"
+_LONGEST_PATH = 4095
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ async def resolve(box: Sandbox, user: str, path: str | None) -> str:
     """A relative path starts at the user's home, and none at all is the workdir."""
     if not path:
         return default_workdir(box)
+    if len(path) > _LONGEST_PATH:
+        raise InvalidRequest(f"the path is longer than {_LONGEST_PATH} characters")
     if "\0" in path:
         raise InvalidRequest("the path contains a NUL byte")
     if not path.startswith("/"):

@@ -1,20 +1,22 @@
 """E2B's network options, as our policy."""
 
 from ipaddress import IPv4Network, ip_network
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from sandboxd.api.e2b.calls import unsupported
 from sandboxd.model.network import Network
+from sandboxd.model.text import Name
 from sandboxd.service import Host
 
 _EVERYTHING = IPv4Network("0.0.0.0/0")
+_Rules = Annotated[list[Name], Meta(max_length=1024)]
 
 
 class NetworkOptions(Struct, rename="camel"):
-    allow_out: list[str] | None = None
-    deny_out: list[str] | None = None
+    allow_out: _Rules | None = None
+    deny_out: _Rules | None = None
     allow_internet_access: bool | None = field(default=None, name="allow_internet_access")
     dns_servers: Any = None
     egress_proxy: Any = None

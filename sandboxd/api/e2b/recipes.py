@@ -11,7 +11,7 @@ from sandboxd.api.e2b.calls import unsupported
 from sandboxd.api.e2b.guest import HOME, USER
 from sandboxd.errors import InvalidRequest
 from sandboxd.model.template import Recipe, Step
-from sandboxd.model.text import Argument
+from sandboxd.model.text import Argument, Name
 
 _STAGE = "/.e2b-copy"
 # Plain files, since not every image has useradd.
@@ -49,15 +49,15 @@ DEFAULTS = [Step(run=_ADD_USER, user="root", workdir="/"), Step(user=USER, workd
 
 
 class Instruction(Struct, rename="camel"):
-    type: str
+    type: Name
     args: list[Argument] = []
-    files_hash: str = ""
+    files_hash: Name = ""
     force: bool | None = None
 
 
 class Definition(Struct, rename="camel"):
-    from_image: str | None = None
-    from_template: str | None = None
+    from_image: Name | None = None
+    from_template: Name | None = None
     from_image_registry: Any = None
     force: bool | None = None
     steps: list[Instruction] = []

@@ -26,11 +26,12 @@ from sandboxd.api.e2b.calls import (
 from sandboxd.api.e2b.guest import BASE, TEMPLATE_VARIABLE
 from sandboxd.api.e2b.names import build_id, find_template, our_name, their_name
 from sandboxd.api.e2b.network import NetworkOptions, default_policy, policy_of
-from sandboxd.errors import CheckpointNotFound, HostOverloaded, InvalidRequest, SandboxdError
+from sandboxd.api.intake import MOST_PARAMETERS
+from sandboxd.errors import CheckpointNotFound, HostOverloaded, InvalidRequest, LimitExceeded, SandboxdError
 from sandboxd.model.checkpoint import ResumeRequest
 from sandboxd.model.sandbox import CreateRequest, Labels, SandboxInfo
 from sandboxd.model.template import is_template_name
-from sandboxd.model.text import Argument, VariableName
+from sandboxd.model.text import Argument, Name, VariableName
 from sandboxd.model.units import MIB
 from sandboxd.service import Sandboxes, Templates
 
@@ -59,7 +60,7 @@ class Terms(Struct, rename="camel"):
 
 
 class NewSandbox(Terms, rename="camel"):
-    template: str = field(default=BASE, name="templateID")
+    template: Name = field(default=BASE, name="templateID")
     metadata: Labels = {}
     env_vars: dict[VariableName, Argument] = {}
     allow_internet_access: bool | None = field(default=None, name="allow_internet_access")
@@ -119,8 +120,11 @@ async def connect(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespo
 @routes.add("GET", "/v2/sandboxes", "/sandboxes")
 async def list_sandboxes(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     query = request.query
+    try:
+        pairs = parse_qsl(query.get("metadata", ""), keep_blank_values=True, max_num_fields=MOST_PARAMETERS)
+    except ValueError:
+        raise LimitExceeded(f"the metadata filter has over {MOST_PARAMETERS} keys") from None
     # The SDK quotes each key and value twice.
-    pairs = parse_qsl(query.get("metadata", ""), keep_blank_values=True)
     infos = await sandboxes.describe_all({unquote(key): unquote(value) for key, value in pairs})
     if states := query.get("state"):
         infos = [info for info in infos if info.state in states.split(",")]

@@ -13,6 +13,7 @@ from sandboxd.api.e2b.names import find_template, our_name, their_name
 from sandboxd.api.e2b.sandboxes import DEFAULT_LIFETIME, WAIT, Terms, describe
 from sandboxd.errors import InvalidRequest
 from sandboxd.model.checkpoint import CheckpointInfo, CheckpointRequest, ForkRequest
+from sandboxd.model.text import Name
 from sandboxd.service import Sandbox, Sandboxes
 
 routes = Routes()
@@ -20,7 +21,7 @@ routes = Routes()
 
 class Capture(Terms):
     count: Annotated[int, Meta(ge=1, le=100_000)] = 1
-    name: str | None = None
+    name: Name | None = None
 
 
 async def _read(sandboxes: Sandboxes, request: web.Request) -> tuple[Capture, Sandbox]:

@@ -16,6 +16,7 @@ from sandboxd.api.e2b.names import DEFAULT_TAG, build_id, find_template, our_nam
 from sandboxd.api.e2b.network import default_policy
 from sandboxd.api.e2b.recipes import DEFAULTS, Definition, recipe_of
 from sandboxd.api.front import TRUSTED
+from sandboxd.api.intake import keep_body
 from sandboxd.errors import CheckpointNotFound, InvalidRequest
 from sandboxd.model.template import Recipe, check_template
 from sandboxd.model.units import MIB
@@ -30,6 +31,7 @@ async def _at_builder(sandboxes: Sandboxes, request: web.Request) -> OtherHost |
     """A build is several calls, and one host must see them all."""
     name = request.match_info.get("name") or request.query.get("name", "")
     if request.path == "/v3/templates":
+        await keep_body(request)
         body = await read_body(request, NewBuild)
         name = body.name or body.alias
     return await sandboxes.templates.builder(name.partition(":")[0])

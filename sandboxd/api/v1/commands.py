@@ -5,7 +5,8 @@ from typing import Annotated
 from aiohttp import web
 from msgspec import Meta
 
-from sandboxd.api.bodies import BYTES, read_bytes
+from sandboxd.api.bodies import BYTES
+from sandboxd.api.intake import read_bytes
 from sandboxd.api.v1.routes import Routes
 from sandboxd.model.command import (
     CommandStarted,

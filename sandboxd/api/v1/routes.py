@@ -14,14 +14,19 @@ import msgspec
 from aiohttp import web
 
 from sandboxd.api.auth import Scope
-from sandboxd.api.bodies import decode, json_response, read_bytes
+from sandboxd.api.bodies import json_response
 from sandboxd.api.front import Locate
+from sandboxd.api.intake import MOST_VALUES, decode, read_json
 from sandboxd.errors import InvalidRequest
+from sandboxd.model.template import ImportRequest
 from sandboxd.model.text import suggest
 from sandboxd.service import OtherHost, Sandboxes
 
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
+_RANGES = "/openapi.json has each field's range"
+# An import holds up to 10,000 recipes.
+_IMPORT_FACTOR = 16
 _GIVEN: dict[str, Callable[[Sandboxes, web.Request], object]] = {
     "sandboxes": lambda sandboxes, _: sandboxes,
     "templates": lambda sandboxes, _: sandboxes.templates,
@@ -57,6 +62,7 @@ class Route:
         parameters = inspect.signature(self.handler).parameters
         self.reply = hints["return"]
         self.body = hints.get("body")
+        self._most_values = MOST_VALUES * (_IMPORT_FACTOR if self.body is ImportRequest else 1)
         self.path_names = re.findall(r"{(\w+)}", self.path)
         self.query = {
             name: Parameter(name, hints[name], parameter.default is parameter.empty)
@@ -73,8 +79,7 @@ class Route:
         if self._group:
             arguments["query"] = self._group(**{it: arguments.pop(it, None) for it in self._grouped})
         if self.body:
-            data = await read_bytes(request)
-            arguments["body"] = decode(data, self.body, "/openapi.json has each field's range")
+            arguments["body"] = decode(await read_json(request, self._most_values), self.body, _RANGES)
         for name in self._wants:
             arguments[name] = _GIVEN[name](sandboxes, request) if name in _GIVEN else request.match_info[name]
         reply = await self.handler(**arguments)

@@ -1,8 +1,8 @@
 """The queue for room on the host: first come, first served, and a group all at once or not at all."""
 
 import asyncio
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from sandboxd.background import Listeners
@@ -30,6 +30,7 @@ class Admission:
         self._warm = warm
         self._waiters: OrderedDict[_Waiter, None] = OrderedDict()
         self._by_template: dict[str, OrderedDict[_Waiter, None]] = {}
+        self._by_count: Counter[int] = Counter()
 
     async def admit(self, need: Need, count: int, timeout: float, queue_limit: int) -> list[Grant]:
         if self.draining:
@@ -51,6 +52,7 @@ class Admission:
         waiter = _Waiter(need, count, loop.create_future())
         self._waiters[waiter] = self._by_template.setdefault(need.template, OrderedDict())[waiter] = None
         self.queued += count
+        self._by_count[count] += 1
         timer = loop.call_later(timeout, self._time_out, waiter, timeout)
         try:
             answer = await asyncio.shield(waiter.answer)
@@ -63,8 +65,8 @@ class Admission:
             raise answer
         return answer
 
-    def tasks_in_line(self) -> list[object]:
-        return [waiter.task for waiter in self._waiters]
+    def tasks_from_last(self) -> Iterator[object]:
+        return (waiter.task for waiter in reversed(self._waiters))
 
     def release(self, grant: Grant) -> None:
         self.ledger.give_back(grant)
@@ -89,7 +91,7 @@ class Admission:
         self._serve()
 
     def largest_waiting(self) -> int:
-        return max((waiter.count for waiter in self._waiters), default=0)
+        return max(self._by_count, default=0)
 
     def held_by_density(self) -> bool:
         """Whether the first in line lacks nothing but a higher limit."""
@@ -133,6 +135,9 @@ class Admission:
         if not line:
             del self._by_template[waiter.need.template]
         self.queued -= waiter.count
+        self._by_count[waiter.count] -= 1
+        if not self._by_count[waiter.count]:
+            del self._by_count[waiter.count]
         waiter.answer.set_result(answer)
 
     def _time_out(self, waiter: _Waiter, timeout: float) -> None:
