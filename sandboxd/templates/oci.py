@@ -18,6 +18,7 @@ from sandboxd.model.reference import DIGEST, Reference, parse_reference
 from sandboxd.model.template import Recipe
 from sandboxd.model.units import format_duration, format_size
 from sandboxd.templates.archives import BadImage, open_archive
+from sandboxd.templates.folders import make_folders
 from sandboxd.templates.images import Defaults
 
 # Where container tools look for credentials, certificates and proxies.
@@ -36,6 +37,7 @@ class _Settings(Struct, rename="pascal"):
     env: list[str] | None = None
     user: str | None = None
     working_dir: str | None = None
+    volumes: dict[str, object] | None = None
 
 
 class _ImageConfig(Platform):
@@ -93,6 +95,7 @@ async def unpack_image(
     if ending.code:
         raise _failure(f"cannot unpack {name}", _cause(ending.console) or f"umoci {ending}", local=True)
     settings = config.config or _Settings()
+    await asyncio.to_thread(make_folders, root, [settings.working_dir or "/", *(settings.volumes or ())])
     pairs = (entry.partition("=") for entry in settings.env or () if "\0" not in entry)
     env = {key: value for key, equals, value in pairs if key and equals}
     return Defaults(env, settings.working_dir or "", settings.user or "")

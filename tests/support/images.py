@@ -149,12 +149,14 @@ def detailed():
         ),
         hard_link("srv/app/twin", "srv/app/own"),
         symlink("srv/app/link", "/srv/app/own"),
+        entry('srv/app/"late"', pax_headers={"mtime": "2208988800.25"}),
         entry("data/kept"),
         entry("data/gone"),
         entry("opaque/old"),
     )
     upper = tar(entry("data/.wh.gone"), entry("opaque/.wh..wh..opq"), entry("opaque/new"))
     settings = {"Env": ["PATH=/bin", "GREETING=a=b c"], "User": "app", "WorkingDir": "/srv/app"}
+    settings["Volumes"] = {"/srv/volume": {}}
     return Image([shell_layer(), lower, upper], settings)
 
 
@@ -165,3 +167,5 @@ def check_detailed(box):
     assert said == ["1000", "/srv/app", "a=b c", "1000:50 640 2", "/srv/app/own", "kept", "new"], (
         result.stderr
     )
+    result = box.exec("stat -c %y *late*; stat -c '%u %a' /srv/volume; ls -d /lost+found")
+    assert result.stdout.decode().splitlines() == ["2040-01-01 00:00:00.250000000 +0000", "0 755"]

@@ -41,6 +41,17 @@ def test_all_that_an_image_says_survives(daemon, client, registry):
     assert os.getxattr(daemon.store / f"images/{info.key}/root/srv/app/own", "user.kind") == b"x"
 
 
+def test_a_missing_workdir_and_volumes_are_made_inside_the_root(client, registry, tmp_path):
+    links = symlink("absolute", str(tmp_path)), symlink("up", "../" * 20 + "data"), symlink("loop", "loop")
+    volumes = {path: {} for path in ("/absolute/volume", "up/volume", "/loop/volume", "/mark/volume", "/a\0")}
+    image = marked("m", *links, settings={"WorkingDir": "/made/here", "Volumes": volumes})
+    build(client, image=registry.push("app:1", image))
+    with client.create("t") as box:
+        result = box.exec(["stat", "-c", "%u %a", ".", f"{tmp_path}/volume", "/data/volume"])
+    assert result.stdout == b"0 755\n" * 3
+    assert not (tmp_path / "volume").exists()
+
+
 def test_the_command_line_uploads_layouts_and_archives(daemon, client, tmp_path):
     one, two = marked("one"), marked("two")
     images.write_layout(tmp_path / "layout", v1=one, v2=two)

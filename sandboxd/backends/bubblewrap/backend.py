@@ -20,7 +20,7 @@ from sandboxd.host.programs import find_program
 from sandboxd.host.slots import Slot
 
 #: Raise it when an image's files change.
-_IMAGE_FORMAT = 1
+_IMAGE_FORMAT = 2
 _ROOT = "root"
 
 

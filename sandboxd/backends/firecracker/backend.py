@@ -35,7 +35,7 @@ from sandboxd.host.slots import Slot
 from sandboxd.model.units import MIB
 
 #: Raise it when an image's files or devices change.
-_IMAGE_FORMAT = 1
+_IMAGE_FORMAT = 2
 # What the guest's kernel prints when it is told to go down. A bare reset or panic proves nothing.
 _SELF_INFLICTED = re.compile(
     r"reboot: (Restarting system|Power down|System halted)|sysrq triggered crash|sysrq: Resetting"
