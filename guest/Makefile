@@ -10,7 +10,7 @@ $(OUT)/sandboxd-agent: $(wildcard *.c *.h) Makefile
 	$(MUSL_CC) $(FLAGS) -o $@.$$$$ $(filter %.c,$^) && mv $@.$$$$ $@
 
 # The request handling under the sanitizers. Not PIE, since older ASan fails at random with wide ASLR.
-FUZZED = $(filter-out main.c connection.c container.c microvm.c spawn.c spawner.c,$(wildcard *.c))
+FUZZED = $(filter-out main.c connection.c container.c microvm.c spawn.c spawner.c vfork.c,$(wildcard *.c))
 $(OUT)/agent-fuzz: $(wildcard *.c *.h fuzz/*) Makefile
 	mkdir -p $(OUT)
 	gcc -std=gnu11 -D_GNU_SOURCE -U_FORTIFY_SOURCE -Og -g -Wall -Wextra -Werror -no-pie -include fuzz/compat.h \

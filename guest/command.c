@@ -227,8 +227,7 @@ static void start(struct command *c, struct launch *l)
 {
 	struct spawn *s = &l->spawn;
 
-	if ((c->verdict.refusal = user_find(l->user, &s->user)))
-		return;
+	user_find(l->user, &s->user);
 	if (l->memory_limit > (cgroups_enabled() ? cgroups_memory() : budget_memory())) {
 		c->verdict.refusal = TOO_MUCH_MEMORY;
 		return;
@@ -310,13 +309,23 @@ void handle_start(struct request *r)
 	start_or_join(r, (struct launch){0});
 }
 
-void handle_start_with(struct request *r)
+static void start_with(struct request *r, uint64_t stack_limit)
 {
-	struct launch launch = {.memory_limit = take_u64(r)};
+	struct launch launch = {.memory_limit = take_u64(r), .spawn.stack_limit = stack_limit};
 
 	launch.rows = take_u32(r);
 	launch.columns = take_u32(r);
 	start_or_join(r, launch);
+}
+
+void handle_start_with(struct request *r)
+{
+	start_with(r, 0);
+}
+
+void handle_start_with_stack(struct request *r)
+{
+	start_with(r, take_u64(r));
 }
 
 void handle_resize(struct request *r)

@@ -35,6 +35,7 @@ int commands_enforce_backstops(void);
 
 void handle_start(struct request *r);
 void handle_start_with(struct request *r);
+void handle_start_with_stack(struct request *r);
 void handle_resize(struct request *r);
 void handle_describe(struct request *r);
 void handle_wait(struct request *r);

@@ -91,6 +91,7 @@ static void dispatch(uint32_t kind, struct request *r)
 		[START_WITH] = handle_start_with,
 		[RESIZE] = handle_resize,
 		[DESCRIBE] = handle_describe,
+		[START_WITH_STACK] = handle_start_with_stack,
 	};
 
 	r->repeated = r->serial <= highest_serial;

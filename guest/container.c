@@ -50,7 +50,7 @@ static void mount_layers(uint64_t disk_bytes, uid_t first_id)
 	mkdir("/scratch/work", 0755);
 	if (chown("/scratch/upper", first_id, first_id) < 0)
 		fatal("cannot give the writable layer to uid %u", first_id);
-	must_mount("overlay", "/sandbox", "overlay", MS_NODEV | MS_NOATIME,
+	must_mount("overlay", "/sandbox", "overlay", MS_NODEV,
 		   first_id ? LAYERS ",redirect_dir=on" : LAYERS ",userxattr");
 }
 

@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "blame.h"
 #include "fatal.h"
 #include "fs.h"
 #include "user.h"
@@ -116,8 +117,11 @@ static struct verdict begin_write(struct transfer *t, const char *path, const ch
 	const int flags = O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC;
 	char target[PATH_MAX];
 	struct stat old;
-	struct user user;
-	struct verdict verdict = {user_find(owner, &user), 0};
+	struct user user = {0};
+
+	if (*owner)
+		user_find(owner, &user);
+	struct verdict verdict = user.verdict;
 
 	if (verdict.refusal)
 		return verdict;
@@ -142,7 +146,8 @@ static struct verdict begin_write(struct transfer *t, const char *path, const ch
 	if (t->fd < 0)
 		return failed(errno);
 	if ((user.uid || user.gid) && fchown(t->fd, user.uid, user.gid) < 0)
-		return (struct verdict){errno == EINVAL ? CANNOT_BECOME : FILE_FAILED, errno};
+		return errno == EINVAL && !blame_sandbox_for_accounts() ? (struct verdict){CANNOT_BECOME, EINVAL} :
+									  failed(errno);
 	return verdict;
 }
 

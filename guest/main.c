@@ -1,9 +1,11 @@
 /* sandboxd's guest agent: PID 1 of every sandbox. See docs/guest-agent.md. */
+#include <fcntl.h>
 #include <net/if.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/param.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -13,6 +15,7 @@
 #include "budget.h"
 #include "command.h"
 #include "connection.h"
+#include "etc.h"
 #include "fatal.h"
 #include "fs.h"
 #include "loop.h"
@@ -23,9 +26,11 @@
 #include "tools.h"
 #include "waiters.h"
 
-#define OPEN_FILES 65536
+/* Docker's. */
+#define OPEN_FILES (1 << 20)
+#define STACK_BYTES (8 << 20)
 
-static void bring_up_loopback(void)
+static void set_up_network(void)
 {
 	struct ifreq request = {.ifr_name = "lo", .ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING};
 	int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
@@ -33,15 +38,25 @@ static void bring_up_loopback(void)
 	if (fd < 0 || ioctl(fd, SIOCSIFFLAGS, &request) < 0)
 		fatal("cannot bring up lo");
 	close(fd);
+	/* As under Docker, any user may listen on a low port, and ping. Bubblewrap has fewer groups. */
+	write_text(AT_FDCWD, "/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
+	if (!write_text(AT_FDCWD, "/proc/sys/net/ipv4/ping_group_range", "0 2147483647") &&
+	    !write_text(AT_FDCWD, "/proc/sys/net/ipv4/ping_group_range", "0 65535"))
+		write_text(AT_FDCWD, "/proc/sys/net/ipv4/ping_group_range", "0 0");
 }
 
-static void raise_open_files(void)
+static void set_limits(void)
 {
 	struct rlimit limit = {OPEN_FILES, OPEN_FILES};
 
 	if (setrlimit(RLIMIT_NOFILE, &limit) < 0 && getrlimit(RLIMIT_NOFILE, &limit) == 0) {
 		limit.rlim_cur = limit.rlim_max;
 		setrlimit(RLIMIT_NOFILE, &limit);
+	}
+	/* In a container, commands would inherit the daemon's. */
+	if (getrlimit(RLIMIT_STACK, &limit) == 0) {
+		limit.rlim_cur = MIN(STACK_BYTES, limit.rlim_max);
+		setrlimit(RLIMIT_STACK, &limit);
 	}
 }
 
@@ -87,11 +102,12 @@ int main(int argc, char **argv)
 	}
 	umask(022);
 	reset_signals();
-	raise_open_files();
+	set_limits();
 	loop_init();
 	int listener = container ? start_container(argv + 2) : boot_microvm();
 
-	bring_up_loopback();
+	set_up_network();
+	etc_init();
 	make_shared_directory("/tmp", 01777);
 	prepare_init(!container);
 	commands_init();

@@ -1,9 +1,11 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -13,6 +15,7 @@
 #include "fatal.h"
 #include "fs.h"
 #include "machine.h"
+#include "user.h"
 
 #define PORT 1024
 #define KERNEL_FS (MS_NOSUID | MS_NODEV | MS_NOEXEC)
@@ -69,7 +72,7 @@ static void mount_layers(void)
 	must_mount("/dev/vdb", "/scratch", "ext4", MS_NOATIME, "noinit_itable,nobarrier,noauto_da_alloc");
 	mkdir("/scratch/upper", 0755);
 	mkdir("/scratch/work", 0755);
-	must_mount("overlay", "/sandbox", "overlay", MS_NOATIME,
+	must_mount("overlay", "/sandbox", "overlay", 0,
 		   "lowerdir=/lower,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on,volatile");
 }
 
@@ -90,6 +93,7 @@ static void switch_root(void)
 static void mount_kernel_file_systems(void)
 {
 	static const char *const links[][2] = {
+		{"/proc/kcore", "/dev/core"},
 		{"/proc/self/fd", "/dev/fd"},
 		{"/proc/self/fd/0", "/dev/stdin"},
 		{"/proc/self/fd/1", "/dev/stdout"},
@@ -101,9 +105,36 @@ static void mount_kernel_file_systems(void)
 	must_mount("cgroup2", "/sys/fs/cgroup", "cgroup2", KERNEL_FS, NULL);
 	must_mount("devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=0620,ptmxmode=0666");
 	must_mount("tmpfs", "/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777");
+	must_mount("mqueue", "/dev/mqueue", "mqueue", KERNEL_FS, NULL);
 	for (size_t i = 0; i < sizeof links / sizeof *links; i++)
 		if (symlink(links[i][0], links[i][1]) < 0)
 			fatal("cannot make %s", links[i][1]);
+}
+
+/* Linux sizes these by its memory, of which a container sees the whole host's. Cgroups are the limit here. */
+static void tune_kernel(void)
+{
+	static const char *const settings[][2] = {
+		{"/proc/sys/vm/overcommit_memory", "1"},
+		{"/proc/sys/fs/file-max", "9223372036854775807"},
+		{"/proc/sys/fs/inotify/max_user_watches", "65536"},
+		/* A report on the serial console takes longer than the kill itself. */
+		{"/proc/sys/vm/oom_dump_tasks", "0"},
+	};
+	static const struct rlimit none = {RLIM_INFINITY, RLIM_INFINITY};
+	const char *threads = "/proc/sys/kernel/threads-max";
+	char text[24];
+	int fd = open(threads, O_RDONLY | O_CLOEXEC);
+
+	for (size_t i = 0; i < sizeof settings / sizeof *settings; i++)
+		write_text(AT_FDCWD, settings[i][0], settings[i][1]);
+	/* A command may have half of them, which is then one for each 128 KiB of memory. */
+	read_start(fd, text, sizeof text);
+	close(fd);
+	snprintf(text, sizeof text, "%lu", 2 * number_after(text, ""));
+	write_text(AT_FDCWD, threads, text);
+	setrlimit(RLIMIT_NPROC, &none);
+	setrlimit(RLIMIT_SIGPENDING, &none);
 }
 
 int boot_microvm(void)
@@ -114,9 +145,10 @@ int boot_microvm(void)
 	load_modules();
 	switch_root();
 	mount_kernel_file_systems();
+	tune_kernel();
 	cgroups_init();
-	/* A report on the serial console takes longer than the kill itself. */
-	write_text(AT_FDCWD, "/proc/sys/vm/oom_dump_tasks", "0");
+	/* Every command looks up its user, so the snapshot should have those files cached. */
+	user_find("", &(struct user){0});
 	int listener = socket(AF_VSOCK, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 
 	if (listener < 0 || bind(listener, (struct sockaddr *)&address, sizeof address) < 0 ||

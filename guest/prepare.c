@@ -2,13 +2,14 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <time.h>
 #include <unistd.h>
 
+#include "blame.h"
+#include "etc.h"
 #include "fatal.h"
 #include "fs.h"
 
@@ -16,7 +17,6 @@
 #define RNDRESEEDCRNG 0x5207
 #define BOOT_ID "/proc/sys/kernel/random/boot_id"
 #define BOOT_ID_COVER "/dev/shm/boot_id"
-#define OUR_LINE " # sandboxd"
 
 struct entropy {
 	int bits, size;
@@ -62,40 +62,6 @@ static bool refresh_kernel(const struct entropy *entropy, uint64_t time_ns)
 		ioctl(random_device, RNDRESEEDCRNG) == 0);
 }
 
-static void append_text(struct buffer *b, const char *text)
-{
-	buffer_append(b, text, strlen(text));
-}
-
-/* Keeps the image's own lines. An image whose /etc/hosts cannot be written still works. */
-static void update_hosts(const char *hostname)
-{
-	char *old = read_text("/etc/hosts"), *rest = old;
-	struct buffer hosts = {0};
-
-	if (!old && (errno != ENOENT || !make_parents("/etc/hosts", 0, 0)))
-		return;
-	if (!old || !strstr(old, "localhost"))
-		append_text(&hosts, "127.0.0.1 localhost\n::1 localhost\n");
-	for (char *line; (line = strsep(&rest, "\n"));) {
-		if (*line && !strstr(line, OUR_LINE)) {
-			append_text(&hosts, line);
-			append_text(&hosts, "\n");
-		}
-	}
-	append_text(&hosts, "127.0.1.1 ");
-	append_text(&hosts, hostname);
-	append_text(&hosts, OUR_LINE "\n");
-	/* In place, which touches no metadata when the size stays the same. */
-	int fd = open("/etc/hosts", O_WRONLY | O_CREAT | O_NONBLOCK | O_CLOEXEC, 0644);
-
-	if (write_all(fd, hosts.data, hosts.end) && lseek(fd, 0, SEEK_END) > (off_t)hosts.end)
-		ftruncate(fd, hosts.end);
-	close(fd);
-	buffer_free(&hosts);
-	free(old);
-}
-
 void handle_prepare(struct request *r)
 {
 	struct entropy entropy = {8 * sizeof entropy.words, sizeof entropy.words, {0}};
@@ -113,6 +79,9 @@ void handle_prepare(struct request *r)
 	else if (*workdir && !make_shared_directory(workdir, 0777))
 		verdict = (struct verdict){BAD_CWD, errno};
 	pwrite(boot_id, id, strlen(id), 0);
-	update_hosts(hostname);
+	etc_set_hostname(hostname);
+	/* A copy of a sandbox is given no workdir, and answers for all that its original did. */
+	if (*workdir)
+		blame_begin(workdir);
 	reply_verdict(r->serial, verdict);
 }

@@ -3,32 +3,25 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/param.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "blame.h"
 #include "budget.h"
 #include "mark.h"
+#include "vfork.h"
 
 #define DEFAULT_PATH "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 /* musl has no kernel headers. */
-#define NR_CLONE3 435
 #define NR_CLOSE_RANGE 436
-#define INTO_CGROUP (1ULL << 33)
-
-struct clone3_arguments {
-	uint64_t flags, pidfd, child_tid, parent_tid, exit_signal, stack, stack_size, tls;
-	uint64_t set_tid, set_tid_size, cgroup;
-};
-
-/* The child borrows the agent's memory until it execs, so no page table is copied. */
-static char child_stack[32 << 10] __attribute__((aligned(16)));
 
 static const char *find_variable(char **env, const char *prefix)
 {
@@ -51,6 +44,14 @@ static void default_variable(char **env, char *storage, const char *prefix, cons
 	env[1] = NULL;
 }
 
+static _Noreturn void fail(int status, const char *subject, const char *why, const char *more)
+{
+	/* The agent waits until this process ends, and a terminal that was sent ^S takes nothing. */
+	fcntl(STDERR_FILENO, F_SETFL, O_NONBLOCK);
+	dprintf(STDERR_FILENO, "sandboxd: %.1024s: %s%s\n", subject, why, more);
+	_exit(status);
+}
+
 static _Noreturn void give_up(const char *program, int error, bool exists)
 {
 	const char *why = strerror(error), *fix = "";
@@ -67,13 +68,8 @@ static _Noreturn void give_up(const char *program, int error, bool exists)
 	} else if (error == ENOEXEC) {
 		why = "not a program";
 		fix = "; give it a #! line, or run it through its interpreter";
-	} else if (error == E2BIG) {
-		fix = "; pass large data in a file or on stdin";
 	}
-	/* The agent is frozen until this process ends, and a terminal that was sent ^S takes nothing. */
-	fcntl(STDERR_FILENO, F_SETFL, O_NONBLOCK);
-	dprintf(STDERR_FILENO, "sandboxd: %.1024s: %s%s\n", program, why, fix);
-	_exit(error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN);
+	fail(error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN, program, why, fix);
 }
 
 static _Noreturn void run_program(char **argv, char **env)
@@ -112,8 +108,7 @@ static bool become(const struct user *user, bool terminal)
 {
 	if (!user->uid && !user->gid) {
 		/* A namespace with a single uid forbids this, and root does as well without. */
-		if (user->group_count)
-			syscall(SYS_setgroups, user->group_count, user->groups);
+		syscall(SYS_setgroups, user->group_count, user->groups);
 		return true;
 	}
 	/* Otherwise the command could not open /dev/stdout. */
@@ -126,6 +121,37 @@ static bool become(const struct user *user, bool terminal)
 	}
 	return syscall(SYS_setgroups, user->group_count, user->groups) == 0 &&
 	       syscall(SYS_setgid, user->gid) == 0 && syscall(SYS_setuid, user->uid) == 0;
+}
+
+/* What the sandbox's own code may have ruined is a result. Only the caller's mistake is refused. */
+static void take_user_and_directory(struct spawn *s)
+{
+	struct verdict verdict = s->user.verdict;
+
+	if (!verdict.refusal && !become(&s->user, s->terminal)) {
+		verdict = (struct verdict){CANNOT_BECOME, errno};
+		if (errno != EINVAL && errno != EPERM)
+			fail(EXIT_CANNOT_RUN, s->user.name, "cannot run as this user: ", strerror(errno));
+	}
+	if (verdict.refusal && blame_sandbox_for_accounts())
+		fail(EXIT_CANNOT_RUN, s->user.name, "cannot run as this user", "; check /etc/passwd and /etc/group");
+	if (!verdict.refusal && *s->cwd && chdir(s->cwd) < 0) {
+		verdict = (struct verdict){BAD_CWD, errno};
+		if (blame_sandbox_for_directory(s->cwd, verdict.error))
+			fail(EXIT_CANNOT_RUN, s->cwd, "cannot use it as the working directory: ", strerror(verdict.error));
+	}
+	if ((s->verdict = verdict).refusal)
+		_exit(EXIT_CANNOT_RUN);
+}
+
+static void limit_stack(uint64_t bytes)
+{
+	struct rlimit limit;
+
+	if (bytes && prlimit(0, RLIMIT_STACK, NULL, &limit) == 0) {
+		limit.rlim_cur = MIN(bytes, limit.rlim_max);
+		prlimit(0, RLIMIT_STACK, &limit, NULL);
+	}
 }
 
 static int child(void *argument)
@@ -144,56 +170,25 @@ static int child(void *argument)
 		ioctl(STDIN_FILENO, TIOCSCTTY, 0);
 	/* Close-on-exec acts only after the agent resumes, and would keep closed pipes in its epoll set. */
 	syscall(NR_CLOSE_RANGE, 3, ~0U, 0);
-	if (!become(&s->user, s->terminal))
-		s->verdict = (struct verdict){CANNOT_BECOME, errno};
-	else if (*s->cwd && chdir(s->cwd) < 0)
-		s->verdict = (struct verdict){BAD_CWD, errno};
-	if (s->verdict.refusal)
-		_exit(EXIT_CANNOT_RUN);
+	limit_stack(s->stack_limit);
+	take_user_and_directory(s);
 	sigprocmask(SIG_SETMASK, &no_signals, NULL);
 	run_program(s->argv, s->env);
-}
-
-/* Moving a process into a cgroup afterwards would wait for an RCU grace period. */
-static pid_t clone_into_cgroup(struct spawn *s)
-{
-	struct clone3_arguments arguments = {
-		.flags = CLONE_VM | CLONE_VFORK | INTO_CGROUP,
-		.exit_signal = SIGCHLD,
-		.stack = (uintptr_t)child_stack,
-		.stack_size = sizeof child_stack,
-		.cgroup = s->cgroup,
-	};
-	long result = NR_CLONE3;
-
-#ifndef __x86_64__
-#error "the agent calls clone3 in x86-64 assembly"
-#endif
-	__asm__ volatile("syscall\n\t"
-			 "test %%rax, %%rax\n\t"
-			 "jnz 1f\n\t"
-			 "mov %%rdx, %%rdi\n\t"
-			 "call *%%rbx\n"
-			 "1:"
-			 : "+a"(result)
-			 : "D"(&arguments), "S"(sizeof arguments), "d"(s), "b"(child)
-			 : "rcx", "r11", "cc", "memory");
-	if (result >= 0)
-		return result;
-	errno = -result;
-	return -1;
 }
 
 pid_t spawn(struct spawn *s)
 {
 	char home[sizeof s->user.home + 8], user[sizeof s->user.name + 8], logname[sizeof user];
-	char path[sizeof "PATH=" DEFAULT_PATH];
+	char path[sizeof "PATH=" DEFAULT_PATH], term[sizeof "TERM=xterm"];
+	char name[HOST_NAME_MAX + 1], hostname[sizeof "HOSTNAME=" + sizeof name];
 
+	gethostname(name, sizeof name);
+	default_variable(s->env, hostname, "HOSTNAME=", name);
 	default_variable(s->env, path, "PATH=", DEFAULT_PATH);
 	default_variable(s->env, home, "HOME=", s->user.home);
 	default_variable(s->env, user, "USER=", s->user.name);
 	default_variable(s->env, logname, "LOGNAME=", s->user.name);
-	if (s->cgroup >= 0)
-		return clone_into_cgroup(s);
-	return clone(child, child_stack + sizeof child_stack, CLONE_VM | CLONE_VFORK | SIGCHLD, s);
+	if (s->terminal)
+		default_variable(s->env, term, "TERM=", "xterm");
+	return vfork_into(s->cgroup, child, s);
 }

@@ -13,10 +13,11 @@ struct spawn {
 	bool terminal; /* stdio is one, and becomes its controlling terminal */
 	int cgroup; /* a directory, or -1 to use `mark` */
 	uint64_t mark;
-	struct verdict verdict; /* set if the user or the directory was no good */
+	uint64_t stack_limit; /* zero is the agent's own */
+	struct verdict verdict; /* set if the caller named a user or a directory that never was */
 };
 
-#define SPAWN_EXTRA_ENV 4
+#define SPAWN_EXTRA_ENV 6
 
 /* Returns once the child has run its program or given up: its pid, or -1 with errno set. */
 pid_t spawn(struct spawn *s);

@@ -37,6 +37,7 @@ pid_t spawn(struct spawn *s)
 		errno = EAGAIN;
 		return -1;
 	}
+	s->verdict = s->user.verdict;
 	/* Touch all that the real one does. */
 	fcntl(s->stdio[2], F_SETFL, O_NONBLOCK);
 	write_all(s->stdio[2], s->cwd, strnlen(s->cwd, 4096));

@@ -70,6 +70,8 @@ class ExecOptions(TypedDict, total=False):
     max_output: int | None
     #: Bytes for the command and its children. Over it, the result is `oom_killed`.
     memory_limit: int | None
+    #: Bytes for the stack of each of its processes. The usual is 8 MiB.
+    stack_limit: int | None
 
 
 class RunOptions(ExecOptions, total=False):

@@ -45,8 +45,13 @@ class Networks:
         network: Network,
         ended: Callable[[], bool],
         in_force: Callable[[], None] | None = None,
+        *,
+        used: bool = False,
     ) -> None:
-        """`ended` tells whether the guest has given up its slot. `in_force` is called once the rules are."""
+        """`ended` tells whether the guest has given up its slot. `in_force` is called once the rules are.
+
+        A `used` guest has run its holder's code, which may have broken its interface.
+        """
         self.check(network)
         if not self._backend.capabilities.taps:
             return
@@ -68,7 +73,8 @@ class Networks:
         link.release(command_id)
         if policy and outcome.exit.exit_code:
             raise Conflict(
-                f"the guest's interface did not come up: {outcome.stderr.decode(errors='replace')}"
+                f"the guest's interface did not come up: {outcome.stderr.decode(errors='replace')}",
+                origin="sandbox" if used else "request",
             )
         if policy.dns:
             with suppress(FileError):  # the sandbox's own code has made it so

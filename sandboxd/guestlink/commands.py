@@ -27,6 +27,11 @@ class Launch:
     memory_limit: int = 0
     #: Rows and columns. All the command's output is then stdout, and its stdin stays open.
     terminal: tuple[int, int] | None = None
+    #: Bytes, as `ulimit -Ss` sets it. Zero is the usual 8 MiB.
+    stack_limit: int = 0
+    #: These are the template's own, so only the sandbox's code can have made them unusable.
+    default_cwd: bool = False
+    default_user: bool = False
 
     @property
     def long_stdin(self) -> bool:

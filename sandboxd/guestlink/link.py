@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from sandboxd.errors import SandboxdError, SandboxLost
 from sandboxd.guestlink import files, refusals, wire
+from sandboxd.guestlink.arguments import with_room_for_arguments
 from sandboxd.guestlink.channel import Channel
 from sandboxd.guestlink.commands import Chunk, Launch, Outcome
 from sandboxd.guestlink.dial import Dial
@@ -145,6 +146,7 @@ class GuestLink:
         return reply
 
     async def _start(self, command_id: str, launch: Launch, *, then_wait: bool) -> bytes:
+        launch = with_room_for_arguments(launch)
         body = wire.encode_start(command_id, launch, then_wait=then_wait)
         request = self._channel.submit(wire.start_kind(launch), body, prompt=not then_wait)
         self._output_limits.setdefault(command_id, launch.max_output)
@@ -152,6 +154,8 @@ class GuestLink:
         if isinstance(reply := await self._channel.result(request), Refusal):
             if reply.reason is not wire.Reason.NO_COMMAND:
                 self.release(command_id)
+            if stand_in := refusals.failing_instead(reply, launch):
+                return await self._start(command_id, stand_in, then_wait=then_wait)
             raise refusals.about_start(reply, command_id, launch.user, launch.cwd)
         return reply
 

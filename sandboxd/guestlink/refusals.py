@@ -1,6 +1,7 @@
 """Puts the agent's refusals into words."""
 
 import errno
+from dataclasses import replace
 
 from sandboxd.errors import (
     CommandNotFound,
@@ -8,9 +9,11 @@ from sandboxd.errors import (
     FileNotFound,
     InvalidRequest,
     LimitExceeded,
+    Origin,
     SandboxdError,
     SandboxLost,
 )
+from sandboxd.guestlink.commands import Launch
 from sandboxd.guestlink.wire import Reason, Refusal
 
 
@@ -24,14 +27,19 @@ def unexpected(refusal: Refusal) -> SandboxdError:
 
 def about_user(refusal: Refusal, user: str) -> SandboxdError:
     name, _, group = user.partition(":")
+    origin: Origin = "sandbox" if refusal.errno == errno.ESTALE else "request"
     match refusal.reason:
         case Reason.NO_USER:
             return InvalidRequest(
-                f"the sandbox has no user {name!r}", "name one from its /etc/passwd, or give a uid"
+                f"the sandbox has no user {name!r}",
+                "name one from its /etc/passwd, or give a uid",
+                origin=origin,
             )
         case Reason.NO_GROUP:
             return InvalidRequest(
-                f"the sandbox has no group {group!r}", "name one from its /etc/group, or give a gid"
+                f"the sandbox has no group {group!r}",
+                "name one from its /etc/group, or give a gid",
+                origin=origin,
             )
         case Reason.CANNOT_BECOME:
             return InvalidRequest(
@@ -55,6 +63,21 @@ def about_command(refusal: Refusal, command_id: str) -> SandboxdError:
     if refusal.reason is Reason.MALFORMED:
         return unexpected(refusal)
     return CommandNotFound(f"the sandbox has no command {command_id!r}")
+
+
+def failing_instead(refusal: Refusal, launch: Launch) -> Launch | None:
+    """A command that fails, in place of one that was refused for what the sandbox's own code has ruined.
+
+    The first release's agent refuses these, and gives no errno for a user. Later ones give a result.
+    """
+    if refusal.reason is Reason.BAD_CWD and launch.default_cwd:
+        ruined = launch.cwd
+    elif refusal.reason in (Reason.NO_USER, Reason.NO_GROUP) and not refusal.errno and launch.default_user:
+        ruined = "/etc/passwd"
+    else:
+        return None
+    # No path that ends in a slash can run, and the agent names it on stderr.
+    return replace(launch, argv=[f"{ruined}/"], cwd="", user="", default_cwd=False, default_user=False)
 
 
 def about_start(refusal: Refusal, command_id: str, user: str, cwd: str) -> SandboxdError:

@@ -64,6 +64,7 @@ class Kind(IntEnum):
     START_WITH = 17
     RESIZE = 18
     DESCRIBE = 19
+    START_WITH_STACK = 20
     OK = 128
     REFUSED = 129
 
@@ -188,7 +189,9 @@ def encode_command_id(command_id: str) -> bytes:
 
 
 def start_kind(launch: Launch) -> Kind:
-    """START wherever it will do, since older agents do not know START_WITH."""
+    """START wherever it will do, since older agents do not know the other kinds."""
+    if launch.stack_limit:
+        return Kind.START_WITH_STACK
     return Kind.START_WITH if launch.memory_limit or launch.terminal else Kind.START
 
 
@@ -201,12 +204,13 @@ def encode_start(command_id: str, launch: Launch, *, then_wait: bool) -> bytes:
     for name in launch.env:
         if not name or "=" in name:
             raise InvalidRequest(f"{name!r} cannot name an environment variable")
-    extended = start_kind(launch) is Kind.START_WITH
+    extended = start_kind(launch) is not Kind.START
     more_stdin = launch.keep_stdin or len(launch.stdin) > PIECE
     flags = then_wait * _THEN_WAIT | more_stdin * _MORE_STDIN | launch.lossless * _LOSSLESS
     backstop_ns = int(launch.backstop * 1e9) if 0 < launch.backstop < _MAX_BACKSTOP else 0
     body = b"".join(
         (
+            _U64.pack(launch.stack_limit) if launch.stack_limit else b"",
             _START_WITH.pack(launch.memory_limit, *launch.terminal or (0, 0)) if extended else b"",
             encode_command_id(command_id),
             _START.pack(flags, launch.max_output, backstop_ns, len(launch.argv), len(launch.env)),

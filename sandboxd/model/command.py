@@ -30,6 +30,7 @@ class ExecRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_field
 
     Time that the host takes from the command does not count against `timeout`, unless `wall_clock` is set.
     `memory_limit` is for the command's whole tree; more than the sandbox can give is an error.
+    `stack_limit` is for each of its processes, as `ulimit -s` sets it, and 8 MiB unless given.
     """
 
     command: CommandLine
@@ -42,6 +43,7 @@ class ExecRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_field
     wall_clock: bool = False
     max_output: Annotated[int, Meta(ge=2, le=MAX_OUTPUT_LIMIT)] | None = None
     memory_limit: Annotated[int, Meta(ge=MIB, le=8 * TIB)] | None = None
+    stack_limit: Annotated[int, Meta(ge=MIB, le=8 * TIB)] | None = None
 
 
 class RunRequest(ExecRequest, kw_only=True):

@@ -70,6 +70,12 @@ def test_a_command_has_its_user_folder_and_environment(sandbox):
             sandbox.commands.run("true", **bad)
 
 
+def test_a_command_of_a_user_that_the_code_removed_fails(sandbox):
+    sandbox.commands.run("echo gone:x:7:7::/: >>/etc/passwd; sed -i /^gone:/d /etc/passwd", user="root")
+    with pytest.raises(e2b.CommandExitException, match="cannot run as this user"):
+        sandbox.commands.run("true", user="gone", cwd="relative")
+
+
 def test_a_background_command_takes_stdin_and_outlives_its_stream(sandbox):
     first = sandbox.commands.run("echo pid $$.; cat; exit 0", background=True, stdin=True)
     until(first, f"pid {first.pid}.".encode())

@@ -23,3 +23,8 @@ def test_verl_scores_right_wrong_slow_crashing_and_greedy_programs(daemon, clien
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(score, PROGRAMS)) == [expected for *_, expected in PROGRAMS]
     assert client.list() == []
+
+
+def test_a_memory_limit_raises_the_stack_limit_with_it(daemon, client):
+    code = "import resource; print(resource.getrlimit(resource.RLIMIT_STACK)[0] >> 20)"
+    assert verl_scores(daemon, code, {"": str(MEMORY)}, memory=MEMORY) == (1.0, ["success"])

@@ -21,9 +21,11 @@ def tick(box, command_id, expected):
     )
 
 
-def assert_right_time(box):
+def assert_right_time_and_name(box):
     before = time.time()
-    assert before - 3 < float(box.exec(["date", "+%s.%N"]).stdout) < time.time() + 3
+    now, *names = box.exec("date +%s.%N; echo $HOSTNAME; cat /etc/hostname").stdout.decode().split()
+    assert before - 3 < float(now) < time.time() + 3
+    assert names == [box.id, box.id]
 
 
 def test_children_go_on_from_the_parent_and_then_apart(client):
@@ -41,13 +43,13 @@ def test_children_go_on_from_the_parent_and_then_apart(client):
             tick(children[0], counter.id, 2)
             tick(children[0], counter.id, 3)
             tick(children[1], counter.id, 2)
-            assert_right_time(children[1])
+            assert_right_time_and_name(children[1])
             assert [child.read("disk").decode().strip() for child in children] == [
                 child.id for child in children
             ]
         tick(parent, counter.id, 2)
         assert parent.read("disk") == b"shared"
-        assert_right_time(parent)
+        assert_right_time_and_name(parent)
 
         timed = parent.start(["sleep", "600"], timeout=600)
         with pytest.raises(Conflict, match="time-out"):
@@ -82,7 +84,7 @@ def test_paused_sandboxes_and_checkpoints_outlive_a_stop_and_an_upgrade(testhost
         ]
         box.resume()
         tick(box, counter.id, 3)
-        assert_right_time(box)
+        assert_right_time_and_name(box)
 
         with client.create(checkpoint="first") as copy:
             tick(copy, counter.id, 2)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandboxd import SandboxNotFound
+from sandboxd import InvalidRequest, SandboxNotFound
 from tests.release.release import TODAY, ReleaseDaemon, call, cut_to, output_of, release, send
 from tests.support.fleet import tiny_root
 from tests.support.waiting import wait_for
@@ -86,6 +86,7 @@ def upgraded(tmp_path_factory):
         then.expired = call(daemon, "POST", "/v1/sandboxes", {"ttl": 0.01})["id"]
         wait_for(lambda: not call(daemon, "GET", "/v1/sandboxes")["sandboxes"])
         then.lease = leave_a_lease(daemon)
+        then.to_ruin = call(daemon, "POST", "/v1/sandboxes", {"ttl": 3000})["id"]
         then.history = call(daemon, "GET", "/v1/operations")["operations"]
         record = daemon.folder / "run/leases" / then.lease["id"]
         output_of(*release().python, "-c", WRITE_SAVED, record, daemon.store)
@@ -111,6 +112,15 @@ def test_a_lease_and_its_commands_go_on_under_the_same_holder(upgraded):
         with pytest.raises(SandboxNotFound, match="expired"):
             client.get(upgraded.expired)
         assert client.run("echo new").stdout == b"new\n"
+
+
+def test_code_that_ruins_a_sandbox_of_the_release_still_gets_results(upgraded):
+    with upgraded.daemon.client() as client, client.get(upgraded.to_ruin) as box:
+        assert box.exec("rm -r /workspace").ok
+        for result in (box.exec(["true"]), box.start(["cat"], stdin=bytes(300_000)).wait()):
+            assert not result.ok and b"/workspace" in result.stderr
+        with pytest.raises(InvalidRequest, match="/nowhere"):
+            box.exec(["true"], cwd="/nowhere")
 
 
 def test_recipes_and_uploads_are_whole(upgraded):

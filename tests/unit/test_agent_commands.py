@@ -9,6 +9,7 @@ import signal
 import pytest
 
 from sandboxd.errors import CommandNotFound, InvalidRequest, LimitExceeded
+from sandboxd.guestlink.arguments import MOST_STRINGS
 from sandboxd.guestlink.wire import PIECE
 from tests.unit import agent_rig
 from tests.unit.agent_rig import launch, out, run, until
@@ -34,7 +35,7 @@ async def test_arguments_environment_and_directory_arrive_unchanged(link):
 
 async def test_a_command_inherits_nothing_of_the_agents(link):
     names = {line.partition("=")[0] for line in (await out(link, ["env"])).splitlines()}
-    assert names == {"PATH", "HOME", "USER", "LOGNAME"}
+    assert names == {"PATH", "HOME", "HOSTNAME", "USER", "LOGNAME"}
     assert (await out(link, ["ls", "/proc/self/fd"])).split() == ["0", "1", "2", "3"]
     masks = await out(link, ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"])
     assert masks.split()[1::2] == ["0" * 16] * 2
@@ -187,6 +188,23 @@ async def test_the_backstop_kills_without_the_host(link):
 async def test_the_agent_survives_signals_from_its_sandbox(link):
     await run(link, "for n in $(seq 64); do kill -$n 1; done; kill -9 -1")
     assert await out(link, "echo alive") == "alive"
+
+
+async def test_a_command_that_is_stopped_as_it_starts_does_not_hold_up_the_agent(link):
+    stopper = "import os\nos.write(1, b'.')\nwhile True:\n try: os.kill(-1, 19)\n except OSError: pass"
+    await link.start("stopper", launch(["python3", "-c", stopper]))
+    await link.read("stopper", 0, 0)
+    # A long search for the program keeps the child from its exec.
+    slow = {"PATH": "/nowhere:" * 14_000 + "/bin"}
+    for _ in range(5):
+        assert (await run(link, ["true"], env=slow, backstop=0.2)).exit.exit_code in (0, 137)
+
+
+async def test_the_most_arguments_run_and_one_more_is_refused(link):
+    words = ["x" * 15] * (MOST_STRINGS - 1)
+    assert (await run(link, ["true", *words])).exit.exit_code == 0
+    with pytest.raises(LimitExceeded, match="250,000"):
+        await run(link, ["true", "", *words])
 
 
 async def test_an_id_runs_once_until_it_is_released(link):

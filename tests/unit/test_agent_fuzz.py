@@ -43,7 +43,7 @@ def valid_request(rng, serial):
             body = wire.encode_serial(max(serial - rng.randrange(8), 0))
         case Kind.RESIZE:
             body = wire.encode_resize(command, pick(EDGES[:11]), pick(EDGES[:11]))
-        case Kind.START | Kind.START_WITH:
+        case Kind.START | Kind.START_WITH | Kind.START_WITH_STACK:
             more = {"memory_limit": pick([0, 0, 1 << 40]), "terminal": (pick([0, 24, 24]), 80)}
             launch = Launch(
                 ["word"] * pick([1, 2, 50]),
@@ -55,7 +55,8 @@ def valid_request(rng, serial):
                 max_output=pick(EDGES[:8]),
                 lossless=coin(),
                 backstop=pick([0, 1e-9, 1e8]),
-                **(more if kind is Kind.START_WITH else {}),
+                stack_limit=pick(EDGES[1:]) if kind is Kind.START_WITH_STACK else 0,
+                **(more if kind is not Kind.START else {}),
             )
             body = wire.encode_start(command, launch, then_wait=coin())
         case Kind.READ:
@@ -111,7 +112,7 @@ def records(rng):
         serial += 1
         kind, body = valid_request(rng, serial)
         if rng.random() < 0.02:
-            kind = rng.choice([*range(20), 2**31])
+            kind = rng.choice([*range(21), 2**31])
         body = mutate(rng, body) if rng.random() < 0.4 else body
         return wire.frame(kind, serial if rng.random() < 0.95 else rng.randrange(serial), body)
 

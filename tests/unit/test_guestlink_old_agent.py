@@ -16,7 +16,9 @@ def first_agent(kind, serial):
     return progress(serial, stdout=b"ran") if kind == Kind.START else b""
 
 
-@pytest.mark.parametrize("newer", [{"memory_limit": 1 << 20}, {"terminal": (24, 80)}])
+@pytest.mark.parametrize(
+    "newer", [{"memory_limit": 1 << 20}, {"terminal": (24, 80)}, {"argv": ["x" * 100_000] * 30}]
+)
 async def test_what_an_old_agent_lacks_is_refused_and_the_sandbox_stays_usable(newer):
     async with fake_agent(first_agent) as link:
         with pytest.raises(InvalidRequest, match="older sandboxd"):

@@ -75,6 +75,13 @@ class StreamedInput(Struct):
     data: About | None = None
 
 
+async def _working_directory(box: Sandbox, user: str, cwd: str | None) -> str:
+    try:
+        return await resolve(box, user, cwd)
+    except InvalidRequest:  # no such user, which the agent makes a result if the sandbox's code removed it
+        return "/"
+
+
 @routes.add("POST", "/process.Process/Start", scope="own")
 async def start(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     body, box = await connect.read_one(request, Start), sandbox_of(sandboxes, request)
@@ -86,7 +93,7 @@ async def start(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespons
         id=new_command_id(int(milliseconds) / 1000),
         command=[config.cmd, *config.args],
         env={"E2B_SANDBOX": "true", "E2B_SANDBOX_ID": box.id, **config.envs},
-        cwd=await resolve(box, user, config.cwd),
+        cwd=await _working_directory(box, user, config.cwd),
         user=user,
         keep_stdin=body.stdin or bool(body.pty),
         lossless=True,

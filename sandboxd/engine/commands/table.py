@@ -241,6 +241,9 @@ class Commands:
             backstop=deadline.backstop if deadline else 0,
             memory_limit=request.memory_limit or 0,
             terminal=(terminal.rows, terminal.columns) if terminal else None,
+            stack_limit=request.stack_limit or 0,
+            default_cwd=guest_path(recipe, request.cwd) == recipe.workdir,
+            default_user=guest_user(recipe, request.user) == guest_user(recipe, None),
         )
 
     def _begin(

@@ -17,6 +17,7 @@ from sandboxd.background import as_error
 from sandboxd.engine.admission.ledger import Grant, Need
 from sandboxd.engine.admission.queue import Admission
 from sandboxd.engine.catalog.catalog import Catalog
+from sandboxd.engine.launches import check_sandbox_env
 from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.networks import Networks
@@ -24,14 +25,11 @@ from sandboxd.engine.pool.clones import Clone, Clones
 from sandboxd.engine.pool.pace import Pace
 from sandboxd.engine.pool.pool import Pool
 from sandboxd.engine.records import Change
-from sandboxd.errors import Conflict, InvalidRequest, LimitExceeded, SandboxNotFound
+from sandboxd.errors import Conflict, InvalidRequest, SandboxNotFound
 from sandboxd.model.reference import parse_reference
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
 from sandboxd.model.template import template_name
-from sandboxd.model.units import MIB, format_size
 from sandboxd.trace.observer import Observer
-
-_MAX_ENV = MIB
 
 
 @dataclass(frozen=True)
@@ -90,10 +88,7 @@ class Creates:
     async def create(self, request: CreateRequest, count: int, origin: Origin | None = None) -> list[Lease]:
         """All or none. A request with the key of an earlier one gets the earlier one's sandboxes."""
         request = _with_template_of_image(request)
-        if sum(map(len, (*request.env, *request.env.values()))) > _MAX_ENV:
-            raise LimitExceeded(
-                f"the environment is over {format_size(_MAX_ENV)}", "write large data to a file"
-            )
+        check_sandbox_env(request.env)
         if (key := request.idempotency_key) is None:
             return await self._create(request, count, origin)
         while key in self._under_way:
@@ -176,7 +171,7 @@ class Creates:
             if request.network != "none" or (saved and saved.had_network):
                 clone = claims[index][0]
                 await self._networks.connect(
-                    clone.slot, clone.machine.link, request.network, lambda: clone.discarded
+                    clone.slot, clone.machine.link, request.network, lambda: clone.discarded, used=bool(saved)
                 )
 
         try:

@@ -132,7 +132,9 @@ class Lease:
             await self.thawed()
             clone, link = self.clone, self.clone.machine.link
             await self.ask(
-                self._networks.connect(clone.slot, link, network, lambda: clone.discarded, in_force)
+                self._networks.connect(
+                    clone.slot, link, network, lambda: clone.discarded, in_force, used=True
+                )
             )
 
     def check_disk(self) -> None:

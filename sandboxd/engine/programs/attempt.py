@@ -89,6 +89,7 @@ async def attempt(box: Sandbox, language: Language, program: Program) -> Program
         stdin=(program.stdin or "").encode(),
         timeout=program.run_timeout,
         memory_limit=program.memory_limit,
+        stack_limit=program.memory_limit,  # as SandboxFusion does, for deep recursion
     )
     result = await box.run(request)
     reply.run_result, reply.message = _step(result), _remarks(result)
