@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Runs what follows with the environment that points clients at the test host.
 AT_TESTHOST := exports=$$(tools/testhost env) && eval "$$exports" &&
 
-.PHONY: help demo check test test-fleet test-placements test-trainers test-packages test-upgrade test-k8s soak bench deb rpm image lock deps agent guest-assets clean
+.PHONY: help demo check test test-fleet test-placements test-trainers test-packages test-upgrade test-k8s test-oracle soak bench deb rpm image lock deps agent guest-assets clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-17s%s\n", $$1, $$2 }' Makefile
@@ -79,6 +79,9 @@ image: deps ## Build the container image into dist/, as an OCI archive
 
 test-k8s: image ## Install the chart on a real control plane, with the test host as its node
 	tools/testhost watch -- $(BIN)/pytest -x -s --timeout 3600 tests/k8s
+
+test-oracle: deps agent guest-assets ## Compare sandboxes with Docker's containers, in the test host
+	tools/testhost watch -- $(BIN)/pytest tests/oracle
 
 lock: deps ## Pin the wheels that the packages bundle, anew
 	tools/build lock
