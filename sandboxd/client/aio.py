@@ -16,6 +16,7 @@ from sandboxd.client.copying.copy_out import copy_out
 from sandboxd.client.copying.guest_files import LeftOut
 from sandboxd.client.forward import Forward
 from sandboxd.client.handles import BaseCommand, BaseSandbox, destroy_each, enter_block, leave_block
+from sandboxd.client.shell import AsyncShell, ShellOptions
 from sandboxd.client.sync import Client, Sandbox
 from sandboxd.model.command import Output
 from sandboxd.model.sandbox import SandboxInfo, SandboxList
@@ -121,6 +122,10 @@ class AsyncSandbox(BaseSandbox[AsyncCommand], Awaiting):
     def fork(self, count: int = 1, **options: Unpack[calls.ForkOptions]) -> "Creating[AsyncGroup]":
         """Lease `count` copies, all or none, that go on from this one's memory, processes and disk."""
         return Creating(_group(self._client, lambda: calls.fork(self.id, count, options)))
+
+    def shell(self, **options: Unpack[ShellOptions]) -> AsyncShell:
+        """One shell whose directory, variables and jobs last from line to line. Its first line starts it."""
+        return AsyncShell(self, options)
 
     def forward(self, port: int, *, local_port: int = 0, host: str = "127.0.0.1") -> Forward:
         """Lead a local TCP port to `port` in the sandbox, on threads of its own. Close it after use."""

@@ -14,6 +14,7 @@ from sandboxd.client.copying.guest_files import LeftOut
 from sandboxd.client.forward import Forward
 from sandboxd.client.handles import BaseSandbox, destroy_each, enter_block, leave_block
 from sandboxd.client.handles import Command as Command
+from sandboxd.client.shell import Shell, ShellOptions
 from sandboxd.client.sync_transport import BlockingTransport
 from sandboxd.model.sandbox import SandboxInfo
 
@@ -78,6 +79,10 @@ class Sandbox(BaseSandbox[Command], Blocking):
     def fork(self, count: int = 1, **options: Unpack[calls.ForkOptions]) -> "Group":
         """Lease `count` copies, all or none, that go on from this one's memory, processes and disk."""
         return Group(finish(self._client._lease(calls.fork(self.id, count, options))))
+
+    def shell(self, **options: Unpack[ShellOptions]) -> Shell:
+        """One shell whose directory, variables and jobs last from line to line. Its first line starts it."""
+        return Shell(self, options)
 
     def forward(self, port: int, *, local_port: int = 0, host: str = "127.0.0.1") -> Forward:
         """Lead a local TCP port, by default any free one, to `port` in the sandbox. Close it after use."""

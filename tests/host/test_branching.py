@@ -33,6 +33,8 @@ def test_children_go_on_from_the_parent_and_then_apart(client):
         counter = parent.start(COUNTER, keep_stdin=True)
         tick(parent, counter.id, 1)
         parent.write("disk", "shared")
+        shell = parent.shell()
+        before = shell.run("cd /usr; x=1; echo $$ $PWD $x").stdout
         with parent.fork(2, labels={"turn": "1"}) as children, ThreadPoolExecutor() as pool:
             identity = "hostname; head -c 16 /dev/urandom | od -An -x; echo $A; cat disk; hostname >disk"
             seen = list(pool.map(lambda box: box.exec(identity).stdout.decode().split("\n"), children))
@@ -40,6 +42,7 @@ def test_children_go_on_from_the_parent_and_then_apart(client):
             assert seen[0][1] != seen[1][1]
             assert [lines[2:] for lines in seen] == [["parent", "shared"]] * 2
             assert (children[0].labels, children[0].info.parent) == ({"run": "fork", "turn": "1"}, parent.id)
+            assert children[0].shell(name=shell.name).run("echo $$ $PWD $x").stdout == before != b""
             tick(children[0], counter.id, 2)
             tick(children[0], counter.id, 3)
             tick(children[1], counter.id, 2)
