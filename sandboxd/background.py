@@ -24,6 +24,17 @@ def as_error(error: Exception) -> SandboxdError:
     return SandboxdError(f"internal error: {error!r}", "see `journalctl -u sandboxd`, and report it")
 
 
+async def to_its_end(work: Callable[..., T], *arguments: object) -> T:
+    """Run `work` on a worker thread. A cancelled caller waits too, or its clean-up would race the work."""
+    running = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        await asyncio.wait([running])
+        running.exception()
+        raise
+
+
 class Listeners(Generic[P]):
     """An event of one part, to which the parts that are built on it subscribe."""
 

@@ -138,7 +138,7 @@ class Backend(Protocol):
         """End its own helpers. The sandboxes run on."""
 
     def leftovers(self) -> list[str]:
-        """The ids of all sandboxes that have files under `Site.jails`."""
+        """The ids of all sandboxes of which `clean` would find something, in use or not. Blocks."""
 
     def forget(self, image: Path) -> None:
         """Drop what is remembered of an image that is about to be deleted."""

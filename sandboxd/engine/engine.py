@@ -67,7 +67,7 @@ class Engine:
         return await self.snapshots.checkpoint(sandbox_id, request)
 
     async def checkpoints(self) -> list[CheckpointInfo]:
-        return self.snapshots.checkpoints()
+        return await self.snapshots.checkpoints()
 
     async def remove_checkpoint(self, name: str) -> None:
         self.snapshots.remove_checkpoint(name)

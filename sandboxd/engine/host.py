@@ -71,7 +71,7 @@ class LocalHost:
         self._started_at = time.time()
         self._drain_mark = drain_mark(site.config.runtime_dir)
         admission.drain(self._drain_mark.exists())
-        catalog.changed.add(lambda: self._resize(admission.ledger.capacity))
+        catalog.pooled.reserves_changed.add(lambda: self._resize(admission.ledger.capacity))
         self._resize(admission.ledger.capacity)
 
     @property
@@ -130,11 +130,7 @@ class LocalHost:
         return exposition(self.status(), self._observer, self._site.launcher.cgroup)
 
     def _resize(self, capacity: Capacity) -> None:
-        images = (template.image for template in self._catalog.templates.values())
-        reserves = {
-            image.template: image.recipe.reserve for image in images if image and image.recipe.reserve
-        }
-        capacity = replace(capacity, reserves=reserves)
+        capacity = replace(capacity, reserves=dict(self._catalog.pooled.reserves))
         self._governor.follow(self.config, capacity)
         self._gate.follow(self.config.gate, {i: room.cpus for i, room in capacity.nodes.items()})
         self._admission.resize(capacity)
@@ -149,7 +145,7 @@ class LocalHost:
         self._observer.reconfigure(config)
         self._catalog.keep_images = self.settings.overrides is not None
         self._catalog.follow_config()
-        for template in list(self._catalog.pooled.templates.values()):
+        for template in self._catalog.pooled.by_last_use():
             if stale:
                 self._pool.drop(template.name)
             self._catalog.pooled.stock(template)

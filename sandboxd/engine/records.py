@@ -6,6 +6,7 @@ The class names are the lines' tags on disk, so they never change.
 """
 
 import os
+import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from sandboxd.host.files import own_folder
 from sandboxd.model.sandbox import SandboxInfo
 from sandboxd.model.template import Recipe
 
@@ -39,10 +41,14 @@ class Leased(Struct, tag=True, kw_only=True):
     idempotency_key: str | None
     #: Of the whole request, to tell a resend from another use of its key.
     request_digest: str = ""
-    #: The rest of its group has no records yet.
+    #: The rest of its group, or the commands that it inherits, are not on record yet.
     partial: bool = False
     #: The create's `group` key.
     group: str | None = None
+    #: Its place among the sandboxes of one create or fork.
+    member: int = 0
+    #: The store's disk has been full under this sandbox, or under the one that it is a copy of.
+    disk_was_full: bool = False
 
 
 class Renewed(Struct, tag=True):
@@ -96,22 +102,36 @@ class Record:
     def __init__(self, path: str | Path) -> None:
         self._path = str(path)
         self.changes = 0
+        #: Of what the file should hold. None after a write has failed.
+        self._checksum: int | None = None
 
     def write(self, lease: Leased, changes: Iterable[Change] = ()) -> None:
-        partial = self._path + ".partial"
-        _put(partial, os.O_CREAT | os.O_TRUNC, _encoder.encode_lines([lease, *changes]))
+        partial, data = self._path + ".partial", _encoder.encode_lines([lease, *changes])
+        self._checksum = None
+        try:
+            _put(partial, os.O_CREAT | os.O_TRUNC, data)
+        except FileNotFoundError:
+            own_folder(Path(partial).parent)
+            _put(partial, os.O_CREAT | os.O_TRUNC, data)
         os.rename(partial, self._path)
-        self.changes = 0
+        self.changes, self._checksum = 0, zlib.crc32(data)
 
     def append(self, change: Change) -> None:
         # The line break comes first too, so that a line torn by a full disk spoils only itself.
-        _put(self._path, os.O_APPEND, b"\n" + _encoder.encode(change) + b"\n")
+        _put(self._path, os.O_APPEND, line := b"\n" + _encoder.encode(change) + b"\n")
         self.changes += 1
+        if self._checksum is not None:
+            self._checksum = zlib.crc32(line, self._checksum)
+
+    def is_whole(self) -> bool:
+        with suppress(OSError), open(self._path, "rb") as file:
+            return zlib.crc32(file.read()) == self._checksum
+        return False
 
     def read(self) -> tuple[Leased, list[Change]]:
-        """Raises ValueError if it is no record that this version can read."""
+        """Raises OSError, or ValueError if it is no record that this version can read."""
         with open(self._path, "rb") as file:
-            first, *rest = file.read().split(b"\n")
+            first, *rest = (data := file.read()).split(b"\n")
         try:
             lease = _first_line.decode(first)
         except msgspec.DecodeError as error:
@@ -120,12 +140,13 @@ class Record:
             raise ValueError(f"it has format {lease.version}, from a later sandboxd")
         changes = []
         for line in filter(None, rest):
-            with suppress(msgspec.DecodeError):
+            with suppress(ValueError, msgspec.DecodeError):
                 changes.append(_later_line.decode(line))
+        self._checksum = zlib.crc32(data)
         return lease, changes
 
     def remove(self) -> None:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):  # the audit clears a record that stays
             os.unlink(self._path)
 
 

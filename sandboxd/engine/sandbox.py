@@ -58,10 +58,7 @@ class LocalSandbox:
         return cast(T, kept[make])
 
     def destroy(self) -> None:
-        if self.id in self._leases.paused:
-            self._snapshots.destroy_paused(self.id)
-        else:
-            self._leases.destroy(self.id)
+        self._snapshots.destroy(self.id)
 
     def renew(self, ttl: float | None) -> None:
         self._leases.find(self.id).renew(ttl)

@@ -1,6 +1,7 @@
 """The catalog as the fronts see it."""
 
 import asyncio
+import itertools
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 
 from sandboxd.engine.admission.ledger import Ledger, Need
@@ -26,20 +27,11 @@ class LocalTemplates:
 
     def active(self) -> list[TemplateInfo]:
         """All but the idle ones, of which there may be thousands."""
-        pooled = self._catalog.pooled.templates
-        return [
-            self._info(t)
-            for t in self._catalog.templates.values()
-            if t.name in pooled
-            or self._ledger.leased(template=t.name)
-            or (t.build and not t.queued)
-            or (t.error and t.resident)
-        ]
+        return [self._info(template) for template in self._catalog.active(self._ledger.templates())]
 
     async def names(self, prefix: str) -> set[str]:
-        return {
-            it for it in (*self._catalog.templates, *self._store.recipes.names()) if it.startswith(prefix)
-        }
+        names = itertools.chain(list(self._catalog.templates), self._store.recipes.names())
+        return await asyncio.to_thread(lambda: {name for name in names if name.startswith(prefix)})
 
     async def prefetch(self, names: list[str]) -> list[TemplateInfo]:
         return await self._infos(await self._catalog.prefetch(names))

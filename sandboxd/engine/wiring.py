@@ -11,6 +11,7 @@ from sandboxd.backends.base import Backend, Site, jails_folder
 from sandboxd.background import Background
 from sandboxd.config import Config
 from sandboxd.engine.admission.queue import Admission
+from sandboxd.engine.audit import Audit
 from sandboxd.engine.catalog.catalog import Catalog
 from sandboxd.engine.commands.recorder import Recorder
 from sandboxd.engine.density.contention import Contention
@@ -25,7 +26,9 @@ from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.networks import Networks
 from sandboxd.engine.pool.clones import Clones
 from sandboxd.engine.pool.disk import Disk
+from sandboxd.engine.pool.image_watch import ImageWatch
 from sandboxd.engine.pool.pool import Pool
+from sandboxd.engine.pool.reaper import Reaper
 from sandboxd.engine.programs.queue import Programs
 from sandboxd.engine.records import records_folder
 from sandboxd.engine.snapshots.capture import Captures
@@ -46,7 +49,7 @@ _COUNTERS = (
     *("restores", "restore_failures"),
     *("commands", "commands_timed_out", "commands_oom_killed", "commands_crashed", "commands_overloaded"),
     "commands_gated",
-    *("destroyed", "expired", "crashed", "lost", "paused", "recovered"),
+    *("destroyed", "expired", "crashed", "lost", "paused", "recovered", "leftovers_cleared"),
     *("run_code_requests", "run_code_retries", "run_code_deferred"),
 )
 
@@ -75,29 +78,45 @@ async def run_engine(path: Path, site: Site, backend: Backend, topology: Topolog
     """On any backend and topology. `path` is the config file."""
     config, usable = site.config, topology.usable()
     counters, work = Counter(dict.fromkeys(_COUNTERS, 0)), Background()
-    store, disk, capacity = Store(config.store), Disk(config.store), capacity_of(config, topology)
+    store, capacity = Store(config.store), capacity_of(config, topology)
+    disk = Disk(config.store, guests_write=backend.capabilities.snapshots)
     cpus = {node.id: len(node.cpus) for node in usable}
     sizes = {node.id: node.memory for node in topology.nodes}
 
     observer, networks = Observer(config, topology), Networks(site, backend)
-    clones = Clones(site, backend, observer, disk, {i: room.plan for i, room in capacity.nodes.items()})
-    pool = Pool(site, clones, counters, cpus)
-    catalog = Catalog(
-        site, backend, store, clones, pool, networks, {n.id: sizes[n.memory_node] for n in usable}
+    reaper, watch = Reaper(site, backend), ImageWatch()
+    clones = Clones(
+        site, backend, observer, disk, reaper, watch, {i: room.plan for i, room in capacity.nodes.items()}
     )
+    pool = Pool(site, clones, counters, cpus)
+    memory = {node.id: sizes[node.memory_node] for node in usable}
+    catalog = Catalog(site, backend, store, clones, reaper, watch, pool, networks, memory)
+    watch.damaged.add(clones.lose_image)  # after the catalog, so that no pool refills from that image
 
     admission = Admission(capacity, pool.warm)
     gate, contention, recorder = Gate(counters), Contention(admission.ledger), Recorder()
     governor = Governor(admission, contention, topology)
 
-    checkpoints = SavedStore(store.path / "checkpoints", store.path / "work", backend, work)
-    paused = SavedStore(store.path / "paused", store.path / "work", backend, work)
+    checkpoints = SavedStore(store.path / "checkpoints", store.work, backend, watch, work)
+    paused = SavedStore(store.path / "paused", store.work, backend, watch, work)
     infos = [saved.info for saved in paused.entries.values()]
     leases = Leases(
-        site, clones, admission, networks, disk, gate, contention, recorder, work, counters, infos
+        site,
+        clones,
+        admission,
+        networks,
+        disk,
+        gate,
+        contention,
+        recorder,
+        work,
+        counters,
+        infos,
+        paused.unreadable,
     )
     creates = Creates(site, catalog, admission, pool, clones, networks, leases, observer, counters)
-    snapshots = Snapshots(leases, creates, Captures(site, backend, disk, work), checkpoints, paused, work)
+    captures = Captures(site, backend, clones, disk, work)
+    snapshots = Snapshots(leases, creates, captures, checkpoints, paused, work)
     programs = Programs(site, catalog, leases, snapshots, counters, sum(cpus.values()))
 
     templates = LocalTemplates(catalog, store, pool, admission.ledger)
@@ -120,13 +139,14 @@ async def run_engine(path: Path, site: Site, backend: Backend, topology: Topolog
     )
     async with AsyncExitStack() as stack:
         await observer.start()
-        for close in (observer.close, clones.close, work.cancel, pool.close, catalog.close, programs.stop):
+        for close in (observer.close, watch.close, reaper.close, work.cancel, pool.close, catalog.close):
             stack.push_async_callback(close)
+        stack.push_async_callback(programs.stop)
         stack.callback(governor.stop)
-        await recover(site, backend, store, clones, admission, leases, work, counters)
+        await recover(site, backend, store, clones, reaper, admission, leases, work, counters)
         snapshots.settle()
         work.start(disk.watch())
         work.start(Reclaim(site, leases, backend, work).run())
-        work.start(store.clear_abandoned_work())
-        catalog.follow_config()
+        work.start(Audit(reaper, leases, store.work, counters).run())
+        await catalog.open()
         yield Engine(host, templates, store, catalog, pool, admission, leases, snapshots, programs)

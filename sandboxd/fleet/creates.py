@@ -69,8 +69,8 @@ class Creates:
         return answer.result
 
     def holdings(self, key: str | None, checkpoint: str | None) -> Holdings:
-        names = (it.name for it in self._engine.snapshots.checkpoints()) if checkpoint else ()
-        return Holdings(key=self._offers.has_key(key), checkpoint=checkpoint in names)
+        here = checkpoint is not None and self._engine.snapshots.has_checkpoint(checkpoint)
+        return Holdings(key=self._offers.has_key(key), checkpoint=here)
 
     async def host_with_checkpoint(self, name: str) -> str | None:
         return _holder(await self._search(None, name))

@@ -1,7 +1,5 @@
 """What this host and its peers have room for, in the terms of placement."""
 
-import time
-
 from sandboxd.engine.admission.ledger import Need
 from sandboxd.engine.catalog.template import Template
 from sandboxd.engine.engine import Engine
@@ -12,8 +10,6 @@ from sandboxd.fleet.wire import Stock
 from sandboxd.model.template import Recipe
 
 _USUAL = Recipe()
-# It walks every template, which is too much for each peer's poll.
-_SURVEY_EVERY = 0.5
 
 
 class Load:
@@ -22,8 +18,6 @@ class Load:
         self.starting = True
         self._engine = engine
         self._peers = peers
-        self._held: set[str] = set()
-        self._next_survey = 0.0
 
     @property
     def accepting(self) -> bool:
@@ -49,11 +43,8 @@ class Load:
         )
 
     def stocks(self) -> dict[str, Stock]:
-        catalog = self._engine.catalog
-        if time.monotonic() >= self._next_survey:
-            self._next_survey = time.monotonic() + _SURVEY_EVERY
-            self._held = {name for name, template in catalog.templates.items() if self._holds(template)}
-        return {name: self.stock(name) for name in self._held.union(catalog.pooled.templates)}
+        active = self._engine.catalog.active(self._engine.admission.ledger.templates())
+        return {template.name: self.stock(template.name) for template in active if self._holds(template)}
 
     def candidates(self, template: str) -> list[Candidate]:
         """The hosts that take new work."""

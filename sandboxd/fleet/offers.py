@@ -51,7 +51,7 @@ class Offers:
         self._keys: Counter[str | None] = Counter()
 
     def has_key(self, key: str | None) -> bool:
-        return key is not None and (key in self._keys or bool(self._engine.leases.made_with(key)))
+        return key is not None and (key in self._keys or self._engine.leases.has_key(key))
 
     async def take(self, offer: Offer) -> Answer:
         wish, key = wish_of(offer.request, offer.count), offer.request.idempotency_key

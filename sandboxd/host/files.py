@@ -1,16 +1,11 @@
 """File operations that the store and the jails need. They block, so call them on a worker thread."""
 
-import asyncio
 import ctypes
 import hashlib
 import os
 import shutil
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 def read_or_empty(path: str | Path) -> str:
@@ -58,18 +53,38 @@ def sync_tree(folder: Path) -> None:
         os.close(descriptor)
 
 
-def remove_tree(folder: Path) -> None:
-    """Delete a folder, even where an archive has left folders in it that their owner may not write to."""
+def own_folder(path: Path) -> Path:
+    """A private folder of the store or the runtime folder, made again if it has been deleted."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path
+
+
+def names_in(folder: Path) -> list[str]:
+    """Empty if there is no such folder."""
     try:
-        shutil.rmtree(folder)
+        return os.listdir(folder)
     except FileNotFoundError:
-        pass
-    except PermissionError:
-        for parent, names, _ in os.walk(folder):
-            for path in (os.path.join(parent, name) for name in names):
-                if not os.path.islink(path):
-                    os.chmod(path, 0o700)
-        shutil.rmtree(folder)
+        return []
+
+
+def remove_tree(folder: str | Path) -> None:
+    """Delete a folder, even one that holds read-only folders, or in which another process deletes too."""
+    unlocked = False
+    while os.path.lexists(folder):
+        try:
+            with suppress(FileNotFoundError):  # rmtree gives up at the first file that is gone already
+                if os.path.islink(folder) or not os.path.isdir(folder):
+                    os.unlink(folder)
+                else:
+                    shutil.rmtree(folder)
+        except PermissionError:
+            if unlocked:
+                raise
+            unlocked = True
+            for parent, names, _ in os.walk(folder):
+                for path in (os.path.join(parent, name) for name in names):
+                    if not os.path.islink(path):
+                        os.chmod(path, 0o700)
 
 
 def sync_files(folder: Path) -> None:
@@ -80,18 +95,3 @@ def sync_files(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-async def to_its_end(work: Callable[..., object], *arguments: object) -> None:
-    """Run `work` on a worker thread, and wait for its end even if the caller is cancelled."""
-    await finishing(asyncio.get_running_loop().run_in_executor(None, work, *arguments))
-
-
-async def finishing(work: asyncio.Future[T]) -> T:
-    """Await `work`. A cancelled caller waits for it too, or the caller's clean-up would race the work."""
-    try:
-        return await asyncio.shield(work)
-    except asyncio.CancelledError:
-        await asyncio.wait([work])
-        work.exception()
-        raise

@@ -2,12 +2,12 @@
 
 import os
 import re
-import shutil
 import stat
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
+from sandboxd.host.files import remove_tree
 from sandboxd.host.reflink import clone_file
 
 # The files' names in an image, and in a jail. A snapshot records them, so they are the same in every clone.
@@ -39,8 +39,7 @@ class Jail:
         clone_file(scratch, f"{self.root}/{SCRATCH_DISK}", owner=uid)
 
     def remove(self) -> None:
-        with suppress(FileNotFoundError):
-            shutil.rmtree(self.folder)
+        remove_tree(self.folder)
 
     @contextmanager
     def socket(self, name: str) -> Iterator[str]:

@@ -1,11 +1,15 @@
 """Find and run the host's programs."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
 from sandboxd.errors import HostError, TemplateError
 from sandboxd.host.launcher.client import Launcher
+
+_NOT_STARTED = 127
+_NO_ROOM = re.compile("No space left on device|Disk quota exceeded|Cannot allocate memory|Input/output error")
 
 
 def find_program(name: str, fix: str) -> str:
@@ -20,4 +24,6 @@ async def run_program(launcher: Launcher, package: str, name: str, *arguments: s
     """Run one step of a template's build. `package` is what to install if the program is missing."""
     ending = await launcher.run([find_program(name, f"install {package}"), *map(str, arguments)])
     if ending.code:
-        raise TemplateError(f"{name} {ending}")
+        # A signal, a failure to start and a lack of room are the host's doing, whatever the recipe says.
+        by_host = ending.code < 0 or ending.code == _NOT_STARTED or _NO_ROOM.search(ending.console)
+        raise (HostError if by_host else TemplateError)(f"{name} {ending}")

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -42,17 +42,18 @@ class Slots:
         self._root = Cgroup(launcher.cgroup) if launcher.cgroup else None
         self._node_cgroups: dict[int, Cgroup] = {}
         self._all: dict[int, Slot] = {}
-        self._free: dict[int, list[Slot]] = defaultdict(list)
+        self._free: dict[int, dict[int, Slot]] = defaultdict(dict)
+        self._counts: Counter[int] = Counter()
         # Slots outlive the daemon, in the holder's cgroup tree.
         for path in sorted(launcher.cgroup.glob("node*/slot*")) if launcher.cgroup else ():
             self.release(self._add(int(path.name[4:]), int(path.parent.name[4:])))
 
     def count(self, node: int) -> int:
-        return sum(slot.node == node for slot in self._all.values())
+        return self._counts[node]
 
     async def acquire(self, node: int, limits: Limits) -> Slot:
         if self._free[node]:
-            slot = self._free[node].pop()
+            _, slot = self._free[node].popitem()
         else:
             slot = self._add(next(i for i in itertools.count(len(self._all)) if i not in self._all), node)
         try:
@@ -73,13 +74,13 @@ class Slots:
     def reclaim(self, index: int, node: int) -> Slot:
         """The slot of a sandbox that an earlier daemon started."""
         if slot := self._all.get(index):
-            self._free[slot.node].remove(slot)
+            del self._free[slot.node][index]
             return slot
         return self._add(index, node)
 
     def release(self, slot: Slot) -> None:
         """Call only once the sandbox's process is reaped and its files are gone."""
-        self._free[slot.node].append(slot)
+        self._free[slot.node][slot.index] = slot
 
     async def run_on_node(self, node: int, argv: Sequence[str]) -> Ending:
         """Run a host program whose page cache lands on that NUMA node, charged to a long-lived cgroup."""
@@ -114,4 +115,5 @@ class Slots:
         name = f"slot{index}"
         cgroup = self._child_cgroup(node, name)
         self._all[index] = Slot(index, node, self._first_uid + index, cgroup, name if self._taps else None)
+        self._counts[node] += 1
         return self._all[index]

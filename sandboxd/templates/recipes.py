@@ -1,6 +1,7 @@
 """The store's recipes, a file each. They are read by name, so thousands cost nothing until they are used.
 
 NAME.json        a template made through the API
+building/NAME    a recipe whose build has begun and not ended, which a new daemon builds again
 pins/HASH.json   the digest of an image that the config file or a create named
 .pooled.json     the templates whose pools a new daemon fills
 """
@@ -9,6 +10,7 @@ import asyncio
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,7 +20,7 @@ from msgspec import Struct
 from sandboxd.background import Listeners
 from sandboxd.errors import TemplateError
 from sandboxd.host import journal
-from sandboxd.host.files import sync_tree, write_atomically
+from sandboxd.host.files import names_in, own_folder, sync_tree, write_atomically
 from sandboxd.model.template import Recipe, is_template_name
 
 VERSION = 2
@@ -52,10 +54,11 @@ class Recipes:
         #: Told the name of each recipe that has been saved or removed, perhaps on another thread.
         self.changed: Listeners[str] = Listeners()
         self._folder = folder
-        (folder / "pins").mkdir(mode=0o700, exist_ok=True)
+        own_folder(folder / "pins")
+        self._building = own_folder(folder / "building")
 
     def names(self) -> Iterator[str]:
-        with os.scandir(self._folder) as entries:
+        with suppress(FileNotFoundError), os.scandir(self._folder) as entries:
             for entry in entries:
                 if entry.name.endswith(".json") and is_template_name(entry.name[:-5]):
                     yield entry.name[:-5]
@@ -84,6 +87,7 @@ class Recipes:
         for name, recipe in recipes.items():
             (work / name).write_bytes(_encode(_StoredRecipe(VERSION, recipe)))
         sync_tree(work)
+        own_folder(self._folder)
         for name in recipes:
             (work / name).replace(self._folder / f"{name}.json")
             self.changed.notify(name)
@@ -94,6 +98,25 @@ class Recipes:
         if is_template_name(name):
             (self._folder / f"{name}.json").unlink(missing_ok=True)
             self.changed.notify(name)
+
+    def begin_build(self, name: str, recipe: Recipe) -> None:
+        data = _encode(_StoredRecipe(VERSION, recipe))
+        write_atomically(own_folder(self._building) / name, data, durable=False)
+
+    def end_build(self, name: str) -> None:
+        if is_template_name(name):
+            with suppress(OSError):
+                (self._building / name).unlink()
+
+    def unfinished_builds(self) -> dict[str, Recipe | TemplateError]:
+        found: dict[str, Recipe | TemplateError] = {}
+        for name in filter(is_template_name, names_in(self._building)):
+            try:
+                if stored := _read(self._building / name, _StoredRecipe):
+                    found[name] = stored.recipe
+            except TemplateError as error:
+                found[name] = error
+        return found
 
     def pin(self, name: str, image: str) -> str:
         pin = _read(self._pin_path(name), _Pin)
@@ -126,7 +149,8 @@ def _read(path: Path, kind: type[Stored]) -> Stored | None:
     except FileNotFoundError:
         return None
     except (OSError, ValueError, msgspec.DecodeError) as error:
-        raise TemplateError(f"cannot read {path}: {error}", "mend the file, or remove the template") from None
+        fix = "mend the file, or remove the template"
+        raise TemplateError(f"cannot read {path}: {error}", fix, origin="host") from None
 
 
 def _encode(stored: _Versioned) -> bytes:
@@ -134,4 +158,5 @@ def _encode(stored: _Versioned) -> bytes:
 
 
 async def _write(path: Path, stored: _Versioned) -> None:
+    own_folder(path.parent)
     await asyncio.to_thread(write_atomically, path, _encode(stored), durable=True)

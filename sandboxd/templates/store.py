@@ -3,24 +3,26 @@
 recipes/            templates made through the API, and pins
 roots/DIGEST.tar    uploads: root files, image archives, and files that set-up steps copy
 images/KEY/         built templates, each with a note, published by rename
-work/               whatever is half made or half deleted; emptied at each start
+work/               whatever is half made or half deleted
 """
 
 import asyncio
 import fcntl
 import hashlib
 import os
-import secrets
-from collections.abc import AsyncIterable, AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+import re
+from collections.abc import AsyncIterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from sandboxd.errors import HostError, TemplateError
-from sandboxd.host.files import file_digest, file_identity, remove_tree, sync_tree, write_atomically
+from sandboxd.host.files import file_digest, file_identity, names_in, own_folder, sync_tree, write_atomically
+from sandboxd.host.stamps import Stamp, stamp
 from sandboxd.templates.images import Defaults
 from sandboxd.templates.recipes import Recipes
+from sandboxd.templates.work import WorkFolder
 
 DIGEST_PREFIX = "sha256:"
 _NOTE = "note.json"
@@ -34,6 +36,7 @@ class Note(msgspec.Struct, kw_only=True):
     template: str
     size: int
     defaults: Defaults
+    files: dict[str, Stamp] = {}
 
 
 @contextmanager
@@ -56,29 +59,22 @@ def locked(folder: Path) -> Iterator[None]:
 class Store:
     def __init__(self, path: Path) -> None:
         self.path = path
-        recipes, self._roots, self._images, self._work = folders = [
-            path / name for name in ("recipes", "roots", "images", "work")
-        ]
-        for folder in folders:
-            folder.mkdir(mode=0o700, exist_ok=True)
-        self.recipes = Recipes(recipes)
-        self._abandoned = list(self._work.iterdir())
+        self._roots, self._images = own_folder(path / "roots"), own_folder(path / "images")
+        self.recipes = Recipes(own_folder(path / "recipes"))
+        self.work = WorkFolder(path / "work")
         self._digests: dict[str, str] = {}
         self._hashing = asyncio.Lock()
 
-    async def clear_abandoned_work(self) -> None:
-        while self._abandoned:
-            await asyncio.to_thread(remove_tree, self._abandoned.pop())
-
     async def add_root(self, chunks: AsyncIterable[bytes]) -> str:
         digest = hashlib.sha256()
-        async with self.workspace() as work:
+        async with self.work.workspace() as work:
             with (work / "root.tar").open("wb") as file:
                 async for chunk in chunks:
                     digest.update(chunk)
                     await asyncio.to_thread(file.write, chunk)
             await asyncio.to_thread(sync_tree, work)
             name = DIGEST_PREFIX + digest.hexdigest()
+            own_folder(self._roots)
             (work / "root.tar").replace(self.root(name))
         return name
 
@@ -96,9 +92,28 @@ class Store:
         return True
 
     def roots(self, older_than: float) -> set[str]:
-        return {
-            DIGEST_PREFIX + path.stem for path in self._roots.iterdir() if path.stat().st_mtime < older_than
-        }
+        """Blocks."""
+        old = set()
+        for path in self._roots.glob("*.tar"):
+            with suppress(FileNotFoundError):
+                if path.stat().st_mtime < older_than:
+                    old.add(DIGEST_PREFIX + path.stem)
+        return old
+
+    def remove_root(self, upload: str, older_than: float) -> None:
+        """Unless it has been claimed since."""
+        with suppress(FileNotFoundError):
+            if self.root(upload).stat().st_mtime < older_than:
+                self.root(upload).unlink()
+
+    async def check_upload(self, upload: str) -> None:
+        """Before a build reads it: tar would not notice damage to a file's content."""
+        await self.root_digest(upload)
+        path = self.root(upload)
+        if (identity := file_identity(path)) not in self._digests:
+            self._digests[identity] = DIGEST_PREFIX + await asyncio.to_thread(file_digest, path)
+        if self._digests[identity] != upload:
+            raise TemplateError(f"the upload {path} is damaged", "upload it again", origin="host")
 
     async def root_digest(self, rootfs: str) -> str:
         path = self.root(rootfs)
@@ -116,48 +131,43 @@ class Store:
                 "upload them again"
                 if rootfs.startswith(DIGEST_PREFIX)
                 else "install sandboxd-guest, or set the template's rootfs to a tar archive",
+                origin="host",
             ) from None
         return self._digests[identity]
 
     def _remembered_digest(self, path: Path, identity: str) -> str:
         # Hashing a large archive again would hold up every restart.
         note = self._images / f".digest-{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
-        known, _, digest = note.read_text().rpartition(" ") if note.exists() else ("", "", "")
-        if known != identity:
-            digest = file_digest(path)
-            write_atomically(note, f"{identity} {digest}".encode(), durable=True)
+        with suppress(OSError):
+            known, _, remembered = note.read_bytes().rpartition(b" ")
+            if known == os.fsencode(identity) and re.fullmatch(rb"[0-9a-f]{64}", remembered):
+                return remembered.decode()
+        digest = file_digest(path)
+        with suppress(OSError):
+            write_atomically(note, os.fsencode(f"{identity} {digest}"), durable=True)
         return digest
 
     def image(self, key: str) -> Path:
         return self._images / key
 
     def image_keys(self) -> set[str]:
-        return {path.name for path in self._images.glob("[!.]*")}
+        return {name for name in names_in(self._images) if not name.startswith(".")}
 
     def notes(self) -> dict[str, Note]:
         """Of the images that this version can use, the one used longest ago first."""
         found = []
         for key in self.image_keys():
-            with suppress(OSError, msgspec.DecodeError):
+            with suppress(OSError, ValueError, msgspec.DecodeError):
                 note = msgspec.json.decode((self.image(key) / _NOTE).read_bytes(), type=Note)
                 if note.version == _NOTE_VERSION:
                     found.append((self.image(key).stat().st_mtime, key, note))
         return {key: note for _, key, note in sorted(found)}
 
     async def seal(self, folder: Path, note: Note) -> None:
-        """After this, a rename publishes the image."""
+        """Note the image's files as they are, and flush them. `publish` follows."""
+        note.files = await asyncio.to_thread(stamp, folder)
         (folder / _NOTE).write_bytes(msgspec.json.encode(note))
         await asyncio.to_thread(sync_tree, folder)
 
-    def retire_image(self, key: str) -> Path:
-        """Take it out of the store at once. The caller deletes what this returns."""
-        return self.image(key).rename(self._work / secrets.token_hex(8))
-
-    @asynccontextmanager
-    async def workspace(self) -> AsyncIterator[Path]:
-        folder = self._work / secrets.token_hex(8)
-        folder.mkdir()
-        try:
-            yield folder
-        finally:
-            await asyncio.to_thread(remove_tree, folder)
+    def publish(self, folder: Path, key: str) -> None:
+        folder.rename(own_folder(self._images) / key)

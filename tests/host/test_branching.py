@@ -28,7 +28,7 @@ def assert_right_time_and_name(box):
     assert names == [box.id, box.id]
 
 
-def test_children_go_on_from_the_parent_and_then_apart(client):
+def test_children_go_on_from_the_parent_and_then_apart(testhost, client):
     with client.create("python", labels={"run": "fork"}, env={"A": "parent"}) as parent:
         counter = parent.start(COUNTER, keep_stdin=True)
         tick(parent, counter.id, 1)
@@ -53,6 +53,8 @@ def test_children_go_on_from_the_parent_and_then_apart(client):
         tick(parent, counter.id, 2)
         assert parent.read("disk") == b"shared"
         assert_right_time_and_name(parent)
+        limit = f"cat {parent.info.cgroup}/memory.max"
+        assert int(testhost.run(limit)) < 1.5 * parent.info.memory, "the capture's extra room is taken back"
 
         timed = parent.start(["sleep", "600"], timeout=600)
         with pytest.raises(Conflict, match="time-out"):

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sandboxd import SandboxCrashed, SandboxLost
-from tests.support.testhost import HOLDER
+from sandboxd import HostOverloaded, SandboxCrashed, SandboxLost
+from tests.support.testhost import HOLDER, JAILS
 from tests.support.waiting import wait_for, wait_for_full_pool
 
 
@@ -78,3 +78,27 @@ def test_each_node_has_a_restorer_whose_death_costs_no_sandbox(testhost, client)
         with client.create_group("python", 2 * len(before) + 1) as boxes:
             assert all(box.exec(["true"]).ok for box in (old, *boxes))
     wait_for(lambda: len(set(restorers()) - set(before)) == len(before))
+
+
+def test_what_a_restart_must_keep_and_what_the_audit_must_clear(testhost, client):
+    """A full disk's mark, a capture's memory limit, a jail that nobody owns, and the store's own programs."""
+    filler = f"{testhost.store}/filler"
+    with client.create("python") as box:
+        limit = f"{box.info.cgroup}/memory.max"
+        usual = testhost.run(f"cat {limit}")
+        try:
+            free = f"$(df -B1 --output=avail {testhost.store} | tail -1)"
+            testhost.run(f"fallocate -l $(({free} - 30000000)) {filler}")
+            with pytest.raises(HostOverloaded, match="full"):
+                box.exec(["false"])
+        finally:
+            testhost.run(f"rm -f {filler}; echo {3 * box.info.memory} >{limit}")
+        testhost.crash()
+        with pytest.raises(HostOverloaded, match="was full"):
+            box.exec(["false"])
+        wait_for(lambda: testhost.run(f"cat {limit}") == usual, "the usual memory limit")
+    client.wait_for_template("python")
+    testhost.run(f"mkdir -p {JAILS}/firecracker/sb-0123/root; rm -r {testhost.store}/bin")
+    with client.create_group("python", len(client.status().nodes) + 1) as boxes:
+        assert boxes[-1].exec(["false"]).exit_code == 1
+    wait_for(lambda: client.status().counters["leftovers_cleared"], "the audit")

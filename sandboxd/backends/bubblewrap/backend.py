@@ -3,18 +3,18 @@
 import asyncio
 import os
 import re
-import shutil
 import subprocess
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from pathlib import Path
 
 from sandboxd.backends.base import Build, Capabilities, Image, Machine, Site, Stages
 from sandboxd.backends.bubblewrap.command import SOCKET_NAME, bubblewrap_command
 from sandboxd.backends.bubblewrap.ids import choose_first_id, shift_owners
 from sandboxd.backends.bubblewrap.init import Init
+from sandboxd.backends.bubblewrap.strays import Strays
 from sandboxd.errors import HostError, InvalidRequest, SandboxLost
 from sandboxd.guestlink import GuestLink
+from sandboxd.host.files import names_in, remove_tree
 from sandboxd.host.launcher.client import Process
 from sandboxd.host.programs import find_program
 from sandboxd.host.slots import Slot
@@ -34,6 +34,7 @@ class BubblewrapBackend:
         self._first_id = choose_first_id(site.config.host.first_uid)
         self._jails = site.jails / self.name
         self._inits: dict[str, Init] = {}
+        self._strays = Strays(self._jails)
         self.version = _version(self._bwrap)
         self.capabilities = Capabilities(
             snapshots=False,
@@ -107,19 +108,19 @@ class BubblewrapBackend:
     async def clean(self, sandbox_id: str) -> None:
         if init := self._inits.pop(sandbox_id, None):
             await init.stop()
+        self._strays.kill(sandbox_id)
         folder = f"{self._jails}/{sandbox_id}"
         try:
             os.unlink(f"{folder}/{SOCKET_NAME}")
             os.rmdir(folder)
         except OSError:
-            with suppress(FileNotFoundError):
-                shutil.rmtree(folder)
+            remove_tree(folder)
 
     def close(self) -> None:
         """It has no helpers."""
 
     def leftovers(self) -> list[str]:
-        return [path.name for path in self._jails.glob("*")]
+        return list({*names_in(self._jails), *self._strays.survey()})
 
     def forget(self, image: Path) -> None:
         """Nothing is remembered of an image."""

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import re
-import shutil
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -13,10 +12,12 @@ from sandboxd.backends.base import Build, Capabilities, Image, Machine, Site, St
 from sandboxd.backends.firecracker import capture, disks, snapshot
 from sandboxd.backends.firecracker.api import Refused, Vmm, check
 from sandboxd.backends.firecracker.guest_kernel import GuestKernel
-from sandboxd.errors import HostError, SandboxLost, TemplateError
+from sandboxd.backends.firecracker.own_copy import OwnCopy
+from sandboxd.background import to_its_end
+from sandboxd.errors import HostError, SandboxLost
 from sandboxd.guestlink import GuestLink, dial_vsock
 from sandboxd.host.facts import cpu_facts
-from sandboxd.host.files import file_digest, file_identity, to_its_end
+from sandboxd.host.files import file_digest, file_identity, names_in
 from sandboxd.host.install.versions import firecracker_version, guest_kernel_version, known_fault
 from sandboxd.host.jail import (
     BINARY,
@@ -58,15 +59,15 @@ class FirecrackerBackend:
         config = site.config
         _check_host(config.store)
         fix = "install Firecracker's release, or set its path under [firecracker]"
-        self._firecracker = _own_copy(find_program(config.firecracker.binary, fix), config.store / "bin")
-        self._stand_in = _own_copy(site.require_agent(), config.store / "bin/stand-in")
+        self._firecracker = OwnCopy(find_program(config.firecracker.binary, fix), config.store / "bin")
+        self._stand_in = OwnCopy(site.require_agent(), config.store / "bin/stand-in")
         self._jailer = find_program(config.firecracker.jailer, fix)
         self._jails = site.jails / BINARY
         self._kernel = GuestKernel.find(config.kernel)
-        self._memory_files: dict[tuple[Path, int], asyncio.Task[Path]] = {}
+        self._memory_files: dict[Path, dict[int, asyncio.Task[Path]]] = {}
         self.restorers = {node: Restorer(site.slots, node) for node in site.slots.nodes}
         self._launched: dict[str, tuple[Jail, Restorer]] = {}
-        self.version = firecracker_version(self._firecracker, config.firecracker.binary)
+        self.version = firecracker_version(self._firecracker.path(), config.firecracker.binary)
         if fault := known_fault(self.version, guest_kernel_version(config.kernel)):
             raise fault
         unenforced = (
@@ -121,10 +122,10 @@ class FirecrackerBackend:
     ) -> tuple[Vmm, Process]:
         """A guest that has done `work`, and written its files out."""
         config, folder, jail = self._site.config, build.image.path, self._jail(build.sandbox_id)
-        shared = {ROOT_DISK: folder / ROOT_DISK, SHARED_BINARY: self._firecracker}
+        shared = {ROOT_DISK: folder / ROOT_DISK, SHARED_BINARY: self._firecracker.path()}
         await asyncio.to_thread(jail.populate, shared, folder / SCRATCH_DISK, build.slot.uid)
         await asyncio.to_thread(snapshot.add_boot_files, jail, self._kernel, config.agent)
-        process = await self._spawn(build.sandbox_id, build.slot, self._firecracker)
+        process = await self._spawn(build.sandbox_id, build.slot, self._firecracker.path())
         vmm = Vmm(jail, process)
         await snapshot.boot(vmm, build.image.recipe, config, writable_root=writable_root)
         link = self._link(jail, config.timeouts.boot)
@@ -137,7 +138,7 @@ class FirecrackerBackend:
         return vmm, process
 
     async def launch(self, image: Image, slot: Slot, sandbox_id: str, stages: Stages) -> Machine:
-        binary = image.path / BINARY if image.captured else self._firecracker
+        binary = image.path / BINARY if image.captured else self._firecracker.path()
         shared = {
             ROOT_DISK: f"{image.path}/{ROOT_DISK}",
             VM_STATE: f"{image.path}/{VM_STATE}",
@@ -174,18 +175,16 @@ class FirecrackerBackend:
             restorer.close()
 
     def leftovers(self) -> list[str]:
-        return [path.name for path in self._jails.glob("*")]
+        return names_in(self._jails)
 
     def forget(self, image: Path) -> None:
-        self._memory_files = {key: task for key, task in self._memory_files.items() if key[0] != image}
+        self._memory_files.pop(image, None)
 
     def crashed_itself(self, console: str) -> bool:
         return bool(_SELF_INFLICTED.search(console))
 
     async def capture(self, machine: Machine, image: Image, slot: Slot, folder: Path) -> None:
         process, jail = machine.process, self._jail(machine.process.name)
-        if slot.cgroup:  # the snapshot passes through the page cache, on the VMM's account
-            slot.cgroup.write("memory.max", str(3 * image.recipe.memory))
         try:
             await snapshot.save(Vmm(jail, process), capture.NEW_STATE, capture.NEW_MEMORY)
             await to_its_end(capture.collect, jail, process.pid, slot.node, folder)
@@ -193,12 +192,12 @@ class FirecrackerBackend:
             raise HostError(
                 f"cannot save the sandbox: {error.message}", "check the store's free space"
             ) from None
-        finally:
-            await to_its_end(capture.discard_leftovers, jail)
 
     async def thaw(self, process: Process) -> None:
         await self._steer(process, "/vm", {"state": "Resumed"})
         await self.balloon(process, 0)
+        # A capture that an earlier daemon began has ended by now, with nobody to collect it.
+        await to_its_end(capture.discard_leftovers, self._jail(process.name))
 
     async def balloon(self, process: Process, size: int) -> None:
         await self._steer(process, "/balloon", {"amount_mib": size // MIB})
@@ -227,7 +226,7 @@ class FirecrackerBackend:
         return GuestLink(dial, patience=patience)
 
     async def _spawn(self, sandbox_id: str, slot: Slot, binary: Path) -> Process:
-        program = self._stand_in if self._site.config.firecracker.share_binary else binary
+        program = self._stand_in.path() if self._site.config.firecracker.share_binary else binary
         # The launcher has entered the cgroup and the namespace already; the jailer's own flags for them
         # would write outside our delegation, and need a mount for each namespace.
         argv = [
@@ -247,9 +246,11 @@ class FirecrackerBackend:
         )
 
     async def _memory_file(self, image: Image, node: int) -> Path:
-        task = self._memory_files.get((image.path, node))
-        if task is None or (task.done() and (task.cancelled() or task.exception())):
-            task = self._memory_files[image.path, node] = asyncio.create_task(self._read_in(image, node))
+        tasks = self._memory_files.setdefault(image.path, {})
+        task = tasks.get(node)
+        # A damaged template is built again whole. A saved sandbox is not, so its copy is checked each time.
+        if task is None or (task.done() and (image.captured or task.cancelled() or task.exception())):
+            task = tasks[node] = asyncio.create_task(self._read_in(image, node))
         return await asyncio.shield(task)
 
     async def _read_in(self, image: Image, node: int) -> Path:
@@ -260,16 +261,15 @@ class FirecrackerBackend:
                 node, [find_program(name, "install coreutils"), *arguments]
             )
             if ending.code:
-                raise TemplateError(
+                raise HostError(
                     f"cannot prepare the memory of {image.template!r} on node {node}: {name} {ending}"
                 )
 
-        path = image.path / f"{MEMORY}.node{node}"
-        if not path.exists():
+        source, path = image.path / MEMORY, image.path / f"{MEMORY}.node{node}"
+        if not _is_copy(path, source):
             partial = path.with_name(f"{path.name}.partial")
-            await run(
-                "cp", "--force", "--reflink=auto", "--sparse=auto", str(image.path / MEMORY), str(partial)
-            )
+            how = ("--force", "--reflink=auto", "--sparse=auto", "--preserve=timestamps")
+            await run("cp", *how, str(source), str(partial))
             await run("sync", str(partial))
             partial.chmod(0o444)
             partial.replace(path)
@@ -292,9 +292,8 @@ def _check_host(store: Path) -> None:
         )
 
 
-def _own_copy(binary: str, folder: Path) -> Path:
-    """An upgrade then takes effect at a restart, not under live snapshots. Jails bear this file's name."""
-    folder.mkdir(mode=0o700, exist_ok=True)
-    partial = Path(shutil.copyfile(binary, folder / "partial"))
-    partial.chmod(0o755)
-    return partial.replace(folder / BINARY)
+def _is_copy(path: Path, source: Path) -> bool:
+    with suppress(FileNotFoundError):
+        ours, theirs = path.stat(), source.stat()
+        return (ours.st_size, ours.st_mtime_ns) == (theirs.st_size, theirs.st_mtime_ns)
+    return False

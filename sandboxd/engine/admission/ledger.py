@@ -116,6 +116,10 @@ class Ledger:
             return self._by_template[template]["density"] if template in self._by_template else 0
         return self._host["density"]
 
+    def templates(self) -> list[str]:
+        """Those that have leases."""
+        return list(self._by_template)
+
     def room(self, need: Need) -> tuple[int, str]:
         """How many more would fit now, and what runs out first."""
         fits = [

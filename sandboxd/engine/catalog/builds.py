@@ -18,7 +18,8 @@ from sandboxd.engine.launches import run_step
 from sandboxd.engine.networks import Networks
 from sandboxd.engine.pool.clones import Clones
 from sandboxd.engine.pool.pace import Pace
-from sandboxd.errors import SandboxLost, TemplateError
+from sandboxd.engine.pool.reaper import Reaper
+from sandboxd.errors import HostError, SandboxLost, TemplateError
 from sandboxd.guestlink import GuestLink
 from sandboxd.host import journal
 from sandboxd.model.ids import new_sandbox_id
@@ -53,6 +54,7 @@ class Builds:
     _store: Store
     _cache: Cache
     _clones: Clones
+    _reaper: Reaper
     _networks: Networks
     #: Each NUMA node's.
     _memory: dict[int, int]
@@ -97,9 +99,7 @@ class Builds:
         with self._cache.holding(key):
             order.progress("waiting for other builds")
             async with self._locks.setdefault(key, asyncio.Lock()):
-                if key in self._cache.notes and not self._store.image(key).exists():  # deleted by hand
-                    self._cache.delete(key)
-                if key not in self._cache.notes:
+                if not await self._cache.has(key):
                     async with self._turns:
                         await self._build(order, key)
             return self._image(order.name, order.recipe, key)
@@ -118,19 +118,25 @@ class Builds:
             try:
                 if key not in self._cache.notes:
                     await self._watching_disk(self._assemble(order, key))
+                await self._require(key)
                 order.progress("trying a first sandbox")
                 image = self._image(order.name, order.recipe, key)
                 clone = await self._clones.make(image, self._node(), pace := Pace(awaited=True))
                 await self._clones.prefault(clone, pace)
                 self._clones.discard(clone)
+                await self._require(key)
                 return
             except BaseException as error:
-                if isinstance(error, SandboxLost) and attempt < _ATTEMPTS:
+                if isinstance(error, SandboxLost | HostError | OSError) and attempt < _ATTEMPTS:
                     journal.log("warning", "build_retried", f"{order.name}: {error}", template=order.name)
                     continue
                 if key in self._cache.notes:
                     self._cache.delete(key)
                 raise
+
+    async def _require(self, key: str) -> None:
+        if not await self._cache.has(key):
+            raise HostError(f"{self._store.image(key)} was damaged or deleted as soon as it was built")
 
     async def _watching_disk(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -147,9 +153,9 @@ class Builds:
         return max(self._clones.plans, key=self._memory.__getitem__)
 
     async def _assemble(self, order: Order, key: str) -> None:
-        async with self._store.workspace() as work:
+        async with self._store.work.workspace() as work:
             # Apart, so that the layers' room is free again before the disks take theirs.
-            async with self._store.workspace() as unpacking:
+            async with self._store.work.workspace() as unpacking:
                 defaults = await self._unpack(order, unpacking / "root")
                 (unpacking / "root").rename(work / "root")
             folder = work / "image"
@@ -163,7 +169,7 @@ class Builds:
     async def _unpack(self, order: Order, root: Path) -> Defaults:
         recipe = order.recipe
         for upload in recipe.uploads:
-            await self._store.root_digest(upload)
+            await self._store.check_upload(upload)
         if recipe.image:
             archive = self._store.root(recipe.image_upload) if recipe.image_upload else None
             return await oci.unpack_image(self._site, recipe, archive, root, order.progress)
@@ -193,7 +199,8 @@ class Builds:
 
         limits = self._clones.limits(recipe, node)
         # Writing the snapshot puts a second copy of the guest's memory in the page cache.
-        slot = await self._site.slots.acquire(node, dataclasses.replace(limits, memory=2 * limits.memory))
+        limits = dataclasses.replace(limits, memory=2 * limits.memory)
+        slot = await self._reaper.hold(sandbox_id, key, node, limits)
         over = False
         try:
             draft = Image(order.name, key, folder, recipe)
@@ -202,9 +209,7 @@ class Builds:
             )
         finally:
             over = True
-            await self._clones.remove(sandbox_id)
-            async with slot.wiring:
-                self._site.slots.release(slot)
+            await asyncio.wait([self._reaper.reap(sandbox_id)])
 
 
 @asynccontextmanager

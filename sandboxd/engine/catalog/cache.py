@@ -4,21 +4,25 @@ import asyncio
 import os
 import shutil
 import time
-from collections import Counter
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sandboxd.backends.base import Backend, Site
 from sandboxd.background import Background
-from sandboxd.engine.pool.clones import Clones
+from sandboxd.engine.pool.image_watch import ImageWatch
+from sandboxd.engine.pool.reaper import Reaper
 from sandboxd.errors import HostOverloaded, TemplateError
 from sandboxd.host import journal
-from sandboxd.host.files import remove_tree
 from sandboxd.model.units import format_duration, format_size
 from sandboxd.templates.store import Note, Store
 
 _LOOK_AGAIN = 0.5
+# Whoever is deleting an image by hand gets this long to finish, and so meets no missing files.
+_LEFT_ALONE = 10.0
+# A bubblewrap image takes one for each of its folders, out of an allowance that other programs share.
+_MOST_WATCHES = 16384
 
 
 class Cache:
@@ -29,7 +33,8 @@ class Cache:
         site: Site,
         backend: Backend,
         store: Store,
-        clones: Clones,
+        reaper: Reaper,
+        watch: ImageWatch,
         *,
         needed: Callable[[], set[str]],
         on_gone: Callable[[str], None],
@@ -38,12 +43,16 @@ class Cache:
         """`on_pressure` is called while only images in use are left, to free one that only a pool uses."""
         self._needed, self._on_gone, self._on_pressure = needed, on_gone, on_pressure
         #: In order of last use.
-        self.notes = store.notes()
+        self.notes = OrderedDict(store.notes())
+        self._built_for: defaultdict[str, set[str]] = defaultdict(set)
+        for key, note in self.notes.items():
+            self._built_for[note.template].add(key)
         self.used = sum(note.size for note in self.notes.values())
         self._site = site
         self._backend = backend
         self._store = store
-        self._clones = clones
+        self._reaper = reaper
+        self._watch = watch
         self._disk = shutil.disk_usage(store.path).total
         self._unwanted = store.image_keys() - self.notes.keys()
         self._holds: Counter[str] = Counter()
@@ -52,7 +61,8 @@ class Cache:
         self._deleting = Background()
         self._next_tidy: asyncio.TimerHandle | None = None
         self._closed = True
-        clones.image_unused.add(self.tidy)
+        reaper.image_unused.add(self.tidy)
+        watch.damaged.add(self._discard_damaged)
 
     @property
     def budget(self) -> int:
@@ -67,12 +77,32 @@ class Cache:
             self._holds -= Counter([key])
             asyncio.get_running_loop().call_soon(self.tidy)
 
+    def built_for(self, template: str) -> set[str]:
+        return self._built_for.get(template, set())
+
+    async def has(self, key: str, folder: Path | None = None) -> bool:
+        """Whether the image is here and intact. A caller that has its `folder` saves the making of it."""
+        if (note := self.notes.get(key)) is None:
+            return False
+        if not self._watch.is_watched(folder := folder or self._store.image(key)):
+            self._watch_fewer()
+            return await self._watch.is_intact(folder, note.files) and self.notes.get(key) is note
+        return True
+
+    async def check_adopted(self) -> None:
+        """The images under the leases of an earlier daemon may have been damaged since."""
+        for key in list(self._reaper.image_users):
+            if key in self.notes:
+                await self.has(key)
+            else:
+                self._watch.damaged.notify(self._store.image(key), False)
+
     def touch(self, key: str) -> None:
         """The folder's time carries the order over a restart."""
         self._unwanted.discard(key)
-        if self._touched[0] != key or time.monotonic() - self._touched[1] > 60:
+        if key in self.notes and (self._touched[0] != key or time.monotonic() - self._touched[1] > 60):
             self._touched = key, time.monotonic()
-            self.notes[key] = self.notes.pop(key)
+            self.notes.move_to_end(key)
             with suppress(OSError):
                 os.utime(self._store.image(key))
 
@@ -96,10 +126,10 @@ class Cache:
             self._changed.clear()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), _LOOK_AGAIN)
-        if self._store.image(key).exists():  # its note was unreadable
-            self.delete(key)
-        folder.rename(self._store.image(key))
+        self.delete(key)  # a damaged one may lie there
+        self._store.publish(folder, key)
         self.notes[key] = note
+        self._built_for[note.template].add(key)
         self.used += note.size
 
     async def keep_disk_free(self) -> None:
@@ -117,30 +147,29 @@ class Cache:
 
     def retire(self, template: str, serving: str | None = None) -> None:
         """A template's other images go as soon as nothing needs them."""
-        self._unwanted |= {k for k, note in self.notes.items() if note.template == template and k != serving}
+        self._unwanted |= self.built_for(template) - {serving}
         self.tidy()
 
     def tidy(self) -> None:
         self._changed.set()
         if self._closed:
             return
-        if self._unwanted:
-            for key in self._unwanted - self._busy():
+        if unused := {key for key in self._unwanted if not self._in_use(key)}:
+            for key in unused - self._needed():
                 self.delete(key)
         # A pool that is still filling gives way only once it is full, and nothing tells of that.
-        if not self._make_room(0) and self.notes.keys() - self._needed():
+        if not self._make_room(0) and not self.notes.keys() <= self._needed():
             if self._next_tidy:
                 self._next_tidy.cancel()
             self._next_tidy = asyncio.get_running_loop().call_later(_LOOK_AGAIN, self.tidy)
 
     def delete(self, key: str) -> None:
         self._unwanted.discard(key)
-        self._backend.forget(self._store.image(key))
+        self._watch.forget(folder := self._store.image(key))
+        self._backend.forget(folder)
         with suppress(FileNotFoundError):
-            self._deleting.start(asyncio.to_thread(remove_tree, self._store.retire_image(key)))
-        if note := self.notes.pop(key, None):
-            self.used -= note.size
-        self._on_gone(key)
+            self._deleting.start(self._store.work.delete(self._store.work.take(folder)))
+        self._drop_note(key)
 
     def open(self) -> None:
         """Nothing is deleted before this, while the leases of an earlier daemon are still being counted."""
@@ -151,8 +180,34 @@ class Cache:
         self._closed = True
         await self._deleting.cancel()
 
-    def _busy(self) -> set[str]:
-        return self._needed() | self._holds.keys() | self._clones.image_users.keys()
+    def _drop_note(self, key: str) -> None:
+        if note := self.notes.pop(key, None):
+            self.used -= note.size
+            self._built_for[note.template].remove(key)
+            if not self._built_for[note.template]:
+                del self._built_for[note.template]
+        self._on_gone(key)
+
+    def _in_use(self, key: str) -> bool:
+        return key in self._holds or key in self._reaper.image_users
+
+    def _discard_damaged(self, folder: Path, _: bool) -> None:
+        if folder == self._store.image(folder.name):
+            self._backend.forget(folder)
+            self._drop_note(folder.name)
+            asyncio.get_running_loop().call_later(_LEFT_ALONE, self._delete_unless_rebuilt, folder.name)
+
+    def _delete_unless_rebuilt(self, key: str) -> None:
+        if key not in self.notes and not self._closed:
+            self.delete(key)
+
+    def _watch_fewer(self) -> None:
+        """An image that is not watched is checked again at its next use."""
+        if self._watch.watches > _MOST_WATCHES:
+            needed = self._needed()
+            for key in self.notes:
+                if key not in needed and not self._in_use(key):
+                    self._watch.forget(self._store.image(key))
 
     def _make_room(self, size: int) -> bool:
         while self.used + size > self.budget:
@@ -162,9 +217,9 @@ class Cache:
         return True
 
     def _evict(self) -> bool:
-        busy = self._busy()
+        needed = self._needed()
         for key, note in self.notes.items():
-            if key not in busy:
+            if key not in needed and not self._in_use(key):
                 text = f"evicted the image of {note.template} ({format_size(note.size)})"
                 journal.log("info", "evicted", text, template=note.template)
                 self.delete(key)

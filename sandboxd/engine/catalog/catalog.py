@@ -1,13 +1,14 @@
 """The templates that this daemon knows, and the image that each one serves."""
 
 import asyncio
+import functools
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 
 from sandboxd.backends.base import Backend, Image, Site
-from sandboxd.background import Background, Listeners, as_error
+from sandboxd.background import Background, as_error
 from sandboxd.engine.catalog.builds import Builds, Order
 from sandboxd.engine.catalog.cache import Cache
 from sandboxd.engine.catalog.pooled import PooledTemplates
@@ -15,7 +16,9 @@ from sandboxd.engine.catalog.register import Register
 from sandboxd.engine.catalog.template import LONGEST_BACK_OFF, Template
 from sandboxd.engine.networks import Networks
 from sandboxd.engine.pool.clones import Clones
+from sandboxd.engine.pool.image_watch import ImageWatch
 from sandboxd.engine.pool.pool import Pool
+from sandboxd.engine.pool.reaper import Reaper
 from sandboxd.errors import HostOverloaded, SandboxdError, TemplateError
 from sandboxd.host import journal
 from sandboxd.model.template import Imported, Recipe
@@ -31,6 +34,8 @@ class Catalog:
         backend: Backend,
         store: Store,
         clones: Clones,
+        reaper: Reaper,
+        watch: ImageWatch,
         pool: Pool,
         networks: Networks,
         memory: dict[int, int],
@@ -40,13 +45,13 @@ class Catalog:
         self.templates: dict[str, Template] = {}
         #: Set while overrides are on, since the images that they displace will be wanted again.
         self.keep_images = False
-        self.changed: Listeners[[]] = Listeners()
-        self.pooled = PooledTemplates(site, clones, pool, store.recipes)
+        self.pooled = PooledTemplates(site, reaper, pool, store.recipes)
         self.cache = Cache(
             site,
             backend,
             store,
-            clones,
+            reaper,
+            watch,
             needed=self._needed,
             on_gone=self._lose_image,
             on_pressure=self.pooled.drop_an_idle_one,
@@ -54,32 +59,54 @@ class Catalog:
         self._site = site
         self._backend = backend
         self._recipes = store.recipes
-        self._builds = Builds(site, backend, store, self.cache, clones, networks, memory)
+        self._builds = Builds(site, backend, store, self.cache, clones, reaper, networks, memory)
         self._register = Register(site, store)
-        self._to_resume = store.recipes.pooled()
+        self._followed = site.config
+        #: Those whose build has begun, or that are resident and have failed.
+        self._unsettled: dict[str, Template] = {}
+        #: Which templates each image serves, by its key.
+        self._served: dict[str, set[Template]] = {}
         self._holders: Counter[str] = Counter()
         self._handed_out: dict[str, set[str]] = {}
         # Fewer than there are turns, so that a create never waits behind a long list of them.
         self._prefetches = asyncio.Semaphore(max(1, site.config.images.build_concurrency - 1))
         self._work = Background()
 
+    async def open(self) -> None:
+        """Once the leases of an earlier daemon are counted: fill its pools, and go on with its builds."""
+        await self.cache.check_adopted()
+        self._load_all([*self._site.config.templates, *self._recipes.pooled()], recheck=False)
+        for name, recipe in self._recipes.unfinished_builds().items():
+            if name in self._site.config.templates:
+                self._recipes.end_build(name)
+            elif isinstance(recipe, Recipe):
+                self._set(Template(name, "api", recipe), recheck=False)
+            else:  # whoever waits for that build must not take the older recipe for it
+                self._drop(name, retire=False)
+                self.templates[name] = Template(name, "api", Recipe())
+                self.templates[name].fail(recipe, for_good=True)
+        self.cache.open()
+
     def follow_config(self, *, recheck: bool = False) -> None:
         """`recheck` also notices new root files."""
-        configured = self._site.config.templates
-        for name in [n for n, t in self.templates.items() if t.source != "api" and n not in configured]:
-            with suppress(SandboxdError):
-                now, before = self._register.load(name), self.templates[name]
-                if now.source == before.source and now.recipe == before.recipe:
-                    continue
-            self._drop(name, retire=self.templates[name].source == "config")
-        for name in [*configured, *self._to_resume]:
-            try:
-                self._set(self._register.load(name), recheck)
-            except SandboxdError as error:
-                journal.log("error", "bad_recipe", str(error), template=name)
-                self.pooled.drop(name)
-        self._to_resume = []
-        self.cache.open()
+        config, before, self._followed = self._site.config, self._followed, self._site.config
+        names = list(before.templates)
+        if config.images != before.images:
+            names += [name for name, template in self.templates.items() if template.source == "image"]
+        for name in names:
+            if (template := self.templates.get(name)) and name not in config.templates:
+                with suppress(SandboxdError):
+                    now = self._register.load(name)
+                    if (now.source, now.recipe) == (template.source, template.recipe):
+                        continue
+                self._drop(name, retire=template.source == "config")
+        self._load_all(config.templates, recheck=recheck)
+        self.cache.tidy()
+
+    def active(self, leased: Iterable[str]) -> list[Template]:
+        """All but the idle ones, of which there may be thousands. `leased` names those that have leases."""
+        names = {*self._site.config.templates, *self.pooled.templates, *self._unsettled, *leased}
+        return [template for name in sorted(names) if (template := self.templates.get(name))]
 
     def find(self, name: str) -> Template:
         return self.templates.get(name) or self.templates.setdefault(name, self._register.load(name))
@@ -110,22 +137,27 @@ class Catalog:
         deadline = time.monotonic() + timeout
         with self.holding(name):
             await self.settled(name, 0)
-            template = self._want(name, soon=True)
-            while template.image is None:
-                template = await self.settled(name, deadline - time.monotonic())
-                if template.image is None and template.build:
-                    raise HostOverloaded(
-                        f"template {name!r} is still building after {format_duration(timeout)}"
-                        f" ({template.detail})",
-                        "try again, or allow a longer timeout",
-                    )
-                if template.image is None and template.error:
-                    raise template.failure()
-                template = self._want(name, soon=True)  # it may have been registered anew
-            self._handed_out.setdefault(name, set()).add(template.image.key)
-            self.cache.touch(template.image.key)
-            self.pooled.use(template)
-            return template.image
+            while True:
+                template = self._want(name, soon=True)  # each time, since it may have been registered anew
+                if (image := template.image) is None:
+                    await self._await_build(name, deadline, timeout)
+                elif not await self.cache.has(image.key, image.path):
+                    self._lose_image(image.key)
+                elif template.image is image:
+                    self._handed_out.setdefault(name, set()).add(image.key)
+                    self.cache.touch(image.key)
+                    self.pooled.use(template)
+                    return image
+
+    async def _await_build(self, name: str, deadline: float, timeout: float) -> None:
+        template = await self.settled(name, deadline - time.monotonic())
+        if template.image is None and template.build:
+            raise HostOverloaded(
+                f"template {name!r} is still building after {format_duration(timeout)} ({template.detail})",
+                "try again, or allow a longer timeout",
+            )
+        if template.image is None and template.error:
+            raise template.failure()
 
     async def settled(self, name: str, timeout: float) -> Template:
         """The template, once it is not building or the time is up."""
@@ -141,23 +173,27 @@ class Catalog:
         for name in names:
             self.find(name)
             await asyncio.sleep(0)
-        templates = [self._want(name, soon=False) for name in names]
-        for template in templates:
+        templates = []
+        for name in names:
+            templates.append(template := self._want(name, soon=False))
             if template.image:
                 self.cache.touch(template.image.key)
+            await asyncio.sleep(0)
         return templates
 
     def put(self, name: str, recipe: Recipe) -> Template:
         """The recipe is stored once it has built, so a bad one never displaces a good one for good."""
-        self._check(name, recipe)
+        self._check(name, recipe, self._rootfs_in_use)
+        self._recipes.begin_build(name, recipe)
         self._set(Template(name, "api", recipe), recheck=True)
         self._work.start(self._register.sweep_uploads(self.templates))
         return self.templates[name]
 
     async def register(self, recipes: Mapping[str, Recipe]) -> Imported:
         """Store recipes without building them, all or none."""
+        in_use = functools.cache(self._rootfs_in_use)
         for name, recipe in recipes.items():
-            self._check(name, recipe)
+            self._check(name, recipe, in_use)
             await asyncio.sleep(0)
         return await asyncio.shield(self._work.start(self._store_many(recipes)))
 
@@ -176,8 +212,20 @@ class Catalog:
         await self._work.cancel()
         await self.pooled.close()
 
-    def _check(self, name: str, recipe: Recipe) -> None:
-        self._register.check(name, recipe, self.templates.values())
+    def _load_all(self, names: Iterable[str], *, recheck: bool) -> None:
+        for name in names:
+            try:
+                self._set(self._register.load(name), recheck)
+            except SandboxdError as error:
+                journal.log("error", "bad_recipe", str(error), template=name)
+                self.pooled.drop(name)
+
+    def _rootfs_in_use(self, path: str) -> bool:
+        # The config file's come first, and nearly always have it.
+        return any(template.recipe.rootfs == path for template in self.templates.values())
+
+    def _check(self, name: str, recipe: Recipe, in_use: Callable[[str], bool]) -> None:
+        self._register.check(name, recipe, in_use)
         self._builds.check_fits(name, recipe)
 
     async def _store_many(self, recipes: Mapping[str, Recipe]) -> Imported:
@@ -188,13 +236,14 @@ class Catalog:
                     self._drop(name, retire=False)
                 if Template(name, "api", recipes[name]).resident:
                     self._want(name, soon=False)
+                await asyncio.sleep(0)
         return Imported(len(added), len(changed), len(recipes) - len(added) - len(changed))
 
     async def _look_in_cache(self, template: Template, fingerprint: str) -> None:
         if template.state == "cold" and not template.resident:
             image = await self._builds.cached(template.name, template.recipe, fingerprint)
             if template.state == "cold":
-                template.image = image
+                self._serve(template, image)
 
     def _want(self, name: str, *, soon: bool) -> Template:
         template = self.find(name)
@@ -203,6 +252,7 @@ class Catalog:
                 return template
             with suppress(SandboxdError):  # a replacement failed, and the older recipe still holds
                 if (stored := self._register.load(name)).recipe != template.recipe:
+                    self._drop(name, retire=False)
                     template = self.templates[name] = stored
         due = template.state == "failed" and time.monotonic() >= template.retry_at
         if due or template.state == "cold" or (template.queued and soon):
@@ -217,10 +267,14 @@ class Catalog:
             self._start_build(template, queued=False)
 
     def _drop(self, name: str, *, retire: bool) -> None:
-        if (template := self.templates.pop(name, None)) and template.build:
-            template.build.cancel()
+        if template := self.templates.pop(name, None):
+            if template.build:
+                template.build.cancel()
+            if template.build or template.error:
+                self._recipes.end_build(name)
+            self._serve(template, None)
+        self._unsettled.pop(name, None)
         self.pooled.drop(name)
-        self.changed.notify()
         if retire:
             self.cache.retire(name)
 
@@ -229,12 +283,14 @@ class Catalog:
             template.build.cancel()
         template.queued, template.detail = queued, "waiting its turn" if queued else "starting"
         template.build = self._work.start(self._build(template))
+        if not queued:
+            self._unsettled[template.name] = template
 
     async def _build(self, template: Template) -> None:
         name, began = template.name, time.monotonic()
         try:
             async with self._prefetches if template.queued else nullcontext():
-                template.queued = False
+                template.queued, self._unsettled[name] = False, template
                 await self._serve_new_image(template)
             took = format_duration(time.monotonic() - began)
             journal.log("info", "template_ready", f"template {name} is ready after {took}", template=name)
@@ -242,14 +298,18 @@ class Catalog:
             gone = isinstance(error, BadImage) and await self._register.discard_image(
                 self.templates, template
             )
-            if template.build is not asyncio.current_task():
+            if template.build is not asyncio.current_task() or self.templates.get(name) is not template:
                 return
             template.fail(as_error(error), for_good=gone)
             journal.log("error", "build_failed", f"template {name} failed: {template.error}", template=name)
             if template.source == "image":  # anybody can name any number of these
                 asyncio.get_running_loop().call_later(2 * LONGEST_BACK_OFF, self._forget_failed, template)
         template.build = template.detail = None
-        self.changed.notify()
+        if not (template.error and template.resident):
+            self._unsettled.pop(name, None)
+        # What the host let down may be the daemon's own end, so the next daemon tries it again.
+        if not (template.error and template.cause and template.cause.retryable):
+            self._recipes.end_build(name)
 
     async def _serve_new_image(self, template: Template) -> None:
         def progress(step: str) -> None:
@@ -260,7 +320,8 @@ class Catalog:
         image = await self._builds.image(Order(template.name, recipe, resident, progress))
         with self.cache.holding(image.key):
             await asyncio.shield(self._work.start(self._save(template, recipe, asyncio.current_task())))
-            template.recipe, template.image, template.error = recipe, image, None
+            template.recipe, template.error = recipe, None
+            self._serve(template, image)
             self.cache.touch(image.key)
             self.pooled.stock(template)
         if not self.keep_images:
@@ -280,11 +341,22 @@ class Catalog:
         resident = (template for template in self.pooled.templates.values() if template.resident)
         serving = {template.image.key for template in (*held, *resident) if template and template.image}
         # At the daemon's start they have yet to find their images.
-        starting = {t.name for t in self.templates.values() if t.build and not t.image and t.resident}
-        serving |= {key for key, note in self.cache.notes.items() if note.template in starting}
-        return serving.union(*self._handed_out.values())
+        starting = (t.name for t in self._unsettled.values() if t.build and not t.image and t.resident)
+        return serving.union(*self._handed_out.values(), *map(self.cache.built_for, starting))
+
+    def _serve(self, template: Template, image: Image | None) -> None:
+        if template.image and (sharers := self._served.get(template.image.key)):
+            sharers.discard(template)
+            if not sharers:
+                del self._served[template.image.key]
+        template.image = image
+        # A listing looks at templates that are not loaded.
+        if image and self.templates.get(template.name) is template:
+            self._served.setdefault(image.key, set()).add(template)
 
     def _lose_image(self, key: str) -> None:
-        for template in [t for t in self.templates.values() if t.image and t.image.key == key]:
+        for template in self._served.pop(key, ()):
             template.image = None
             self.pooled.drop(template.name)
+            if template.resident and template.state == "cold":  # damaged, since it is never evicted
+                self._start_build(template, queued=False)

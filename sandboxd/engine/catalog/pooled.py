@@ -1,31 +1,43 @@
 """Which templates have a warm pool: all resident ones, and of the others only those that were used last."""
 
 import asyncio
+from collections import OrderedDict
 
 from sandboxd.backends.base import Site
-from sandboxd.background import Background
+from sandboxd.background import Background, Listeners
 from sandboxd.engine.catalog.template import Template
-from sandboxd.engine.pool.clones import Clones
 from sandboxd.engine.pool.pool import Pool
+from sandboxd.engine.pool.reaper import Reaper
+from sandboxd.host import journal
 from sandboxd.templates.recipes import Recipes
 
 
 class PooledTemplates:
-    def __init__(self, site: Site, clones: Clones, pool: Pool, recipes: Recipes) -> None:
-        #: In order of last use.
+    def __init__(self, site: Site, reaper: Reaper, pool: Pool, recipes: Recipes) -> None:
         self.templates: dict[str, Template] = {}
+        #: The share of the host that is kept for each template that has one.
+        self.reserves: dict[str, float] = {}
+        self.reserves_changed: Listeners[[]] = Listeners()
+        #: The names of those that are not resident, in order of last use.
+        self._passing: OrderedDict[str, None] = OrderedDict()
         self._site = site
-        self._clones = clones
+        self._reaper = reaper
         self._pool = pool
         self._recipes = recipes
         self._saved = set(recipes.pooled())
+        self._unsaved = False
         self._writing = asyncio.Lock()
         self._work = Background()
 
+    def by_last_use(self) -> list[Template]:
+        """The resident ones first."""
+        names = (*(name for name in self.templates if name not in self._passing), *self._passing)
+        return [self.templates[name] for name in names]
+
     def use(self, template: Template) -> None:
-        if template.name in self.templates:
-            self.templates[template.name] = self.templates.pop(template.name)
-        else:
+        if template.name in self._passing:
+            self._passing.move_to_end(template.name)
+        elif template.name not in self.templates:
             self.stock(template)
 
     def stock(self, template: Template) -> None:
@@ -33,35 +45,56 @@ class PooledTemplates:
         if template.image is None or (template.image.recipe.pool == 0 and not template.resident):
             self.drop(template.name)
             return
-        self.templates.pop(template.name, None)
         self.templates[template.name] = template
         self._pool.stock(template.image)
-        passing = [name for name, other in self.templates.items() if not other.resident]
-        for name in passing[: max(0, len(passing) - self._site.config.pool.templates)]:
-            self.drop(name)
+        self._reserve(template.name, template.image.recipe.reserve)
+        if template.resident:
+            self._passing.pop(template.name, None)
+        else:
+            self._passing.setdefault(template.name)
+            self._passing.move_to_end(template.name)
+        while len(self._passing) > self._site.config.pool.templates:
+            self.drop(next(iter(self._passing)))
         self._remember(template.name, template.source == "api" and template.name in self.templates)
 
     def drop(self, name: str) -> None:
         if self.templates.pop(name, None):
             self._pool.drop(name)
+        self._passing.pop(name, None)
+        self._reserve(name, 0.0)
         self._remember(name, False)
 
     def drop_an_idle_one(self) -> None:
         """So that its image can be evicted."""
-        for name, template in self.templates.items():
-            users = self._clones.image_users[template.image.key] if template.image else 0
-            if not template.resident and 0 < users <= sum(self._pool.warm(name).values()):
+        for name in self._passing:
+            image = self.templates[name].image
+            users = self._reaper.image_users[image.key] if image else 0
+            if 0 < users <= sum(self._pool.warm(name).values()):
                 self.drop(name)
                 return
 
     async def close(self) -> None:
         await self._work.finish()
 
+    def _reserve(self, name: str, share: float) -> None:
+        if share != self.reserves.get(name, 0.0):
+            if share:
+                self.reserves[name] = share
+            else:
+                del self.reserves[name]
+            self.reserves_changed.notify()
+
     def _remember(self, name: str, pooled: bool) -> None:
         if (name in self._saved) != pooled:
             self._saved ^= {name}
-            self._work.start(self._save())
+            if not self._unsaved:
+                self._unsaved = True
+                self._work.start(self._save())
 
     async def _save(self) -> None:
         async with self._writing:
-            await self._recipes.save_pooled(sorted(self._saved))
+            self._unsaved = False
+            try:
+                await self._recipes.save_pooled(sorted(self._saved))
+            except OSError as error:
+                journal.log("warning", "pools_unsaved", f"the next daemon will fill other pools: {error}")

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -18,7 +18,7 @@ from sandboxd.model.text import suggest
 from sandboxd.templates.store import Store
 
 _UPLOAD_GRACE = 3600.0
-# A sweep reads every recipe.
+# A sweep looks at every upload, and may read every recipe.
 _SWEEP_REST = 60.0
 _NAMES_TO_SUGGEST_FROM = 200
 
@@ -49,23 +49,17 @@ class Register:
 
     async def stored(self) -> list[Template]:
         """All of the API's. One whose file cannot be read has that as its error."""
-        found = await asyncio.to_thread(self._recipes.read_many, self._recipes.names())
-        return [
-            Template(name, "api", it)
-            if isinstance(it, Recipe)
-            else Template(name, "api", Recipe(), error=str(it))
-            for name, it in found.items()
-        ]
+        return await asyncio.to_thread(self._read_all)
 
-    def check(self, name: str, recipe: Recipe, others: Iterable[Template]) -> None:
-        """Refuse what the API may not register."""
+    def check(self, name: str, recipe: Recipe, in_use: Callable[[str], bool]) -> None:
+        """Refuse what the API may not register. `in_use` tells whether a loaded template has a `rootfs`."""
         check_template(name, recipe)
         self.refuse_configured(name)
         if not (recipe.rootfs or recipe.image):
             raise InvalidRequest(f"template {name!r} has no files", "give it an image or a rootfs")
         # Any other path would let a caller read the host's archives.
         path = recipe.rootfs and not re.fullmatch(DIGEST, recipe.rootfs)
-        missing = [recipe.rootfs] if path and all(t.recipe.rootfs != recipe.rootfs for t in others) else []
+        missing = [recipe.rootfs] if path and not in_use(recipe.rootfs) else []
         missing += [upload for upload in recipe.uploads if not self._store.claim_root(upload)]
         if missing:
             raise InvalidRequest(
@@ -97,35 +91,52 @@ class Register:
             if recipe != old:
                 news[name] = recipe
         if news:
-            async with self._store.workspace() as work:
+            async with self._store.work.workspace() as work:
                 await asyncio.to_thread(self._recipes.save_many, news, work)
         return [name for name in news if name not in before], [name for name in news if name in before]
 
     async def sweep_uploads(self, loaded: Mapping[str, Template]) -> None:
         """Delete those that no recipe names: old ones, since a fresh one's recipe is still to come."""
-        if time.monotonic() >= self._next_sweep and self._store.roots(time.time() - _UPLOAD_GRACE):
-            self._next_sweep = time.monotonic() + _SWEEP_REST
-            async with self.writing:
-                if (named := await self._named_uploads(loaded, None)) is not None:
-                    for upload in self._store.roots(time.time() - _UPLOAD_GRACE) - named:
-                        self._store.root(upload).unlink(missing_ok=True)
+        if time.monotonic() < self._next_sweep:
+            return
+        self._next_sweep = time.monotonic() + _SWEEP_REST
+        if not (old := await asyncio.to_thread(self._store.roots, time.time() - _UPLOAD_GRACE)):
+            return
+        async with self.writing:
+            if (named := await self._named_uploads(loaded, None)) is not None:
+                for upload in old - named:
+                    self._store.remove_root(upload, time.time() - _UPLOAD_GRACE)
+                    await asyncio.sleep(0)
 
     async def discard_image(self, loaded: Mapping[str, Template], template: Template) -> bool:
         """Delete the upload that holds a template's image, unless another recipe or a stored one names it."""
         if upload := template.recipe.image_upload:
             async with self.writing:
                 named = await self._named_uploads(loaded, template)
-                if named is not None and upload not in named:
+                if named is not None and upload not in named and not _names(loaded, upload, template):
                     self._store.root(upload).unlink(missing_ok=True)
                     return True
         return False
 
     async def _named_uploads(self, loaded: Mapping[str, Template], but: Template | None) -> set[str] | None:
         """None where a recipe cannot be read."""
-        stored = await self.stored()
-        if any(template.error for template in stored):
-            return None
-        return set().union(*(t.recipe.uploads for t in (*stored, *loaded.values()) if t is not but))
+        others = list(loaded.values())
+
+        def gather() -> set[str] | None:
+            stored = self._read_all()
+            if any(template.error for template in stored):
+                return None
+            return set().union(*(t.recipe.uploads for t in (*stored, *others) if t is not but))
+
+        return await asyncio.to_thread(gather)
+
+    def _read_all(self) -> list[Template]:
+        return [
+            Template(name, "api", it)
+            if isinstance(it, Recipe)
+            else Template(name, "api", Recipe(), error=str(it))
+            for name, it in self._recipes.read_many(self._recipes.names()).items()
+        ]
 
     def _for_image(self, name: str) -> Recipe:
         reference, images = parse_reference(name), self._site.config.images
@@ -138,3 +149,8 @@ class Register:
 
     def _pinned(self, name: str, recipe: Recipe) -> Recipe:
         return replace(recipe, digest=self._recipes.pin(name, recipe.image)) if recipe.image else recipe
+
+
+def _names(loaded: Mapping[str, Template], upload: str, but: Template) -> bool:
+    """A build may have been started while the stored recipes were read."""
+    return any(t.build and t is not but and upload in t.recipe.uploads for t in loaded.values())

@@ -1,12 +1,13 @@
 """A template as the daemon holds it in memory."""
 
 import asyncio
+import copy
 import math
 import time
 from dataclasses import dataclass
 
 from sandboxd.backends.base import Image
-from sandboxd.errors import HostOverloaded, SandboxdError, TemplateError
+from sandboxd.errors import HostError, HostOverloaded, SandboxdError, TemplateError
 from sandboxd.model.template import Recipe, Source, State
 
 _FIRST_BACK_OFF = 10.0
@@ -26,7 +27,7 @@ class Template:
     queued: bool = False
     detail: str | None = None
     error: str | None = None
-    retryable: bool = False
+    cause: SandboxdError | None = None
     back_off: float = 0.0
     retry_at: float = 0.0
 
@@ -42,11 +43,15 @@ class Template:
 
     def fail(self, error: SandboxdError, *, for_good: bool) -> None:
         """A build that the host or the registry let down is tried again by the next create."""
-        self.error, self.retryable = str(error), error.retryable
+        self.error, self.cause = str(error), copy.copy(error)  # without the traceback's frames
         self.back_off = min(2 * self.back_off or _FIRST_BACK_OFF, LONGEST_BACK_OFF)
         wait = math.inf if for_good else 0 if error.retryable and not self.image else self.back_off
         self.retry_at = time.monotonic() + wait
 
     def failure(self) -> SandboxdError:
-        kind = HostOverloaded if self.retryable else TemplateError
-        return kind(f"template {self.name!r} failed to build: {self.error}")
+        message = f"template {self.name!r} failed to build: {self.error}"
+        if self.cause is None or not self.cause.retryable:
+            return TemplateError(message)
+        if isinstance(self.cause, TemplateError | HostError):
+            return TemplateError(message, origin="host")
+        return HostOverloaded(message)

@@ -4,8 +4,8 @@ import asyncio
 import hashlib
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -23,13 +23,16 @@ from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.networks import Networks
 from sandboxd.engine.pool.clones import Clone, Clones
 from sandboxd.engine.pool.pace import Pace
-from sandboxd.engine.pool.pool import Pool
-from sandboxd.engine.records import Change
-from sandboxd.errors import Conflict, InvalidRequest, SandboxNotFound
+from sandboxd.engine.pool.pool import FAILURES_TO_GIVE_UP, Pool
+from sandboxd.engine.records import Change, Leased
+from sandboxd.errors import Conflict, InvalidRequest, SandboxdError, SandboxNotFound
 from sandboxd.model.reference import parse_reference
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
 from sandboxd.model.template import template_name
 from sandboxd.trace.observer import Observer
+
+#: Begins the key of a saved sandbox's image, and the digest of a request for copies of one.
+SAVED_KEY, COPY = "saved-", "copy-"
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Captured:
     commands: list[Change]
     had_network: bool
     seconds: float
+    disk_was_full: bool
 
 
 @dataclass(frozen=True)
@@ -56,18 +60,22 @@ class Origin:
 def _with_template_of_image(request: CreateRequest) -> CreateRequest:
     if request.image is None:
         name = template_name(request.template)
-    elif request.checkpoint or request.template != "python":
+    elif request.template != "python":
         raise InvalidRequest("the create names an image beside a template or a checkpoint", "give one")
     else:
         name = str(parse_reference(request.image))
     return request if name == request.template else replace(request, template=name)
 
 
-def _digest(request: CreateRequest, count: int, origin: Origin | None) -> str:
-    if request.idempotency_key is None:
-        return ""
-    asked = (request.template, request.checkpoint, request.labels, request.env, request.network, count)
-    return hashlib.sha256(msgspec.json.encode((asked, origin and origin.parent), order="sorted")).hexdigest()
+def digest_of(*asked: object) -> str:
+    """Tells a resend from another use of its key. It is stored, so a request's parts keep their order."""
+    return hashlib.sha256(msgspec.json.encode(asked, order="sorted")).hexdigest()
+
+
+def _is_resend(earlier: Leased, digest: str) -> bool:
+    # The first release's digest of a copy took in the state of its source, which may be gone.
+    released_copy = earlier.image_key.startswith(SAVED_KEY) and not earlier.request_digest.startswith(COPY)
+    return digest.startswith(COPY) if released_copy else digest == earlier.request_digest
 
 
 @dataclass(eq=False)
@@ -85,50 +93,79 @@ class Creates:
     def __post_init__(self) -> None:
         self._under_way: dict[str, asyncio.Event] = {}
 
-    async def create(self, request: CreateRequest, count: int, origin: Origin | None = None) -> list[Lease]:
-        """All or none. A request with the key of an earlier one gets the earlier one's sandboxes."""
+    async def create(self, request: CreateRequest, count: int) -> list[Lease]:
+        """From a template, all or none."""
         request = _with_template_of_image(request)
-        check_sandbox_env(request.env)
         if (key := request.idempotency_key) is None:
-            return await self._create(request, count, origin)
+            return await self.make(request, count)
+        digest = digest_of(
+            (request.template, None, request.labels, request.env, request.network, count), None
+        )
+        return await self.once(key, digest, count, partial(self.make, request, count, None, digest))
+
+    async def once(
+        self, key: str | None, digest: str, count: int, make: Callable[[], Awaitable[list[Lease]]]
+    ) -> list[Lease]:
+        """A request with the key of an earlier one gets the earlier one's sandboxes, in place of `make`'s."""
+        if key is None:
+            return await make()
         while key in self._under_way:
             await self._under_way[key].wait()
         earlier = self._leases.made_with(key)
-        if earlier and earlier[0].terms.request_digest != _digest(request, count, origin):
+        if earlier and not _is_resend(earlier[0].terms, digest):
             raise Conflict(f"idempotency key {key!r} belongs to a different request", "use a new key")
-        if len(earlier) == count:
+        if any(lease.terms.partial for lease in earlier):  # the daemon died before it could answer
+            for lease in earlier:
+                self._leases.destroy(lease.id)
+        elif len(earlier) == count:
             return earlier
-        if not all(lease.terms.partial for lease in earlier):
+        elif earlier:
             raise Conflict(f"some sandboxes of idempotency key {key!r} have ended", "use a new key")
-        for lease in earlier:  # what is left of a group that the caller never got
-            self._leases.destroy(lease.id)
         self._under_way[key] = asyncio.Event()
         try:
-            return await self._create(request, count, origin)
+            return await make()
         finally:
             self._under_way.pop(key).set()
 
-    async def _create(self, request: CreateRequest, count: int, origin: Origin | None) -> list[Lease]:
+    async def make(
+        self, request: CreateRequest, count: int, origin: Origin | None = None, digest: str = ""
+    ) -> list[Lease]:
+        """All or none, whatever the request's key has made before."""
+        check_sandbox_env(request.env)
         config, began = self._site.config, time.monotonic()
         timeout = config.timeouts.create if request.timeout is None else request.timeout
         try:
             self._networks.check(request.network)
             if origin:
-                return await self._continue(request, count, origin, timeout)
+                return await self._from_saved(request, count, digest, origin, timeout)
             with self._catalog.holding(request.template):
-                image = await self._catalog.image(request.template, timeout)
-                left = max(0.0, timeout - (time.monotonic() - began))
-                need = Need.of(image.template, image.recipe)
-                grants = await self._admission.admit(need, count, left, config.limits.queue)
-                return await self._fill(request, self._newest(image, need), grants, time.monotonic() - began)
+                return await self._from_template(request, count, digest, timeout)
         except Exception as failure:
             error = as_error(failure)
             self._counters["create_failures"] += 1
             self._observer.create_failed(request.template, request.labels, time.monotonic() - began, error)
             raise error from None
 
-    async def _continue(
-        self, request: CreateRequest, count: int, origin: Origin, timeout: float
+    async def _from_template(
+        self, request: CreateRequest, count: int, digest: str, timeout: float
+    ) -> list[Lease]:
+        began, left = time.monotonic(), timeout
+        while True:
+            image = await self._catalog.image(request.template, left)
+            losses, need = self._clones.losses[image.path], Need.of(image.template, image.recipe)
+            left = max(0.0, timeout - (time.monotonic() - began))
+            grants = await self._admission.admit(need, count, left, self._site.config.limits.queue)
+            try:
+                queued = time.monotonic() - began
+                return await self._fill(request, digest, self._newest(image, need), grants, queued)
+            except SandboxdError:
+                # An image that was damaged meanwhile is built again.
+                left = timeout - (time.monotonic() - began)
+                if self._clones.losses[image.path] == losses or left <= 0:
+                    raise
+
+    async def _from_saved(
+        self, request: CreateRequest, count: int, digest: str, origin: Origin, timeout: float
     ) -> list[Lease]:
         began = time.monotonic()
         unused = await self._admission.admit(origin.need, count, timeout, self._site.config.limits.queue)
@@ -136,7 +173,7 @@ class Creates:
         try:
             async with origin.start() as saved:
                 grants, unused = unused, []
-                return await self._fill(request, saved.image, grants, queued, origin, saved)
+                return await self._fill(request, digest, saved.image, grants, queued, origin, saved)
         finally:
             for grant in unused:
                 self._admission.release(grant)
@@ -147,9 +184,17 @@ class Creates:
         newest = template.image if template else None
         return newest if newest and Need.of(newest.template, newest.recipe) == need else image
 
+    async def _restore_as(self, sandbox_id: str, image: Image, node: int) -> Clone:
+        """With as many tries as the pool makes."""
+        for _ in range(FAILURES_TO_GIVE_UP - 1):
+            with suppress(SandboxdError, OSError):
+                return await self._clones.make(image, node, Pace(awaited=True), sandbox_id)
+        return await self._clones.make(image, node, Pace(awaited=True), sandbox_id)
+
     async def _fill(
         self,
         request: CreateRequest,
+        digest: str,
         image: Image,
         grants: list[Grant],
         queued: float,
@@ -164,8 +209,7 @@ class Creates:
         async def claim(index: int) -> None:
             node = grants[index].node
             if resumes:
-                clone = await self._clones.make(image, node, Pace(awaited=True), resumes.id)
-                claims[index] = clone, False
+                claims[index] = await self._restore_as(resumes.id, image, node), False
             else:
                 claims[index] = await self._pool.claim(image, node)
             if request.network != "none" or (saved and saved.had_network):
@@ -193,11 +237,14 @@ class Creates:
                 self._leases.open,
                 parent=origin.parent if origin else None,
                 created_at=resumes.created_at if resumes else None,
-                digest=_digest(request, len(grants), origin),
-                in_group=len(grants) > 1,
+                digest=digest,
+                unfinished=bool(saved) or len(grants) > 1,
+                disk_was_full=bool(saved and saved.disk_was_full),
             )
             for index, grant in enumerate(grants):
-                leases.append(open_lease(request, claims[index][0], grant, claims[index][1], waits))
+                leases.append(
+                    open_lease(request, claims[index][0], grant, claims[index][1], waits, member=index)
+                )
             for lease in leases if saved or len(leases) > 1 else ():
                 lease.terms.partial = False
                 lease.commands.recover(saved.commands if saved else ())

@@ -15,7 +15,8 @@ from sandboxd.engine.networks import Networks
 from sandboxd.engine.pool.clones import Clone
 from sandboxd.engine.pool.disk import Disk
 from sandboxd.engine.records import Change, Held, Leased, Record, Renewed
-from sandboxd.errors import InvalidRequest, SandboxdError, SandboxLost, SandboxNotFound
+from sandboxd.errors import InvalidRequest, SandboxCrashed, SandboxdError, SandboxLost, SandboxNotFound
+from sandboxd.host import journal
 from sandboxd.model.network import Network
 from sandboxd.model.sandbox import FileWritten
 from sandboxd.model.units import format_duration
@@ -24,6 +25,8 @@ T = TypeVar("T")
 
 _CHANGES_BEFORE_REWRITE = 1024
 _GRACE = 15.0
+# A timer that is this late shows that the daemon stood still, and may have renewals to read.
+_STALL = 1.0
 
 
 class Lease:
@@ -54,7 +57,6 @@ class Lease:
         self._record, self._transcript = record, transcript
         self._networks, self._disk, self._renewable = networks, disk, renewable
         self._explain_silence, self._on_end = explain_silence, on_end
-        self._since = time.monotonic()
         self._rewiring = asyncio.Lock()
         self._thaw: asyncio.Event | None = None
         self._expiry: asyncio.TimerHandle | None = None
@@ -75,7 +77,7 @@ class Lease:
         self._expiry = asyncio.get_running_loop().call_later(left, self._expire)
 
     def grace(self) -> None:
-        """Nobody could renew while the daemon was down, so leave the holder a moment to do it now."""
+        """Nobody could renew while the daemon was down or stood still, so leave the caller a moment."""
         soonest = time.monotonic() + min(self.info.ttl, _GRACE)
         self.expire_at(self.info.ttl, max(self.terms.expires, soonest))
 
@@ -84,12 +86,23 @@ class Lease:
             return
         if self._record.changes >= _CHANGES_BEFORE_REWRITE:
             self.save()
-        self._record.append(change)
+        try:
+            self._record.append(change)
+        except FileNotFoundError:
+            self.save()
+            self._record.append(change)
 
     def save(self) -> None:
         if self.exit_reason is None:
             held = Held(self.is_frozen or self.ballooning.locked())
             self._record.write(self.terms, (*self.commands.changes(), held))
+
+    def mend_record(self) -> None:
+        """Write it again if it has been damaged, or a write has failed."""
+        if self.exit_reason is None and not self._record.is_whole():
+            with suppress(OSError):
+                self.save()
+                journal.log("warning", "mended", "its record was written again", sandbox_id=self.id)
 
     @property
     def is_frozen(self) -> bool:
@@ -137,13 +150,26 @@ class Lease:
                 )
             )
 
+    def mark_full_disk(self) -> None:
+        if not self.terms.disk_was_full:
+            self.terms.disk_was_full = True
+            with suppress(OSError):  # `mend_record` tries again
+                self.save()
+
+    def disk_was_full(self) -> bool:
+        self._disk.look()
+        return self.terms.disk_was_full
+
     def check_disk(self) -> None:
-        if self.info.backend == "firecracker":  # bubblewrap's files are in memory
-            self._disk.check(self._since)
+        """Call before a failure is put down to the sandbox's code."""
+        if self.disk_was_full():
+            raise self._disk.failed_writes()
 
     def end(self, reason: SandboxdError, event: str | None = None) -> None:
         """Returns at once. Calls under way, and later ones, raise `reason`."""
         if self.exit_reason is None:
+            if isinstance(reason, SandboxCrashed) and self.disk_was_full():
+                reason, event = self._disk.failed_writes(), "lost"
             self.exit_reason = reason
             if self._expiry:
                 self._expiry.cancel()
@@ -161,6 +187,10 @@ class Lease:
             if self.exit_reason is None:
                 self.end(await self._explain_silence(self.clone, error))
             raise copy.copy(self.exit_reason or error) from None
+        except SandboxdError as error:
+            if error.origin == "sandbox":
+                self.check_disk()
+            raise
 
     async def write_file(
         self, path: str, chunks: AsyncIterable[bytes], mode: int | None, user: str | None
@@ -187,6 +217,9 @@ class Lease:
     def _expire(self) -> None:
         if self.is_frozen or not self._renewable.is_set():  # if frozen, it may be about to be paused
             self.expire_at(self.info.ttl, time.monotonic() + 1)
+            return
+        if time.monotonic() > self.terms.expires + _STALL:
+            self.grace()
             return
         reason = SandboxNotFound(
             f"the lease expired after {format_duration(self.info.ttl)}",

@@ -10,6 +10,7 @@ from sandboxd.engine.admission.queue import Admission
 from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.leases.table import Leases, grant_of
 from sandboxd.engine.pool.clones import Clones
+from sandboxd.engine.pool.reaper import Reaper
 from sandboxd.engine.records import Change, Held, Leased, Record, Renewed
 from sandboxd.errors import ConfigError, SandboxLost
 from sandboxd.host import journal
@@ -21,6 +22,7 @@ async def recover(
     backend: Backend,
     store: Store,
     clones: Clones,
+    reaper: Reaper,
     admission: Admission,
     leases: Leases,
     work: Background,
@@ -34,8 +36,10 @@ async def recover(
             if not path.suffix:
                 found[path.name] = record, *record.read()
                 continue
-        except ValueError as error:
+        except (OSError, ValueError) as error:
             journal.log("error", "bad_record", f"cannot read {path}: {error}", sandbox_id=path.name)
+            lost = SandboxLost(f"the daemon restarted, and could not read the sandbox's record {path}")
+            leases.record_exit(path.name, lost)
         record.remove()
     for name, (_, terms, _) in found.items():
         if name in children and terms.info.backend != backend.name:
@@ -46,16 +50,16 @@ async def recover(
 
     # Their slots count as free, so they must be gone before anything new starts.
     orphans = (children.keys() | set(backend.leftovers())) - (found.keys() & children.keys())
-    await asyncio.gather(*map(clones.remove, orphans))
+    await asyncio.gather(*map(reaper.reap, orphans))
 
     for name, (record, terms, changes) in found.items():
         if (process := children.get(name)) is None:
             record.remove()
-            await clones.remove(name)
+            await reaper.reap(name)
             if name not in leases.paused:
                 ending = await site.launcher.ending(name)
                 lost = SandboxLost("the sandbox died between daemons")
-                leases.record_exit(name, clones.exit_reason(ending) if ending else lost)
+                leases.record_missed_exit(terms, clones.exit_reason(ending) if ending else lost)
             continue
         info = terms.info
         image = Image(info.template, terms.image_key, store.image(terms.image_key), terms.recipe)
@@ -67,13 +71,17 @@ async def recover(
             renewed = [change for change in changes if isinstance(change, Renewed)][-1]
             lease.expire_at(renewed.ttl, renewed.expires)
         lease.commands.recover(changes)
-        if next((change.on for change in reversed(changes) if isinstance(change, Held)), False):
-            work.start(_thaw(lease, backend, site.config.timeouts.boot))
+        held = next((change.on for change in reversed(changes) if isinstance(change, Held)), False)
+        work.start(_end_capture(lease, held, clones, backend, site.config.timeouts.boot))
         record.changes = len(changes)
         counters["recovered"] += 1
         journal.log("info", "recovered", "taken over after a restart of the daemon", sandbox_id=name)
 
 
-async def _thaw(lease: Lease, backend: Backend, seconds: float) -> None:
-    async with lease.frozen(backend, seconds):
-        pass
+async def _end_capture(lease: Lease, held: bool, clones: Clones, backend: Backend, seconds: float) -> None:
+    """Undo what the earlier daemon may have done for a capture."""
+    if held:
+        async with lease.frozen(backend, seconds):
+            pass
+    if not lease.is_frozen:  # else a new capture has begun, which ends in the same way
+        await clones.restore_memory_limit(lease.clone)

@@ -1,6 +1,7 @@
 """All leased sandboxes, and what became of those that ended lately."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -18,11 +19,12 @@ from sandboxd.engine.commands.table import Commands
 from sandboxd.engine.density.contention import Contention
 from sandboxd.engine.density.gate import Gate
 from sandboxd.engine.leases.exits import DESTROYED, ExitReasons
+from sandboxd.engine.leases.labels import LabelIndex
 from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.networks import Networks
 from sandboxd.engine.pool.clones import Clone, Clones
 from sandboxd.engine.pool.disk import Disk
-from sandboxd.errors import SandboxdError, SandboxLost, SandboxNotFound, SandboxPaused
+from sandboxd.errors import SandboxCrashed, SandboxdError, SandboxLost, SandboxNotFound, SandboxPaused
 from sandboxd.host import journal
 from sandboxd.host.threads import pin
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
@@ -55,14 +57,20 @@ class Leases:
         work: Background,
         counters: Counter[str],
         paused: Iterable[SandboxInfo],
+        unreadable: Mapping[str, SandboxdError],
     ) -> None:
         self.live: dict[str, Lease] = {}
-        self.paused = {info.id: _as_paused(info) for info in paused}
+        self.paused: dict[str, SandboxInfo] = {}
+        #: Paused sandboxes whose saved state cannot be read, and why.
+        self.unreadable = unreadable
+        self._live_labels, self._paused_labels = LabelIndex(), LabelIndex()
+        for info in paused:
+            self._add_paused(info)
         self.folder = records.records_folder(site.config.runtime_dir)
         self.folder.mkdir(mode=0o700, exist_ok=True)
         self._site, self._clones, self._admission = site, clones, admission
-        self._recorder, self._counters = recorder, counters
-        self._by_key: dict[str, list[Lease]] = {}
+        self._recorder, self._counters, self._disk = recorder, counters, disk
+        self._by_key: dict[str, dict[str, Lease]] = {}
         self._exits = ExitReasons(self.folder / ".fates")
         self._renewable = asyncio.Event()
         self._new_lease = partial(
@@ -74,6 +82,7 @@ class Leases:
             explain_silence=clones.explain_silence,
             on_end=self._retire,
         )
+        disk.filled.add(self._mark_full_disk)
 
     def open_for_renewal(self) -> None:
         """Until the API listens, nothing expires."""
@@ -86,7 +95,7 @@ class Leases:
             return lease
         if sandbox_id in self.paused:
             raise _paused(sandbox_id)
-        if reason := self._exits.get(sandbox_id):
+        if reason := self.unreadable.get(sandbox_id) or self._exits.get(sandbox_id):
             raise reason.about(sandbox_id)
         raise SandboxNotFound(
             f"sandbox {sandbox_id!r} is gone, or never existed", "`sandboxctl ls` lists the live ones"
@@ -97,19 +106,26 @@ class Leases:
         return self.paused.get(sandbox_id) or self.find(sandbox_id).info
 
     def describe_all(self, labels: Mapping[str, str]) -> list[SandboxInfo]:
-        infos = (*(lease.info for lease in self.live.values()), *self.paused.values())
-        return [info for info in infos if labels.items() <= info.labels.items()]
+        if labels:
+            return self._live_labels.find(labels) + self._paused_labels.find(labels)
+        return [*(lease.info for lease in self.live.values()), *self.paused.values()]
 
     def pause(self, lease: Lease) -> None:
-        self.paused[lease.id] = _as_paused(lease.info)
+        self._add_paused(lease.info)
         lease.end(_paused(lease.id))
 
+    def forget_paused(self, sandbox_id: str) -> None:
+        self._paused_labels.remove(self.paused.pop(sandbox_id))
+
     def made_with(self, idempotency_key: str) -> list[Lease]:
-        return list(self._by_key.get(idempotency_key, ()))
+        return sorted(self._by_key.get(idempotency_key, {}).values(), key=lambda lease: lease.terms.member)
+
+    def has_key(self, idempotency_key: str) -> bool:
+        return idempotency_key in self._by_key
 
     def destroy(self, sandbox_id: str) -> None:
         """For a sandbox that is not paused."""
-        if not self._exits.get(sandbox_id):
+        if sandbox_id in self.live or not self._exits.get(sandbox_id):
             self.find(sandbox_id).end(DESTROYED, "destroyed")
 
     def open(
@@ -123,7 +139,9 @@ class Leases:
         parent: str | None,
         created_at: float | None,
         digest: str,
-        in_group: bool,
+        member: int,
+        unfinished: bool,
+        disk_was_full: bool,
     ) -> Lease:
         """Once this returns, the lease owns the clone and the grant."""
         config, recipe, slot = self._site.config, clone.image.recipe, clone.slot
@@ -163,8 +181,10 @@ class Leases:
             seats=grant.seats,
             idempotency_key=request.idempotency_key,
             request_digest=digest,
-            partial=in_group,
+            partial=unfinished,
             group=request.group,
+            member=member,
+            disk_was_full=disk_was_full or self._clones.saw_full_disk(clone),
         )
         record = records.Record(f"{self.folder}/{clone.id}")
         record.write(terms)
@@ -186,21 +206,39 @@ class Leases:
         transcript = self._recorder.transcript(terms.info, terms.env)
         self.live[clone.id] = lease = self._new_lease(terms, record, clone, transcript)
         if terms.idempotency_key:
-            self._by_key.setdefault(terms.idempotency_key, []).append(lease)
+            self._by_key.setdefault(terms.idempotency_key, {})[lease.id] = lease
+        self._live_labels.add(lease.info)
         return lease
+
+    def record_missed_exit(self, terms: records.Leased, reason: SandboxdError) -> None:
+        """Of a sandbox that ended while no daemon ran."""
+        self._disk.look()
+        if isinstance(reason, SandboxCrashed) and (terms.disk_was_full or self._disk.was_full(math.inf)):
+            self.record_exit(terms.info.id, self._disk.failed_writes(), "lost")
+        else:
+            self.record_exit(terms.info.id, reason)
 
     def record_exit(self, sandbox_id: str, reason: SandboxdError, event: str | None = None) -> None:
         event = event or reason.code.removeprefix("sandbox_")
-        if not isinstance(reason, SandboxPaused):
+        if not isinstance(reason, SandboxPaused) and sandbox_id not in self.paused:
             self._exits.add(sandbox_id, reason)
         self._counters[event] += 1
         level = "warning" if isinstance(reason, SandboxLost) else "info"
         journal.log(level, event, reason.message, sandbox_id=sandbox_id)
 
+    def _add_paused(self, info: SandboxInfo) -> None:
+        self.paused[info.id] = _as_paused(info)
+        self._paused_labels.add(self.paused[info.id])
+
+    def _mark_full_disk(self) -> None:
+        for lease in self.live.values():
+            lease.mark_full_disk()
+
     def _retire(self, lease: Lease, reason: SandboxdError, event: str | None) -> None:
         del self.live[lease.id]
+        self._live_labels.remove(lease.info)
         if key := lease.terms.idempotency_key:
-            self._by_key[key].remove(lease)
+            del self._by_key[key][lease.id]
             if not self._by_key[key]:
                 del self._by_key[key]
         self._clones.discard(lease.clone, reason)

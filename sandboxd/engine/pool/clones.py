@@ -4,15 +4,18 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from sandboxd.backends.base import Backend, Image, Machine, Site, Stages
-from sandboxd.background import Background, Listeners
+from sandboxd.background import to_its_end
 from sandboxd.engine.launches import run_step
 from sandboxd.engine.pool.disk import Disk
+from sandboxd.engine.pool.image_watch import ImageWatch
 from sandboxd.engine.pool.pace import Pace
-from sandboxd.errors import SandboxCrashed, SandboxdError, SandboxLost
+from sandboxd.engine.pool.reaper import Reaper
+from sandboxd.errors import HostError, SandboxCrashed, SandboxdError, SandboxLost
 from sandboxd.host import journal
 from sandboxd.host.cgroups import Limits
 from sandboxd.host.launcher.client import Ending, Process
@@ -40,6 +43,8 @@ class Clone:
     machine: Machine
     watch: Watch
     stages: dict[str, float]
+    #: When it was started or adopted, on the monotonic clock.
+    since: float
     #: When its agent last answered, on the monotonic clock.
     checked_at: float = field(default_factory=time.monotonic)
     prepared_at: float = float("-inf")
@@ -52,34 +57,40 @@ class Clone:
 
 class Clones:
     def __init__(
-        self, site: Site, backend: Backend, observer: Observer, disk: Disk, plans: Mapping[int, NodePlan]
+        self,
+        site: Site,
+        backend: Backend,
+        observer: Observer,
+        disk: Disk,
+        reaper: Reaper,
+        watch: ImageWatch,
+        plans: Mapping[int, NodePlan],
     ) -> None:
         self.plans = plans
-        #: How many sandboxes stand on each image.
-        self.image_users: Counter[str] = Counter()
-        self.image_unused: Listeners[[]] = Listeners()
+        #: How often each image's folder has been found damaged.
+        self.losses: Counter[Path] = Counter()
         self._site = site
         self._disk = disk
         self._backend = backend
         self._observer = observer
-        self._reaping = Background()
-        self._dying: dict[str, asyncio.Task[None]] = {}
+        self._reaper = reaper
+        self._unusable = watch.unusable
+        self._live: set[Clone] = set()
 
     def limits(self, recipe: Recipe, node: int) -> Limits:
         """The CPU quota comes with the lease, so that it does not slow the restore."""
-        plan = self.plans[node]
-        memory = recipe.memory + recipe.memory // _PAGE_TABLE_SHARE + _VMM_MEMORY
+        plan, memory = self.plans[node], _memory_limit(recipe)
         return Limits(plan.cpus, plan.mems, memory, 100 * recipe.vcpus, 0.0, self._site.config.limits.pids)
 
     async def make(self, image: Image, node: int, pace: Pace, sandbox_id: str | None = None) -> Clone:
         """A clone that has answered."""
         self._disk.check()
-        if sandbox_id in self._dying:
-            await asyncio.wait([self._dying[sandbox_id]])
+        if image.path in self._unusable:
+            raise _damaged(image)
         sandbox_id, stages = sandbox_id or new_sandbox_id(self._site.config.fleet.tag), Stages()
-        slot = await self._site.slots.acquire(node, self.limits(image.recipe, node))
+        since, losses = time.monotonic(), self.losses[image.path]
+        slot = await self._reaper.hold(sandbox_id, image.key, node, self.limits(image.recipe, node))
         stages.lap("slot")
-        self.image_users[image.key] += 1
         timeouts, clone = self._site.config.timeouts, None
         # A saved sandbox's disk may be large, and have to be copied.
         quick = self._backend.capabilities.snapshots and not image.captured
@@ -88,7 +99,9 @@ class Clones:
             try:
                 async with _paced(pace, slot, patience):
                     machine = await self._backend.launch(image, slot, sandbox_id, stages)
-                    clone = self._follow(image, slot, machine, stages.seconds)
+                    clone = self._follow(image, slot, machine, stages.seconds, since)
+                    if self.losses[image.path] != losses:
+                        raise _damaged(image)
                     await self._wake(clone, stages)
             except TimeoutError:
                 raise SandboxLost(
@@ -96,11 +109,12 @@ class Clones:
                     + await self._console_tail(sandbox_id),
                     f"on a slow host, raise timeouts.{setting}",
                 ) from None
-        except BaseException:
+        except BaseException as error:
             if clone:
                 self.discard(clone)
             else:
-                self._start_reaping(sandbox_id, slot, image.key)
+                self._reaper.reap(sandbox_id)
+            self._blame_host(error, since)
             raise
         spent = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in stages.seconds.items())
         journal.log(
@@ -129,6 +143,7 @@ class Clones:
                     f"the prefault command did not end within {format_duration(patience)}",
                     "shorten it, or raise timeouts.restore",
                 ) from None
+            self._blame_host(error, clone.since)
             raise
         clone.cold, clone.checked_at = False, time.monotonic()
         clone.stages["warm"] += clone.checked_at - began
@@ -147,8 +162,26 @@ class Clones:
     def adopt(self, process: Process, image: Image, index: int, node: int, stages: dict[str, float]) -> Clone:
         """Take over a leased sandbox from an earlier daemon."""
         slot = self._site.slots.reclaim(index, node)
-        self.image_users[image.key] += 1
-        return self._follow(image, slot, self._backend.attach(process), stages)
+        self._reaper.adopt(process.name, image.key, slot)
+        return self._follow(image, slot, self._backend.attach(process), stages, time.monotonic())
+
+    def saw_full_disk(self, clone: Clone) -> bool:
+        return self._disk.was_full(clone.since)
+
+    def lose_image(self, folder: Path, rewritten: bool) -> None:
+        """End the sandboxes that damage to an image reaches. A microVM has its own links to the files."""
+        self.losses[folder] += 1
+        if rewritten or not self._backend.capabilities.snapshots:
+            for clone in [clone for clone in self._live if clone.image.path == folder]:
+                self._lose(clone, _damaged(clone.image))
+
+    async def raise_memory_limit(self, clone: Clone) -> None:
+        """For a capture, whose files pass through the page cache on the VMM's account."""
+        await self._set_memory_limit(clone, 2 * clone.image.recipe.memory)
+
+    async def restore_memory_limit(self, clone: Clone) -> None:
+        with suppress(HostError):  # then it keeps more room than it needs, which harms no result
+            await self._set_memory_limit(clone, 0)
 
     def discard(self, clone: Clone, error: SandboxdError | None = None) -> None:
         """Returns at once. Calls that are under way in the sandbox raise `error`."""
@@ -157,7 +190,8 @@ class Clones:
             clone.machine.link.close(error)
             clone.machine.process.kill()
             clone.watch.close()
-            self._start_reaping(clone.id, clone.slot, clone.image.key)
+            self._live.remove(clone)
+            self._reaper.reap(clone.id)
 
     def exit_reason(self, ending: Ending) -> SandboxdError:
         if self._backend.crashed_itself(ending.console):
@@ -168,12 +202,19 @@ class Clones:
         """A guest that has halted itself leaves its VMM running."""
         return _crashed() if self._backend.crashed_itself(await clone.machine.process.console()) else error
 
-    async def remove(self, sandbox_id: str) -> None:
-        await self._site.launcher.stop(sandbox_id)
-        await self._backend.clean(sandbox_id)
+    async def _set_memory_limit(self, clone: Clone, extra: int) -> None:
+        # The write waits while the kernel reclaims memory. The lock keeps the slot from its next sandbox.
+        async with clone.slot.wiring:
+            if clone.slot.cgroup and not clone.discarded and self._backend.capabilities.snapshots:
+                limit = _memory_limit(clone.image.recipe) + extra
+                await to_its_end(clone.slot.cgroup.write, "memory.max", str(limit))
 
-    async def close(self) -> None:
-        await self._reaping.finish()
+    def _blame_host(self, error: BaseException, since: float) -> None:
+        """No caller's code has run in a sandbox that has yet to be leased."""
+        if isinstance(error, SandboxdError) and error.origin != "host":
+            self._disk.check_since(since)
+            if error.origin == "sandbox":
+                raise SandboxLost(f"a new sandbox failed to start: {error.message}") from None
 
     async def _wake(self, clone: Clone, stages: Stages) -> None:
         link, recipe = clone.machine.link, clone.image.recipe
@@ -184,33 +225,23 @@ class Clones:
         stages.lap("warm")
         clone.cold, clone.checked_at = bool(recipe.prefault), time.monotonic()
 
-    def _follow(self, image: Image, slot: Slot, machine: Machine, stages: dict[str, float]) -> Clone:
+    def _follow(
+        self, image: Image, slot: Slot, machine: Machine, stages: dict[str, float], since: float
+    ) -> Clone:
         watch = self._observer.watch(slot, machine.process.pid, machine.vcpu_threads)
-        clone = Clone(machine.process.name, image, slot, machine, watch, stages)
+        clone = Clone(machine.process.name, image, slot, machine, watch, stages, since)
+        self._live.add(clone)
         machine.process.ended.add_done_callback(lambda _: self._died(clone))
         return clone
 
     def _died(self, clone: Clone) -> None:
-        if clone.discarded:
-            return
-        error = self.exit_reason(clone.machine.process.ended.result())
+        if not clone.discarded:
+            self._lose(clone, self.exit_reason(clone.machine.process.ended.result()))
+
+    def _lose(self, clone: Clone, error: SandboxdError) -> None:
         if clone.on_death:
             clone.on_death(clone, error)
         self.discard(clone, error)
-
-    def _start_reaping(self, sandbox_id: str, slot: Slot, image_key: str) -> None:
-        task = self._dying[sandbox_id] = self._reaping.start(self._reap(sandbox_id, slot, image_key))
-        task.add_done_callback(lambda _: self._dying.pop(sandbox_id))
-
-    async def _reap(self, sandbox_id: str, slot: Slot, image_key: str) -> None:
-        # A slot that could not be cleaned is never used again.
-        await self.remove(sandbox_id)
-        async with slot.wiring:
-            self._site.slots.release(slot)
-        self.image_users[image_key] -= 1
-        if not self.image_users[image_key]:
-            del self.image_users[image_key]
-            self.image_unused.notify()
 
     async def _console_tail(self, sandbox_id: str) -> str:
         process = self._site.launcher.children.get(sandbox_id)
@@ -224,6 +255,17 @@ async def _paced(pace: Pace, slot: Slot, patience: float) -> AsyncIterator[None]
     async with asyncio.timeout(slow + patience):
         with pace.slowing(slot, slow):
             yield
+
+
+def _memory_limit(recipe: Recipe) -> int:
+    return recipe.memory + recipe.memory // _PAGE_TABLE_SHARE + _VMM_MEMORY
+
+
+def _damaged(image: Image) -> SandboxLost:
+    return SandboxLost(
+        f"the sandbox's files in {image.path} were damaged or deleted on the host",
+        "run the rollout again in a new sandbox",
+    )
 
 
 def _crashed() -> SandboxCrashed:

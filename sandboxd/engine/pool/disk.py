@@ -5,9 +5,10 @@ import math
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from sandboxd.background import Listeners
 from sandboxd.errors import HostOverloaded
 from sandboxd.model.units import GIB, MIB, format_size
 
@@ -18,28 +19,54 @@ _MOST_KEPT_FREE = 50 * GIB
 
 
 class Disk:
-    def __init__(self, store: Path) -> None:
-        self._store = store
+    def __init__(self, store: Path, *, guests_write: bool) -> None:
+        """`guests_write` is false where sandboxes keep what they write in memory."""
+        #: Told each time that the disk has filled up under the guests.
+        self.filled: Listeners[[]] = Listeners()
+        self._store, self._guests_write = store, guests_write
+        self._full = False
         self._full_at = -math.inf
         self._promised = 0
 
     async def watch(self) -> None:
         while True:
-            self._look()
+            self.look()
             await asyncio.sleep(1)
 
-    def check(self, since: float = math.inf) -> None:
-        """Raises if it is full, or has been after that moment of the monotonic clock."""
-        if (free := self._look()) < _FULL:
+    def look(self) -> int:
+        """The free space."""
+        free = _FULL
+        with suppress(OSError):  # whatever uses a store that is gone says so itself
+            free = shutil.disk_usage(self._store).free
+        was_full, self._full = self._full, free < _FULL and self._guests_write
+        if self._full or was_full:
+            self._full_at = time.monotonic()
+        if self._full and not was_full:
+            self.filled.notify()
+        return free
+
+    def was_full(self, since: float) -> bool:
+        """Under the guests, after that moment of the monotonic clock and by the last look."""
+        return self._full or self._full_at > since
+
+    def check(self) -> None:
+        if (free := self.look()) < _FULL:
             raise HostOverloaded(
                 f"the disk of {self._store} is full ({format_size(free)} free)",
                 "free some space, and try again",
             )
-        if self._full_at > since:
-            raise HostOverloaded(
-                f"the disk of {self._store} was full during this lease, and may have failed its writes",
-                "run the rollout again in a new sandbox",
-            )
+
+    def check_since(self, since: float) -> None:
+        self.look()
+        if self.was_full(since):
+            raise self.failed_writes()
+
+    def failed_writes(self) -> HostOverloaded:
+        return HostOverloaded(
+            f"the disk of {self._store} was full under this sandbox, or under the one that it is a copy of,"
+            " and may have failed its writes",
+            "run the rollout again in a new sandbox",
+        )
 
     @contextmanager
     def room_for(self, size: int) -> Iterator[None]:
@@ -55,8 +82,3 @@ class Disk:
             yield
         finally:
             self._promised -= size
-
-    def _look(self) -> int:
-        if (free := shutil.disk_usage(self._store).free) < _FULL:
-            self._full_at = time.monotonic()
-        return free

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import time
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,8 +15,9 @@ from sandboxd.engine.pool.pace import Pace
 from sandboxd.errors import SandboxdError
 from sandboxd.host import journal
 
-# One lost restore is chance. This many in a row is the template or the host.
-_FAILURES_TO_GIVE_UP = 3
+# One lost restore is chance. This many in a row is the template or the host. Restores that were under way
+# together count as one, since a single fault fails them all.
+FAILURES_TO_GIVE_UP = 3
 _LONGEST_BACK_OFF = 60.0
 # A clone that has been silent for longer must answer again before it is handed out. A busy pool turns
 # over faster than this, and an idle one is left asleep.
@@ -34,12 +35,13 @@ class _NodePool:
     node: int
     target: int = 0
     ready: deque[Clone] = field(default_factory=deque)
-    waiters: deque[asyncio.Future[Clone | SandboxdError]] = field(default_factory=deque)
+    waiters: OrderedDict[asyncio.Future[Clone | SandboxdError], None] = field(default_factory=OrderedDict)
     making: int = 0
     failures: int = 0
     error: SandboxdError | None = None
     resting: bool = False
-    served_at: float = 0.0
+    #: Goes up with each failure that counts.
+    round: int = 0
 
     @property
     def shortfall(self) -> int:
@@ -51,6 +53,32 @@ class _NodePool:
         return self.shortfall > 0 or (not self.resting and any(clone.cold for clone in self.ready))
 
 
+class _Turns:
+    """Which of a NUMA node's pools gets the next restore: first those that callers wait for, each in turn."""
+
+    def __init__(self) -> None:
+        #: The pools that have waiters.
+        self.awaited: set[_NodePool] = set()
+        self._urgent: OrderedDict[_NodePool, None] = OrderedDict()
+        self._others: OrderedDict[_NodePool, None] = OrderedDict()
+
+    def update(self, pool: _NodePool) -> None:
+        (self.awaited.add if pool.waiters else self.awaited.discard)(pool)
+        urgent = len(pool.waiters) > pool.making
+        for line, belongs in ((self._urgent, urgent), (self._others, not urgent and pool.has_work)):
+            if belongs:
+                line.setdefault(pool)
+            else:
+                line.pop(pool, None)
+
+    def take(self) -> _NodePool | None:
+        """`update` puts it back, at the end of its line."""
+        while line := self._urgent or self._others:
+            if (pool := line.popitem(last=False)[0]).has_work:
+                return pool
+        return None
+
+
 class Pool:
     def __init__(self, site: Site, clones: Clones, counters: Counter[str], cpus: Mapping[int, int]) -> None:
         self._site = site
@@ -58,7 +86,7 @@ class Pool:
         self._counters = counters
         self._cpus = cpus
         self._pools: dict[str, dict[int, _NodePool]] = {}
-        self._short: dict[int, set[_NodePool]] = {node: set() for node in cpus}
+        self._turns = {node: _Turns() for node in cpus}
         self._making: dict[int, set[Pace]] = {node: set() for node in cpus}
         self._work = Background()
         self._closed = False
@@ -118,7 +146,7 @@ class Pool:
 
     async def _wait(self, pool: _NodePool) -> Clone:
         waiter: asyncio.Future[Clone | SandboxdError] = asyncio.get_running_loop().create_future()
-        pool.waiters.append(waiter)
+        pool.waiters[waiter] = None
         # Other templates' too, since they hold the places of the restores that this caller needs.
         for pace in self._making[pool.node]:
             pace.hurry()
@@ -127,7 +155,8 @@ class Pool:
             answer = await asyncio.shield(waiter)
         except asyncio.CancelledError:
             if not waiter.done():
-                pool.waiters.remove(waiter)
+                del pool.waiters[waiter]
+                self._turns[pool.node].update(pool)
             elif isinstance(clone := waiter.result(), Clone) and not clone.discarded:
                 pool.ready.append(clone)
                 self._settle(pool)
@@ -137,7 +166,10 @@ class Pool:
         return answer
 
     async def _is_sound(self, clone: Clone) -> bool:
-        if time.monotonic() - clone.checked_at > _TRUSTED_FOR:
+        if self._clones.saw_full_disk(clone) and not clone.discarded:
+            self._note_broken(clone, "the store's disk was full under it")
+            self._clones.discard(clone)
+        elif time.monotonic() - clone.checked_at > _TRUSTED_FOR:
             try:
                 async with asyncio.timeout(self._site.config.timeouts.restore * _CHECK_SHARE_OF_RESTORE):
                     await self._clones.refresh(clone)
@@ -153,27 +185,24 @@ class Pool:
     def _settle(self, pool: _NodePool) -> None:
         """Serve the pool's waiters, shed its surplus, and start the restores that its node has room for."""
         while pool.ready and pool.waiters:
-            pool.waiters.popleft().set_result(pool.ready.popleft())
+            pool.waiters.popitem(last=False)[0].set_result(pool.ready.popleft())
         while len(pool.ready) > pool.target:
             self._clones.discard(pool.ready.pop())
-        node, short = pool.node, self._short[pool.node]
-        short.add(pool)
-        least = 2 if self._cpus[node] > 1 or any(other.waiters for other in short) else 1
+        node, turns = pool.node, self._turns[pool.node]
+        turns.update(pool)
+        least = 2 if self._cpus[node] > 1 or turns.awaited else 1
         limit = self._site.config.pool.refill_concurrency or max(least, self._cpus[node] // 4)
-        while len(self._making[node]) < limit and not self._closed:
-            short -= {other for other in short if not other.has_work}
-            if not short:
-                return
-            chosen = min(short, key=lambda other: (len(other.waiters) <= other.making, other.served_at))
-            chosen.served_at = time.monotonic()
+        while len(self._making[node]) < limit and not self._closed and (chosen := turns.take()):
             cold = None if chosen.shortfall > 0 else next(clone for clone in chosen.ready if clone.cold)
             if cold:
                 chosen.ready.remove(cold)
-            self._making[node].add(pace := Pace(awaited=any(other.waiters for other in short)))
+            self._making[node].add(pace := Pace(awaited=bool(turns.awaited)))
             chosen.making += 1
+            turns.update(chosen)
             self._work.start(self._refill(chosen, pace, cold))
 
     async def _refill(self, pool: _NodePool, pace: Pace, cold: Clone | None) -> None:
+        began_in = pool.round
         try:
             clone = cold or await self._clones.make(pool.image, pool.node, pace)
             self._counters["restores"] += not cold
@@ -182,7 +211,7 @@ class Pool:
                 clone.on_death = None
                 await self._clones.prefault(clone, pace)
         except Exception as error:
-            self._fail(pool, as_error(error))
+            self._fail(pool, as_error(error), began_in)
         else:
             if clone.discarded:
                 self._note_broken(clone, "it died just after its last answer")
@@ -195,21 +224,24 @@ class Pool:
             self._making[pool.node].remove(pace)
             self._settle(pool)
 
-    def _fail(self, pool: _NodePool, error: SandboxdError) -> None:
+    def _fail(self, pool: _NodePool, error: SandboxdError, began_in: int) -> None:
         self._counters["restore_failures"] += 1
         template = pool.image.template
         journal.log(
             "warning", "restore_failed", f"{template}: {error}", template=template, numa_node=pool.node
         )
+        if began_in != pool.round:
+            return
+        pool.round += 1
         pool.failures += 1
-        if pool.failures < _FAILURES_TO_GIVE_UP:
+        if pool.failures < FAILURES_TO_GIVE_UP:
             return
         pool.error = error
         while pool.waiters:
-            pool.waiters.popleft().set_result(error)
+            pool.waiters.popitem(last=False)[0].set_result(error)
         if not pool.resting:
             pool.resting = True
-            rest = min(2.0 ** min(pool.failures - _FAILURES_TO_GIVE_UP, 16), _LONGEST_BACK_OFF)
+            rest = min(2.0 ** min(pool.failures - FAILURES_TO_GIVE_UP, 16), _LONGEST_BACK_OFF)
             asyncio.get_running_loop().call_later(rest, self._wake, pool)
 
     def _wake(self, pool: _NodePool) -> None:

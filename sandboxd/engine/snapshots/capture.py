@@ -9,6 +9,7 @@ from pathlib import Path
 from sandboxd.backends.base import Backend, Site
 from sandboxd.background import Background
 from sandboxd.engine.leases.lease import Lease
+from sandboxd.engine.pool.clones import Clones
 from sandboxd.engine.pool.disk import Disk
 from sandboxd.engine.snapshots import saved
 from sandboxd.engine.snapshots.saved import Saved
@@ -22,8 +23,9 @@ _SLOWEST_DISK = 5 * MIB
 
 
 class Captures:
-    def __init__(self, site: Site, backend: Backend, disk: Disk, work: Background) -> None:
+    def __init__(self, site: Site, backend: Backend, clones: Clones, disk: Disk, work: Background) -> None:
         self._site, self._backend, self._disk, self._work = site, backend, disk, work
+        self._clones = clones
         self._turns = asyncio.Semaphore(_CAPTURES_AT_ONCE)
 
     def check(self, lease: Lease) -> None:
@@ -44,8 +46,12 @@ class Captures:
             await lease.thawed()
             self.check(lease)
             with self._disk.room_for(lease.info.memory):
-                async with lease.frozen(self._backend, self._patience(lease)):
-                    yield
+                try:
+                    async with lease.frozen(self._backend, self._patience(lease)):
+                        await self._clones.raise_memory_limit(lease.clone)
+                        yield
+                finally:
+                    await self._clones.restore_memory_limit(lease.clone)
 
     def _patience(self, lease: Lease) -> float:
         return self._site.config.timeouts.boot + lease.info.memory / _SLOWEST_DISK
@@ -87,4 +93,5 @@ class Captures:
             saved_at=time.time(),
             seconds=spent,
             needs=self._backend.traits(),
+            disk_was_full=lease.disk_was_full(),
         )

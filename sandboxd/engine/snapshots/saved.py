@@ -5,10 +5,9 @@ evicted. A folder that this version cannot read is left as it is.
 """
 
 import asyncio
-import secrets
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -16,16 +15,22 @@ import msgspec
 from sandboxd.backends.base import Backend, Image
 from sandboxd.background import Background
 from sandboxd.engine.admission.ledger import Need
-from sandboxd.engine.leases.creates import Captured, Origin
+from sandboxd.engine.leases.creates import SAVED_KEY, Captured, Origin
+from sandboxd.engine.pool.image_watch import ImageWatch
 from sandboxd.engine.records import Change
-from sandboxd.errors import Conflict, NotFound
+from sandboxd.errors import Conflict, HostError, NotFound
 from sandboxd.host import journal
-from sandboxd.host.files import remove_tree, sync_files
+from sandboxd.host.files import own_folder, sync_files
+from sandboxd.host.jail import BINARY, MEMORY, ROOT_DISK
+from sandboxd.host.stamps import Stamp, first_damaged, stamp
 from sandboxd.model.sandbox import SandboxInfo
 from sandboxd.model.template import Recipe
+from sandboxd.templates.work import WorkFolder
 
 VERSION = 1
 _MANIFEST = "saved.json"
+# A damaged VMM fails to start, and a NUMA node's copy of the memory is made again.
+_UNSTAMPED = (BINARY, f"{MEMORY}.node")
 
 
 class Saved(msgspec.Struct, kw_only=True):
@@ -40,11 +45,13 @@ class Saved(msgspec.Struct, kw_only=True):
     #: What a host must share with the one that saved it.
     needs: dict[str, str]
     idempotency_key: str | None = None
+    disk_was_full: bool = False
+    files: dict[str, Stamp] = {}
 
     def captured(self, folder: Path) -> Captured:
         recipe = msgspec.structs.replace(self.recipe, prefault=None)
-        image = Image(self.info.template, f"saved-{self.info.id}", folder, recipe, captured=True)
-        return Captured(image, self.commands, self.info.network != "none", self.seconds)
+        image = Image(self.info.template, SAVED_KEY + self.info.id, folder, recipe, captured=True)
+        return Captured(image, self.commands, self.info.network != "none", self.seconds, self.disk_was_full)
 
     def problem(self, offered: Mapping[str, str]) -> str | None:
         for key, needed in self.needs.items():
@@ -57,49 +64,60 @@ class Saved(msgspec.Struct, kw_only=True):
 
 
 class SavedStore:
-    def __init__(self, folder: Path, scratch: Path, backend: Backend, work: Background) -> None:
+    def __init__(
+        self, folder: Path, scratch: WorkFolder, backend: Backend, watch: ImageWatch, work: Background
+    ) -> None:
         self.entries: dict[str, Saved] = {}
-        self._folder, self._scratch, self._backend, self._work = folder, scratch, backend, work
+        #: The folders that this version cannot read, and why.
+        self.unreadable: dict[str, HostError] = {}
+        self._folder, self._scratch, self._backend = folder, scratch, backend
+        self._watch, self._work = watch, work
         self._readers: Counter[str] = Counter()
-        folder.mkdir(mode=0o700, exist_ok=True)
-        for path in sorted(folder.iterdir()):
+        for path in sorted(own_folder(folder).iterdir()):
             try:
                 saved = msgspec.json.decode((path / _MANIFEST).read_bytes(), type=Saved)
                 if saved.version > VERSION:
                     raise ValueError(f"it has format {saved.version}, from a later sandboxd")
                 self.entries[path.name] = saved
             except (OSError, ValueError, msgspec.DecodeError) as error:
-                journal.log("error", "bad_saved_state", f"cannot read {path}: {error}")
+                problem = HostError(
+                    f"cannot read {path}: {error}", "mend it and restart sandboxd, or remove it"
+                )
+                self.unreadable[path.name] = problem
+                journal.log("error", "bad_saved_state", problem.message)
 
     def path(self, name: str) -> Path:
         return self._folder / name
 
     async def publish(self, name: str, saved: Saved, image: Path) -> None:
+        """If this raises, nothing is published."""
+        saved.files = {file: it for file, it in stamp(image).items() if not file.startswith(_UNSTAMPED)}
         (image / _MANIFEST).write_bytes(msgspec.json.encode(saved))
         await asyncio.to_thread(sync_files, image)
-        if self.path(name).exists():
+        if name in self.entries or self.path(name).exists():
             raise Conflict(f"{name!r} exists already", "remove it, or choose another name")
-        image.rename(self.path(name))
+        image.rename(own_folder(self._folder) / name)
         self.entries[name] = saved
-        await asyncio.to_thread(sync_files, self._folder)
+        with suppress(OSError):  # only a power cut could undo the rename now
+            await asyncio.to_thread(sync_files, self._folder)
 
     @asynccontextmanager
     async def workspace(self) -> AsyncIterator[Path]:
         """A folder to capture into. It is deleted afterwards, unless it has been published."""
-        folder = self._scratch / secrets.token_hex(8)
-        folder.mkdir()
+        folder = self._scratch.make()
         try:
             yield folder
         finally:
-            self._delete(folder)
+            self._backend.forget(folder)
+            self._work.start(self._scratch.delete(folder))
 
     def problem(self, name: str) -> str | None:
         """Why this host cannot load it."""
-        return self.entries[name].problem(self._backend.traits())
+        return self.entries[name].problem(self._backend.traits()) or self._damage(name)
 
     def origin(self, name: str) -> Origin:
         entry = self.entries[name]
-        if problem := self.problem(name):
+        if problem := entry.problem(self._backend.traits()):
             raise Conflict(f"{name!r} cannot be loaded here: {problem}", "it is kept; move it to such a host")
 
         @asynccontextmanager
@@ -108,6 +126,11 @@ class SavedStore:
                 raise NotFound(f"{name!r} was removed while this call waited for room")
             self._readers[name] += 1
             try:
+                if not await self._watch.is_intact(self.path(name), entry.files):
+                    raise HostError(
+                        f"{name!r} cannot be loaded: {self._damage(name) or 'its files have just changed'}",
+                        "restore its whole folder from a copy, or remove it",
+                    )
                 yield entry.captured(self.path(name))
             finally:
                 self._readers -= Counter([name])
@@ -120,18 +143,24 @@ class SavedStore:
     def remove(self, name: str) -> None:
         if self.in_use(name):
             raise Conflict(f"sandboxes are being started from {name!r}", "try again in a moment")
-        moved = self.path(name).rename(self._scratch / secrets.token_hex(8))
-        del self.entries[name]
+        self._watch.forget(self.path(name))
         self._backend.forget(self.path(name))
-        self._delete(moved)
+        with suppress(FileNotFoundError):
+            self._work.start(self._scratch.delete(self._scratch.take(self.path(name))))
+        self.entries.pop(name, None)
+        self.unreadable.pop(name, None)
 
     def size(self, name: str) -> int:
         """Without the root disk, which it may share."""
-        files = {stat.st_ino: stat for path in self.path(name).iterdir() if (stat := path.stat())}
-        root = self.path(name) / "root.ext4"
-        files.pop(root.stat().st_ino if root.exists() else 0, None)
-        return sum(stat.st_blocks * 512 for stat in files.values())
+        blocks = {}
+        for path in self.path(name).glob("*"):
+            with suppress(FileNotFoundError):
+                if path.name != ROOT_DISK:
+                    stat = path.stat()
+                    blocks[stat.st_ino] = stat.st_blocks
+        return 512 * sum(blocks.values())
 
-    def _delete(self, folder: Path) -> None:
-        self._backend.forget(folder)
-        self._work.start(asyncio.to_thread(remove_tree, folder))
+    def _damage(self, name: str) -> str | None:
+        found = stamp(self.path(name))
+        file = first_damaged(self.entries[name].files, found) if found else ""
+        return None if file is None else f"{self.path(name) / file} has been damaged or deleted"

@@ -1,26 +1,31 @@
 """Fork, checkpoint, pause and resume. Each is a capture of a sandbox, or a start from one."""
 
 import asyncio
+import copy
+import itertools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from weakref import WeakValueDictionary
 
 from msgspec import structs
 
 from sandboxd.background import Background
 from sandboxd.engine.admission.ledger import Need
-from sandboxd.engine.leases.creates import Captured, Creates, Origin
+from sandboxd.engine.leases.creates import COPY, Captured, Creates, Origin, digest_of
 from sandboxd.engine.leases.exits import DESTROYED
 from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.snapshots.capture import Captures
 from sandboxd.engine.snapshots.saved import Saved, SavedStore
-from sandboxd.errors import CheckpointNotFound, Conflict
+from sandboxd.errors import CheckpointNotFound, Conflict, InvalidRequest
 from sandboxd.host import journal
 from sandboxd.model.checkpoint import CheckpointInfo, CheckpointRequest, ForkRequest, ResumeRequest
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
 from sandboxd.model.text import suggest
+
+_NAMES_TO_SUGGEST_FROM = 200
 
 
 @dataclass(eq=False)
@@ -41,6 +46,14 @@ class Snapshots:
             self._drop_paused(sandbox_id)
 
     async def fork(self, sandbox_id: str, request: ForkRequest) -> list[Lease]:
+        """A resend finds its children, whatever has become of the parent since."""
+        digest = COPY + digest_of(
+            "fork", sandbox_id, request.labels, request.env, request.network, request.count
+        )
+        fork = partial(self._fork, sandbox_id, request, digest)
+        return await self._creates.once(request.idempotency_key, digest, request.count, fork)
+
+    async def _fork(self, sandbox_id: str, request: ForkRequest, digest: str) -> list[Lease]:
         parent = self._leases.find(sandbox_id)
         self._captures.check(parent)
         info, recipe = parent.info, parent.clone.image.recipe
@@ -62,12 +75,13 @@ class Snapshots:
             idempotency_key=request.idempotency_key,
         )
         origin = Origin(Need.of(info.template, recipe), start, parent=sandbox_id)
-        return await self._creates.create(inherited, request.count, origin)
+        return await self._creates.make(inherited, request.count, origin, digest)
 
     async def checkpoint(self, sandbox_id: str, request: CheckpointRequest) -> CheckpointInfo:
         async with self._turn(sandbox_id):
             if earlier := self._checkpoints.entries.get(request.name):
-                if not request.idempotency_key or earlier.idempotency_key != request.idempotency_key:
+                key = request.idempotency_key
+                if not key or (earlier.idempotency_key, earlier.info.id) != (key, sandbox_id):
                     raise Conflict(f"checkpoint {request.name!r} exists", "remove it, or choose another name")
             else:
                 async with self._checkpoints.workspace() as folder:
@@ -77,20 +91,36 @@ class Snapshots:
                 journal.log("info", "checkpoint", f"saved as {request.name}", sandbox_id=sandbox_id)
         return self._describe(request.name)
 
-    def checkpoints(self) -> list[CheckpointInfo]:
-        return [self._describe(name) for name in self._checkpoints.entries]
+    async def checkpoints(self) -> list[CheckpointInfo]:
+        infos = []
+        for name in list(self._checkpoints.entries):
+            if self.has_checkpoint(name):
+                infos.append(self._describe(name))
+                await asyncio.sleep(0)  # there may be thousands, and commands are waiting
+        return infos
+
+    def has_checkpoint(self, name: str) -> bool:
+        return name in self._checkpoints.entries
 
     def remove_checkpoint(self, name: str) -> None:
-        self._find_checkpoint(name)
+        if name not in self._checkpoints.unreadable:
+            self._find_checkpoint(name)
         self._checkpoints.remove(name)
 
     async def create(self, request: CreateRequest, count: int) -> list[Lease]:
         """Any create. A checkpoint passes on its environment, but neither labels nor network."""
-        if request.checkpoint is None:
+        if (name := request.checkpoint) is None:
             return await self._creates.create(request, count)
-        entry = self._find_checkpoint(request.checkpoint)
-        merged = structs.replace(request, template=entry.info.template, env=entry.env | request.env)
-        return await self._creates.create(merged, count, self._checkpoints.origin(request.checkpoint))
+        if request.image is not None:
+            raise InvalidRequest("the create names an image beside a template or a checkpoint", "give one")
+        digest = COPY + digest_of("checkpoint", name, request.labels, request.env, request.network, count)
+
+        async def make() -> list[Lease]:
+            entry = self._find_checkpoint(name)
+            merged = structs.replace(request, template=entry.info.template, env=entry.env | request.env)
+            return await self._creates.make(merged, count, self._checkpoints.origin(name), digest)
+
+        return await self._creates.once(request.idempotency_key, digest, count, make)
 
     async def pause(self, sandbox_id: str) -> SandboxInfo:
         # Shielded: a caller who hangs up midway must not leave it half saved.
@@ -111,7 +141,7 @@ class Snapshots:
             )
             origin = replace(self._paused.origin(sandbox_id), resumes=entry.info, parent=entry.info.parent)
             try:
-                (lease,) = await self._creates.create(again, 1, origin)
+                (lease,) = await self._creates.make(again, 1, origin)
             finally:
                 if destroyed := sandbox_id not in self._leases.paused:
                     self._discard_paused(sandbox_id)
@@ -121,8 +151,15 @@ class Snapshots:
                 self._drop_paused(sandbox_id)
             return self._leases.describe(sandbox_id)
 
-    def destroy_paused(self, sandbox_id: str) -> None:
-        self._drop_paused(sandbox_id)
+    def destroy(self, sandbox_id: str) -> None:
+        """Running or paused."""
+        if sandbox_id in self._leases.paused:
+            self._drop_paused(sandbox_id)
+        elif sandbox_id in self._paused.unreadable and sandbox_id not in self._leases.live:
+            self._paused.remove(sandbox_id)
+        else:
+            self._leases.destroy(sandbox_id)
+            return
         self._leases.record_exit(sandbox_id, DESTROYED, "destroyed")
 
     async def _pause(self, sandbox_id: str) -> SandboxInfo:
@@ -143,7 +180,7 @@ class Snapshots:
         return self._turns.setdefault(sandbox_id, asyncio.Lock())
 
     def _drop_paused(self, sandbox_id: str) -> None:
-        del self._leases.paused[sandbox_id]
+        self._leases.forget_paused(sandbox_id)
         self._discard_paused(sandbox_id)
 
     def _discard_paused(self, sandbox_id: str) -> None:
@@ -153,8 +190,11 @@ class Snapshots:
 
     def _find_checkpoint(self, name: str) -> Saved:
         entries = self._checkpoints.entries
+        if error := self._checkpoints.unreadable.get(name):
+            raise copy.copy(error)
         if name not in entries:
-            fix = suggest(name, entries) if entries else "make one with `sandboxctl checkpoint create`"
+            some = list(itertools.islice(entries, _NAMES_TO_SUGGEST_FROM))
+            fix = suggest(name, some) if some else "make one with `sandboxctl checkpoint create`"
             raise CheckpointNotFound(f"there is no checkpoint {name!r}", fix)
         return entries[name]
 

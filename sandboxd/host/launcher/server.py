@@ -98,7 +98,7 @@ class Server:
 
     def _tear_down(self) -> None:
         for pid in self._by_pid:
-            os.kill(pid, signal.SIGKILL)
+            _kill(pid)
         for pid in self._by_pid:
             os.waitpid(pid, 0)
         for folder in self._leftovers:
@@ -242,7 +242,7 @@ class Server:
     def op_kill(self, request: Message) -> Message:
         if child := self._children.get(request["name"]):  # unreaped, so the pid is still its own
             child.killed = True
-            os.kill(child.pid, signal.SIGKILL)
+            _kill(child.pid)
         return {}
 
     def op_ending(self, request: Message) -> Message:
@@ -252,6 +252,13 @@ class Server:
         if child := self._children.get(request["name"]):
             child.drain()
         return {"console": child.tail.decode(errors="replace") if child else ""}
+
+
+def _kill(pid: int) -> None:
+    """With its process group: bubblewrap's child waits for ever if its parent dies just after the fork."""
+    os.kill(pid, signal.SIGKILL)
+    with suppress(OSError):  # it may have had no time to make one
+        os.killpg(pid, signal.SIGKILL)
 
 
 def _take_delegated_cgroup() -> str:

@@ -11,10 +11,11 @@ from typing import Any, cast
 import msgspec
 
 from sandboxd.host import journal
-from sandboxd.host.files import finishing
 from sandboxd.host.slots import Slots
 
 _encoder = msgspec.json.Encoder(enc_hook=str)
+# How long a call may run on after its caller has given up. Past that, the restorer counts as hung.
+_PATIENCE = 30.0
 
 
 class Restorer:
@@ -34,7 +35,15 @@ class Restorer:
         return _result(await self._send(op, arguments))
 
     async def call_to_its_end(self, op: str, *arguments: object) -> None:
-        _result(await finishing(self._send(op, arguments)))
+        """As `call`, but a cancelled caller waits for the end too, or its clean-up would race the work."""
+        reply, link = self._send(op, arguments), self._link
+        try:
+            _result(await asyncio.shield(reply))
+        except asyncio.CancelledError:
+            if not (await asyncio.wait([reply], timeout=_PATIENCE))[0] and link and not link.closed:
+                journal.log("warning", "restorer_hung", f"the restorer of NUMA node {self._node} hung")
+                link.close()
+            raise
 
     def close(self) -> None:
         if self._link:
