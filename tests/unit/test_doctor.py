@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 
 from sandboxd.config import parse_config
@@ -104,3 +106,12 @@ def test_known_bad_versions(firecracker, kernel, bad):
 
 def test_the_shipped_guest_kernels_version_is_read():
     assert guest_kernel_version(CHECKOUT / "build/guest/kernel").startswith("6.12.")
+
+
+@pytest.mark.parametrize(("unit", "spared"), [("sandboxd-holder.service", "1"), ("sandboxd.service", "0")])
+def test_needrestart_spares_the_holder_alone(unit, spared):
+    # needrestart evaluates its config, and skips a unit that matches a key whose value is 0.
+    script = "our %nrconf; do $ARGV[0]; my $o = $nrconf{override_rc};"
+    script += "print 0 + grep { $ARGV[1] =~ /$_/ && !$o->{$_} } keys %$o"
+    argv = ["perl", "-e", script, CHECKOUT / "systemd/needrestart.conf", unit]
+    assert subprocess.run(argv, capture_output=True, text=True, check=True).stdout == spared

@@ -85,6 +85,7 @@ def daemon_package() -> Package:
         **{f"lib/systemd/system/{unit}": systemd / unit for unit in UNITS},
         "usr/lib/sysusers.d/sandboxd.conf": systemd / "sandboxd.sysusers",
         "etc/sandboxd/sandboxd.toml": CHECKOUT / "sandboxd.toml",
+        "etc/needrestart/conf.d/sandboxd.conf": systemd / "needrestart.conf",
         "usr/share/doc/sandboxd/README.md": CHECKOUT / "README.md",
     }
     if (CHECKOUT / "bpf").is_dir():

@@ -25,6 +25,7 @@ def _stage(root: Path) -> None:
     compile_tree(binding, f"/{SITE}/systemd", check_source=False)
 
     shutil.rmtree(root / "DEBIAN")
+    shutil.rmtree(root / "etc/needrestart")
     (root / "lib/systemd").rename(root / "usr/lib/systemd")
     (root / "lib").rmdir()
     for name in ("sandboxd", "sandboxd-guest"):

@@ -64,6 +64,7 @@ def unit_files(lib: Path) -> dict[Path, str]:
         lib / "sandboxd-holder": launcher("sandboxd.host.launcher.server", "-IS"),
         lib / "stop-holder": (systemd / "stop-holder").read_text(),
         Path("/etc/sysusers.d/sandboxd.conf"): (systemd / "sandboxd.sysusers").read_text(),
+        Path("/etc/needrestart/conf.d/sandboxd.conf"): (systemd / "needrestart.conf").read_text(),
     }
     for unit in UNITS:
         text = (systemd / unit).read_text().replace("/usr/lib/sandboxd/", f"{lib}/")
