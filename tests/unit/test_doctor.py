@@ -13,7 +13,7 @@ GOOD = {
     "proc/cmdline": "console=ttyS0 quiet",
     "proc/swaps": "Filename Type Size",
     "proc/self/mounts": "/dev/a / ext4 rw,nodev 0 0\n/dev/b /var/lib/sandboxd xfs rw 0 0\n"
-    "/dev/c /var/lib/sand tmpfs noexec 0 0",
+    "/dev/c /var/lib/sand tmpfs noexec 0 0\ncgroup2 /sys/fs/cgroup cgroup2 rw,favordynmods 0 0",
     "proc/sys/kernel/numa_balancing": "0",
     "proc/sys/net/ipv4/neigh/default/gc_thresh3": "4096",
     "sys/fs/cgroup/cgroup.controllers": "cpuset cpu io memory pids",
@@ -36,6 +36,7 @@ def findings(root, changes):
         ("sys/fs/cgroup/cgroup.controllers", "cpu pids", "cgroup v2", "failure", "unified_cgroup_hierarchy"),
         ("proc/self/mounts", "/dev/a /var ext4 rw,nodev 0 0", "store", "failure", "remount,dev,exec /var"),
         ("proc/self/mounts", "/dev/a / ext4 rw 0 0", "store", "note", "XFS"),
+        ("proc/self/mounts", "/dev/a / xfs rw 0 0", "VM creation", "warning", "favordynmods"),
         ("sys/kernel/mm/ksm/run", "1", "KSM", "warning", "echo 2 >/sys/kernel/mm/ksm/run"),
         ("proc/sys/kernel/numa_balancing", "1", "NUMA balancing", "warning", "kernel.numa_balancing=0"),
         ("proc/swaps", "Filename\n/swap file 1", "swap", "warning", "swapoff"),
@@ -102,6 +103,32 @@ def test_a_kvm_device_alone_is_not_enough(tmp_path):
 )
 def test_known_bad_versions(firecracker, kernel, bad):
     assert bool(known_fault(firecracker, kernel)) == bad
+
+
+@pytest.mark.parametrize(
+    ("firecracker", "kernel", "model", "level", "fix"),
+    [
+        ("1.12.1", "6.1.0-40-amd64", 143, "ok", None),
+        ("1.12.1", "6.12.9", 143, "note", "prefer Linux 6.1 or 6.18"),
+        ("1.12.1", "6.18.2", 143, "warning", "install 1.16 or later"),
+        ("1.14.4", "6.1.0", 173, "warning", "install 1.15 or later"),
+        ("1.15.1", "6.1.0", 173, "ok", None),
+        ("1.17.0", "6.18.2", 173, "ok", None),
+    ],
+)
+def test_upstreams_table_of_hosts_is_known(tmp_path, monkeypatch, firecracker, kernel, model, level, fix):
+    for name in ("firecracker", "jailer"):
+        (tmp_path / name).write_text(f"#!/bin/sh\necho Firecracker v{firecracker}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    cpu = f"vendor_id\t: GenuineIntel\ncpu family\t: 6\nmodel\t\t: {model}\nmodel name\t: Intel\n" * 2
+    found = findings(tmp_path, {"proc/sys/kernel/osrelease": kernel, "proc/cpuinfo": cpu})["upstream support"]
+    assert (found.level, found.fix) == (level, fix)
+
+
+def test_bottlerocket_cannot_run_sandboxes(tmp_path):
+    assert "system" not in findings(tmp_path, {"etc/os-release": "ID=debian"})
+    assert findings(tmp_path, {"etc/os-release": "ID=bottlerocket"})["system"].level == "failure"
 
 
 def test_the_shipped_guest_kernels_version_is_read():

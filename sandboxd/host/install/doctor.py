@@ -16,10 +16,12 @@ from sandboxd.host.cgroups import REQUIRED
 from sandboxd.host.files import read_or_empty
 from sandboxd.host.install.versions import (
     TESTED,
+    UPSTREAM_KERNELS,
     firecracker_version,
     guest_kernel_version,
     known_fault,
     numbers,
+    unsupported_host,
 )
 
 Level = Literal["ok", "note", "warning", "failure"]
@@ -110,6 +112,9 @@ class _Doctor:
         recent = numbers(self._release) >= (5, 14)
         effect = "sandboxes cannot be started or killed"
         yield _finding("kernel", recent, "failure", self._release, effect, "boot Linux 5.14 or later")
+        if re.search(r"^ID=.?bottlerocket", self._read("etc/os-release"), re.M):
+            effect = "the holder cannot be installed on it, nor so on EKS Auto Mode"
+            yield Finding("system", "failure", "Bottlerocket", effect, "use Amazon Linux 2023 or Debian")
         offered = self._read("sys/fs/cgroup/cgroup.controllers").split()
         missing = [name for name in REQUIRED if name not in offered]
         yield _finding(
@@ -159,7 +164,20 @@ class _Doctor:
             yield _finding(
                 "Firecracker", version == TESTED, "note", version, untried, "run `make test` with it"
             )
+            yield self._upstream_support(version)
         yield _exists("guest kernel", config.kernel, "failure", _NO_MICROVM, _INSTALL_GUEST)
+
+    def _upstream_support(self, version: str) -> Finding:
+        cpu = " ".join(
+            re.findall(r"^(?:vendor_id|cpu family|model)\s*: (\w+)", self._read("proc/cpuinfo"), re.M)[:3]
+        )
+        if unsupported := unsupported_host(version, self._release, cpu):
+            found, fix = f"Firecracker {version} on {unsupported[0]}", f"install {unsupported[1]} or later"
+            return Finding("upstream support", "warning", found, "guests may crash", fix)
+        tested = numbers(self._release)[:2] in UPSTREAM_KERNELS
+        kernels = " or ".join(f"{major}.{minor}" for major, minor in UPSTREAM_KERNELS)
+        effect, fix = "Firecracker's makers do not test on it", f"prefer Linux {kernels}"
+        return _finding("upstream support", tested, "note", f"Linux {self._release}", effect, fix)
 
     def guest_files(self) -> Iterator[Finding]:
         yield _exists("guest agent", self._config.agent, "failure", "no sandbox can run", _SETUP)
@@ -210,11 +228,12 @@ class _Doctor:
         smt = self._read("sys/devices/system/cpu/smt/active") == "1"
         effect = "sandboxes on sibling threads can observe and slow each other"
         yield _finding("SMT", not smt, "note", "on" if smt else "off", effect, 'set placement = "core"')
-        if numbers(self._release)[:2] == (6, 1):
+        if numbers(self._release) >= (6, 0):  # from which moving a thread between cgroups is slow
             never = self._read("sys/module/kvm/parameters/nx_huge_pages") == "never"
             quick = never or "favordynmods" in self._read("proc/self/mounts")
             fix = "mount -o remount,favordynmods /sys/fs/cgroup"
-            yield _finding("VM creation", quick, "warning", "Linux 6.1", "each restore waits on a lock", fix)
+            found = "quick" if quick else "cgroups lack favordynmods"
+            yield _finding("VM creation", quick, "warning", found, "each restore waits on a lock", fix)
         arguments = self._read("proc/cmdline")
         loud = "console=tty" in arguments and not re.search(r"\b(quiet|loglevel=[0-3])\b", arguments)
         effect, fix = "kernel messages slow restores", "boot with quiet loglevel=1"

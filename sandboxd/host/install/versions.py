@@ -7,6 +7,9 @@ from pathlib import Path
 from sandboxd.errors import HostError
 
 TESTED = "1.12.1"
+#: The host kernels on which upstream tests, of those that sandboxd runs on.
+UPSTREAM_KERNELS = ((6, 1), (6, 18))
+_GRANITE_RAPIDS = ("GenuineIntel 6 173", "GenuineIntel 6 174")
 
 
 def firecracker_version(binary: Path, name: str) -> str:
@@ -50,4 +53,14 @@ def known_fault(firecracker: str, guest_kernel: str | None) -> HostError | None:
             f"Firecracker {firecracker} corrupts vsock data with guest kernel {guest_kernel}",
             "install 1.14 or later, or use a guest kernel before 6.17",
         )
+    return None
+
+
+def unsupported_host(firecracker: str, host_kernel: str, cpu: str) -> tuple[str, str] | None:
+    """What upstream does not support this release on, and the first release that it does."""
+    version = numbers(firecracker)
+    if numbers(host_kernel) >= (6, 18) and version < (1, 16):
+        return f"Linux {host_kernel}", "1.16"
+    if cpu in _GRANITE_RAPIDS and version < (1, 15):
+        return "Granite Rapids, as in EC2's m8i", "1.15"
     return None
