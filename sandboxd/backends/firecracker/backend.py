@@ -18,7 +18,7 @@ from sandboxd.errors import HostError, SandboxLost
 from sandboxd.guestlink import GuestLink, dial_vsock
 from sandboxd.host.facts import cpu_facts
 from sandboxd.host.files import file_digest, file_identity, names_in
-from sandboxd.host.install.versions import firecracker_version, guest_kernel_version, known_fault
+from sandboxd.host.install.versions import firecracker_version, guest_kernel_version, known_fault, numbers
 from sandboxd.host.jail import (
     BINARY,
     MEMORY,
@@ -206,7 +206,8 @@ class FirecrackerBackend:
         cpu = cpu_facts()
         model = f"{cpu.get('vendor_id')} family {cpu.get('cpu family')} model {cpu.get('model')}"
         features = " ".join(filter(_INSTRUCTIONS.fullmatch, cpu.get("flags", "").split()))
-        return {"backend": self.name, "CPU": model, "CPU features": features}
+        kernel = ".".join(map(str, numbers(os.uname().release)[:2]))
+        return {"backend": self.name, "CPU": model, "CPU features": features, "host kernel": kernel}
 
     async def _steer(self, process: Process, path: str, body: dict[str, object]) -> None:
         try:

@@ -21,6 +21,7 @@ from sandboxd.engine.records import Change
 from sandboxd.errors import Conflict, HostError, NotFound
 from sandboxd.host import journal
 from sandboxd.host.files import own_folder, sync_files
+from sandboxd.host.install.versions import numbers
 from sandboxd.host.jail import BINARY, MEMORY, ROOT_DISK
 from sandboxd.host.stamps import Stamp, first_damaged, stamp
 from sandboxd.model.sandbox import SandboxInfo
@@ -58,6 +59,9 @@ class Saved(msgspec.Struct, kw_only=True):
             if key.endswith("features"):
                 if missing := set(needed.split()) - set(offered.get(key, "").split()):
                     return f"it needs the {key} {' '.join(sorted(missing))}, which this host lacks"
+            elif key == "host kernel":  # an older KVM may lack state that a newer one saved
+                if numbers(offered.get(key, "")) < numbers(needed):
+                    return f"it needs Linux {needed} or later on the host, which has {offered.get(key)}"
             elif offered.get(key) != needed:
                 return f"it needs the {key} {needed}, and this host has {offered.get(key)}"
         return None
