@@ -30,7 +30,7 @@ def require(tokens: Tokens, scope: Scope, given: Mapping[str, Scope], hint: str)
         rank
         for token, widest in given.items()
         for rank in _RANKS[: _RANKS.index(widest) + 1]
-        if matches(token, getattr(tokens, rank))
+        if matches(token, getattr(tokens, rank)) or (rank == "admin" and matches(token, tokens.other_admin))
     ]
     if any(_RANKS.index(rank) >= _RANKS.index(scope) for rank in held):
         return

@@ -37,7 +37,9 @@ def parse_config(table: dict[str, Any]) -> Config:
         raise ConfigError("api.listen is set without a token", "set api.tokens.admin or api.tokens.sandboxes")
     if tokens.admin and tokens.admin == tokens.sandboxes:
         raise ConfigError("api.tokens.admin and api.tokens.sandboxes are the same", "give each its own")
-    if tokens.run_code and tokens.run_code in (tokens.admin, tokens.sandboxes):
+    if tokens.other_admin and tokens.other_admin == tokens.sandboxes:
+        raise ConfigError("api.tokens.other_admin and api.tokens.sandboxes are the same", "give each its own")
+    if tokens.run_code and tokens.run_code in (tokens.admin, tokens.other_admin, tokens.sandboxes):
         raise ConfigError(
             "api.tokens.run_code is the same as another token", "give it its own: clients log it"
         )

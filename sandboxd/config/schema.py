@@ -24,6 +24,8 @@ _HOST_NAME = socket.gethostname()
 @dataclass(frozen=True)
 class Tokens:
     admin: Annotated[str | None, v.token] = field(default=None, repr=False)
+    #: Accepted as `admin` is, and never sent.
+    other_admin: Annotated[str | None, v.token] = field(default=None, repr=False)
     sandboxes: Annotated[str | None, v.token] = field(default=None, repr=False)
     run_code: Annotated[str | None, v.token] = field(default=None, repr=False)
 
