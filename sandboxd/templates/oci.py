@@ -30,6 +30,7 @@ _PASSING = re.compile(
 )
 _DENIED = re.compile(r"unauthorized|denied|authentication required|invalid username", re.I)
 _DAMAGED = re.compile(r"digest did not match|unexpected EOF|mismatch|checksum|invalid tar|corrupt", re.I)
+_SYSTEM_POLICY = "/etc/containers/policy.json"
 _REPORT_EVERY = 1.0
 
 
@@ -113,7 +114,7 @@ def _access(site: Site, reference: Reference, side: str) -> list[str]:
 async def _skopeo(site: Site, name: str, *arguments: str | Path, local: bool = False) -> str:
     env = {"HOME": os.path.expanduser("~")} | {k: v for k, v in os.environ.items() if _INHERITED.fullmatch(k)}
     platform = ("--override-os", PLATFORM.os, "--override-arch", PLATFORM.architecture)
-    argv = [find_program("skopeo", "install skopeo"), *platform, *map(str, arguments)]
+    argv = [find_program("skopeo", "install skopeo"), *platform, *_policy(env["HOME"]), *map(str, arguments)]
     try:
         async with asyncio.timeout(patience := site.config.timeouts.pull):
             ending = await site.launcher.run(argv, env=env)
@@ -125,6 +126,12 @@ async def _skopeo(site: Site, name: str, *arguments: str | Path, local: bool = F
         what = f"cannot read {name}" if local else f"cannot pull {name}"
         raise _failure(what, _cause(ending.console) or f"skopeo {ending}", local=local)
     return ending.console
+
+
+def _policy(home: str) -> list[str]:
+    """skopeo needs a signature policy. Where the host has none, it gets the one that distributions ship."""
+    files = (f"{home}/.config/containers/policy.json", _SYSTEM_POLICY)
+    return [] if any(map(os.path.exists, files)) else ["--insecure-policy"]
 
 
 def _cause(console: str) -> str:
