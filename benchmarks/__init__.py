@@ -17,6 +17,7 @@ BENCHMARKS = {
     "fair-timeouts": "fair_timeouts",
     "probe-cost": "probe_cost",
     "fork": "fork",
+    "test-cases": "cases",
     "labsweep-cliffs": "labsweep_cliffs",
     "labsweep-scale": "labsweep_scale",
     "labsweep-steps": "labsweep_steps",

@@ -35,7 +35,9 @@ from sandboxd.version import __version__
 
 if TYPE_CHECKING:
     from sandboxd.client.aio import AsyncClient, AsyncCommand, AsyncGroup, AsyncSandbox
+    from sandboxd.client.cases import Case
     from sandboxd.client.sync import Client, Command, Group, Sandbox
+    from sandboxd.model.cases import CaseResult, CasesResult
     from sandboxd.model.command import ExecResult, Output
     from sandboxd.model.sandbox import SandboxInfo
     from sandboxd.model.template import Recipe, Step
@@ -43,14 +45,17 @@ if TYPE_CHECKING:
 # Loaded on first use: the launcher lives in this package and must stay small, and aiohttp is slow to import.
 _LAZY = {
     "client.aio": ("AsyncClient", "AsyncCommand", "AsyncGroup", "AsyncSandbox"),
+    "client.cases": ("Case",),
     "client.sync": ("Client", "Command", "Group", "Sandbox"),
+    "model.cases": ("CaseResult", "CasesResult"),
     "model.command": ("ExecResult", "Output"),
     "model.sandbox": ("SandboxInfo",),
     "model.template": ("Recipe", "Step"),
 }
 
 __all__ = [
-    "AsyncClient", "AsyncCommand", "AsyncGroup", "AsyncSandbox", "CheckpointNotFound", "Client", "Command",
+    "AsyncClient", "AsyncCommand", "AsyncGroup", "AsyncSandbox", "Case", "CaseResult", "CasesResult",
+    "CheckpointNotFound", "Client", "Command",
     "CommandNotFound",
     "ConfigError", "Conflict", "DaemonUnavailable", "ExecResult", "FileError", "FileNotFound", "Forbidden",
     "Group", "HostError", "HostOverloaded", "InvalidRequest", "LimitExceeded", "NodeLost", "NotFound",

@@ -11,6 +11,7 @@ import msgspec
 from aiohttp import ClientResponse
 
 from sandboxd.config import Config
+from sandboxd.model.cases import CasesRequest, CasesResult
 from sandboxd.model.checkpoint import CheckpointInfo, CheckpointRequest, ForkRequest, ResumeRequest
 from sandboxd.model.command import (
     CommandProgress,
@@ -24,7 +25,7 @@ from sandboxd.model.command import (
 from sandboxd.model.diagnosis import Activity, Diagnosis, Latency, Operations, Selection
 from sandboxd.model.fleet import FleetDiagnosis, FleetStatus
 from sandboxd.model.network import Network
-from sandboxd.model.program import Program, ProgramResult
+from sandboxd.model.program import Program, ProgramResult, Source
 from sandboxd.model.recording import Recorded, RecordRequest
 from sandboxd.model.sandbox import CreateRequest, FileWritten, MemoryUse, SandboxInfo
 from sandboxd.model.status import OverrideRequest, Status
@@ -43,6 +44,13 @@ class Submission:
     labels: dict[str, str]
     arrived: float
     deadline: float
+
+    @cached_property
+    def source(self) -> Source:
+        it = self.program
+        return Source(
+            it.language, it.code, it.files, it.compile_timeout or it.run_timeout, it.memory_limit or 0
+        )
 
     @cached_property
     def key(self) -> str:
@@ -162,6 +170,7 @@ class Sandboxes(Protocol):
     async def fleet_status(self) -> FleetStatus: ...
     async def fleet_why(self, selection: Selection, rollouts: bool) -> FleetDiagnosis: ...
     async def run(self, request: RunRequest, new_key: bool = False) -> ExecResult: ...
+    async def run_cases(self, request: CasesRequest) -> CasesResult: ...
     async def run_program(self, submission: Submission) -> ProgramResult:
         """With no result by the deadline this raises HostOverloaded, and the next try joins the same run."""
 

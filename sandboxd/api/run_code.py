@@ -46,7 +46,9 @@ class RunCodeFront(Front):
 
     async def refuse(self, request: web.Request, scope: Scope, error: Exception) -> web.StreamResponse:
         error = as_error(error)
-        status, message = (error.status, str(error)) if error.status < 500 else (504, f"{TRY_AGAIN}{error}")
+        status, message = (
+            (504, f"{TRY_AGAIN}{error}") if error.origin == "host" else (error.status, str(error))
+        )
         response = json_response(ProgramResult(status="SandboxError", message=sendable(message)), status)
         if isinstance(error, DaemonUnavailable):  # the next try must reach the next daemon
             response.force_close()

@@ -4,18 +4,20 @@ import builtins
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar, Unpack
 
 from sandboxd.client import calls
 from sandboxd.client import images as local_images
 from sandboxd.client.blocking import shared
 from sandboxd.client.calls import Call, CommandLine, Labels, PathLike, RunOptions, Select, target
+from sandboxd.client.cases import Case, CasesOptions, run_cases
 from sandboxd.client.endpoint import find_endpoint
 from sandboxd.client.renewer import Renewer
 from sandboxd.client.sync_transport import BlockingTransport
 from sandboxd.client.transport import Source, Transport
 from sandboxd.errors import TemplateError
+from sandboxd.model.cases import CasesResult
 from sandboxd.model.checkpoint import CheckpointInfo
 from sandboxd.model.command import ExecResult
 from sandboxd.model.diagnosis import Activity, Diagnosis, Latencies, Latency, Operations
@@ -84,6 +86,13 @@ class BaseClient(ABC, Generic[S]):
     async def run(self, command: CommandLine, **options: Unpack[RunOptions]) -> ExecResult:
         """Create, exec and destroy in one request. The sandbox has no network."""
         return await self._call(calls.run(command, options))
+
+    @shared
+    async def run_cases(
+        self, code: str, cases: Iterable[Case | bytes | str], **options: Unpack[CasesOptions]
+    ) -> CasesResult:
+        """Compile once, and run each case, or bare input, in a clean sandbox without network."""
+        return await self._call(run_cases(code, cases, options))
 
     @shared
     async def get(self, sandbox_id: str) -> S:

@@ -16,6 +16,11 @@ class Language:
     run: CommandLine
     compile: CommandLine | None = None
 
+    @property
+    def stays_in_workdir(self) -> bool:
+        """Whether its compile step is known to leave nothing elsewhere, which spares a look at every file."""
+        return any(self.compile == known.get("compile") for known in _BUILT_IN.values())
+
 
 _BUILT_IN: dict[str, dict[str, Any]] = {
     "python": {"template": "python", "file": "main.py", "run": ["python3", "main.py"]},

@@ -169,6 +169,7 @@ class Trace:
 class RunCode:
     concurrency: Annotated[int | None, v.whole(1, 100_000)] = None
     max_memory: Annotated[int, v.size(MIB, TIB)] = 4 * GIB
+    compile_cache: Annotated[int, v.size(0, TIB)] = 256 * MIB
     #: Changes to the built-in languages.
     languages: Annotated[dict[str, dict[str, Any]], read_languages] = field(default_factory=dict)
 

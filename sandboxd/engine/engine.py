@@ -10,11 +10,14 @@ from sandboxd.engine.host import LocalHost
 from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.one_shot import run_once, sandbox_for
 from sandboxd.engine.pool.pool import Pool
+from sandboxd.engine.programs.cases import run_cases
 from sandboxd.engine.programs.queue import Programs
+from sandboxd.engine.programs.runner import Runner
 from sandboxd.engine.sandbox import LocalSandbox
 from sandboxd.engine.snapshots.snapshots import Snapshots
 from sandboxd.engine.templates import LocalTemplates
 from sandboxd.errors import Conflict
+from sandboxd.model.cases import CasesRequest, CasesResult
 from sandboxd.model.checkpoint import CheckpointInfo, CheckpointRequest
 from sandboxd.model.command import ExecResult, RunRequest
 from sandboxd.model.diagnosis import Selection
@@ -36,6 +39,7 @@ class Engine:
     admission: Admission
     leases: Leases
     snapshots: Snapshots
+    runner: Runner
     programs: Programs
 
     @property
@@ -81,6 +85,9 @@ class Engine:
     async def run(self, request: RunRequest, new_key: bool = False) -> ExecResult:
         (info,) = await self.create(sandbox_for(request, self.host.config), 1)
         return await run_once(self.sandbox(info.id), request)
+
+    async def run_cases(self, request: CasesRequest) -> CasesResult:
+        return await run_cases(self.runner, request, self.host.config.commands.max_output)
 
     async def run_program(self, submission: Submission) -> ProgramResult:
         return await self.programs.run(submission)

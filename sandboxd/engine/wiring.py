@@ -30,6 +30,7 @@ from sandboxd.engine.pool.image_watch import ImageWatch
 from sandboxd.engine.pool.pool import Pool
 from sandboxd.engine.pool.reaper import Reaper
 from sandboxd.engine.programs.queue import Programs
+from sandboxd.engine.programs.runner import Runner
 from sandboxd.engine.records import records_folder
 from sandboxd.engine.snapshots.capture import Captures
 from sandboxd.engine.snapshots.saved import SavedStore
@@ -50,7 +51,7 @@ _COUNTERS = (
     *("commands", "commands_timed_out", "commands_oom_killed", "commands_crashed", "commands_overloaded"),
     "commands_gated",
     *("destroyed", "expired", "crashed", "lost", "paused", "recovered", "leftovers_cleared"),
-    *("run_code_requests", "run_code_retries", "run_code_deferred"),
+    *("run_code_requests", "run_code_retries", "run_code_deferred", "run_code_compiles"),
 )
 
 
@@ -117,7 +118,8 @@ async def run_engine(path: Path, site: Site, backend: Backend, topology: Topolog
     creates = Creates(site, catalog, admission, pool, clones, networks, leases, observer, counters)
     captures = Captures(site, backend, clones, disk, work)
     snapshots = Snapshots(leases, creates, captures, checkpoints, paused, work)
-    programs = Programs(site, catalog, leases, snapshots, counters, sum(cpus.values()))
+    runner = Runner(site, catalog, leases, snapshots, counters, sum(cpus.values()))
+    programs = Programs(site, runner, counters)
 
     templates = LocalTemplates(catalog, store, pool, admission.ledger)
     host = LocalHost(
@@ -149,4 +151,4 @@ async def run_engine(path: Path, site: Site, backend: Backend, topology: Topolog
         work.start(Reclaim(site, leases, backend, work).run())
         work.start(Audit(reaper, leases, store.work, counters).run())
         await catalog.open()
-        yield Engine(host, templates, store, catalog, pool, admission, leases, snapshots, programs)
+        yield Engine(host, templates, store, catalog, pool, admission, leases, snapshots, runner, programs)

@@ -14,6 +14,7 @@ from sandboxd.errors import CheckpointNotFound, Conflict, SandboxdError
 from sandboxd.fleet.membership import Membership
 from sandboxd.fleet.peer import Peer
 from sandboxd.fleet.templates import FleetTemplates
+from sandboxd.model.cases import CasesRequest, CasesResult
 from sandboxd.model.checkpoint import CheckpointInfo, CheckpointRequest
 from sandboxd.model.command import ExecResult, RunRequest
 from sandboxd.model.diagnosis import Diagnosis, Selection
@@ -120,6 +121,10 @@ class Fleet:
             return await self._engine.run(request)
         await self._member.joined()
         return await self._member.creates.run(request, new_key=new_key)
+
+    async def run_cases(self, request: CasesRequest) -> CasesResult:
+        programs = self._member.programs
+        return await (programs.run_cases_here(request) if self._alone else programs.run_cases(request))
 
     async def run_program(self, submission: Submission) -> ProgramResult:
         programs = self._member.programs

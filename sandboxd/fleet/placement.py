@@ -76,9 +76,14 @@ def choose(hosts: Sequence[Candidate], wish: Wish, seed: str, waited: float = 0.
     return Choice(line.name, wait=True)
 
 
-def choose_for_program(hosts: Sequence[Candidate], seed: str) -> str:
-    """For `/run_code`, whose few templates every host may as well build."""
+def choose_for_program(hosts: Sequence[Candidate], seed: str, source: str | None = None) -> str:
+    """For `/run_code`, whose few templates every host may as well build.
+
+    The cases of a `source` that must be compiled go to one host while that has room.
+    """
     fit = _preferring(hosts, lambda host: not host.unfit)
+    if source is not None:
+        return rank(source, _preferring(fit, lambda host: host.room > 0))[0].name
     if free := [host for host in fit if host.room > 0]:
         return max(free, key=lambda host: score(seed, host.name, host.room)).name
     return rank(seed, fit)[0].name

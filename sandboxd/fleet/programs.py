@@ -7,24 +7,27 @@ from dataclasses import dataclass
 
 import msgspec
 
-from sandboxd.client.calls import error_in, target
-from sandboxd.config.languages import all_languages
+from sandboxd.client.calls import Call, error_in, target
+from sandboxd.config.languages import Language, all_languages
 from sandboxd.engine.engine import Engine
 from sandboxd.engine.programs.queue import restarting
-from sandboxd.errors import FileError, HostOverloaded, InvalidRequest, LimitExceeded, SandboxdError
+from sandboxd.errors import FileError, HostOverloaded, InvalidRequest, LimitExceeded, NotFound, SandboxdError
 from sandboxd.fleet.load import Load
 from sandboxd.fleet.peer import Peer
 from sandboxd.fleet.peers import Peers
 from sandboxd.fleet.placement import choose_for_program
 from sandboxd.fleet.recipe_sync import RecipeSync
+from sandboxd.model.cases import CasesRequest, CasesResult
 from sandboxd.model.fleet import WAITED_HEADER
-from sandboxd.model.program import TRY_AGAIN, ProgramResult
+from sandboxd.model.program import TRY_AGAIN, ProgramResult, Source
 from sandboxd.service import Submission
 
 # With less time left, a host's 504 is its last word, and it keeps the run for the caller's next try.
 _LEAST_TIME = 1.0
 # Within the time for which a stopping daemon still answers.
 _STOPPING_SECONDS = 2.0
+# A fault may be the program's own, and must not be tried on the whole fleet.
+_MOST_HOSTS = 3
 _REFUSALS = {kind.status: kind for kind in (InvalidRequest, FileError, LimitExceeded)}
 
 
@@ -50,12 +53,11 @@ class Programs:
                 scope.reschedule(min(end, scope.when() or end))
 
     async def run_here(self, submission: Submission) -> ProgramResult:
-        if template := self._template(submission):
-            await self._recipes.install(template)
+        await self._install(submission.program.language)
         return await self._engine.run_program(submission)
 
     async def run(self, submission: Submission) -> ProgramResult:
-        if self._engine.programs.stopping or not (template := self._template(submission)):
+        if self._engine.programs.stopping or not (language := self._language(submission.program.language)):
             return await self._engine.run_program(submission)  # which says why it cannot run
         loop, tried, cause = asyncio.get_running_loop(), set[str](), "no host of the fleet has answered"
         scope = asyncio.timeout_at(submission.deadline + _LEAST_TIME)
@@ -63,13 +65,13 @@ class Programs:
             async with scope:
                 self._under_way.add(scope)
                 await self._joined()
-                while host := self._next(template, submission.key, tried):
+                while host := self._next(language, submission.source, submission.key, tried):
                     tried.add(host)
                     try:
                         peer = self._peers.named(host)
                         return await (_run_on(peer, submission) if peer else self.run_here(submission))
                     except SandboxdError as error:
-                        if error.status < 500:
+                        if error.origin != "host":
                             raise
                         cause = error.message
                     if submission.deadline - loop.time() < _LEAST_TIME:
@@ -81,18 +83,42 @@ class Programs:
             self._under_way.discard(scope)
         raise restarting() if self._engine.programs.stopping else HostOverloaded(cause)
 
-    def _template(self, submission: Submission) -> str | None:
-        language = all_languages(self._engine.host.config.run_code.languages).get(submission.program.language)
-        return language.template if language else None
+    async def run_cases_here(self, request: CasesRequest) -> CasesResult:
+        await self._install(request.language)
+        return await self._engine.run_cases(request)
 
-    def _next(self, template: str, key: str, tried: set[str]) -> str | None:
+    async def run_cases(self, request: CasesRequest) -> CasesResult:
+        """All on one host. They have no network, so another host can run them again."""
+        await self._joined()
+        language, source, tried = self._language(request.language), request.source(), set[str]()
+        while language and len(tried) < _MOST_HOSTS:
+            if (peer := self._peers.named(self._next(language, source, "", tried) or "")) is None:
+                break
+            tried.add(peer.name)
+            try:
+                return await peer.send(Call("POST", "/v1/cases", CasesResult, msgspec.json.encode(request)))
+            except SandboxdError as error:
+                # A host of the first release has no such route.
+                if error.origin != "host" and not isinstance(error, NotFound):
+                    raise
+        return await self.run_cases_here(request)
+
+    def _language(self, name: str) -> Language | None:
+        return all_languages(self._engine.host.config.run_code.languages).get(name)
+
+    async def _install(self, name: str) -> None:
+        if language := self._language(name):
+            await self._recipes.install(language.template)
+
+    def _next(self, language: Language, source: Source, key: str, tried: set[str]) -> str | None:
         """First the host that has kept a run of this request."""
         keepers = {peer.name for peer in self._peers.up() if short_key(key) in peer.report.parked}
         if key in self._engine.programs.kept:
             keepers.add(self._peers.name)
-        if hosts := [host for host in self._load.candidates(template) if host.name not in tried]:
+        if hosts := [host for host in self._load.candidates(language.template) if host.name not in tried]:
             keeper = next((host.name for host in hosts if host.name in keepers), None)
-            return keeper or choose_for_program(hosts, secrets.token_hex(8))
+            compiled = source.digest if language.compile else None
+            return keeper or choose_for_program(hosts, secrets.token_hex(8), compiled)
         return None if self._peers.name in tried else self._peers.name
 
 

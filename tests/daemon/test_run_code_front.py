@@ -1,5 +1,6 @@
 """`/run_code`: its requests, its queue, and what it does when the host lets it down."""
 
+import asyncio
 import base64
 import json
 import os
@@ -12,6 +13,7 @@ import requests
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sandboxd import AsyncClient, Case
 from sandboxd.api.run_code import read_program
 from sandboxd.config.parse import parse_config
 from sandboxd.errors import ConfigError, InvalidRequest
@@ -31,6 +33,15 @@ compile = "python3 -m compileall -qb main.py && rm main.py"
 run = ["python3", "main.pyc"]
 [run_code.languages.cpp]
 template = "python"
+[run_code.languages.ruby]
+template = "python"
+file = "main.rb"
+run = "ruby main.rb"
+[run_code.languages.script]
+template = "python"
+file = "build.sh"
+compile = ["sh", "build.sh"]
+run = ["sh", "run.sh"]
 [run_code.languages.go]
 template = "go"
 file = "main.go"
@@ -83,6 +94,7 @@ def test_a_compile_step_comes_first_and_its_failure_ends_the_run(daemon):
         ({"language": "cobol"}, 400, "'cobol' is unsupported"),
         ({"language": "go"}, 400, "'go', which does not exist"),
         ({"language": "cpp"}, 400, "has no compiler"),
+        ({"language": "ruby"}, 400, "has no interpreter 'ruby'"),
         ({"memory_limit_MB": 5000}, 413, "run_code.max_memory"),
         ({"run_timeout": "soon"}, 400, "run_timeout"),
         ({"files": {"/proc/x": ""}}, 409, "/proc/x"),
@@ -93,6 +105,90 @@ def test_a_request_that_can_never_run_is_told_why(daemon, client, fields, status
     response = post(daemon, "", **fields)
     assert (response.status_code, response.json()["status"]) == (status, "SandboxError")
     assert cause in response.json()["message"]
+
+
+@pytest.mark.parametrize(
+    ("language", "code", "status", "remark"),
+    [
+        ("bash", "truncate -s 65M out", "Success", "left out"),
+        ("bash", "mkfifo out", "Success", ""),
+        ("bash", "mkdir out", "Success", ""),
+        ("bash", "ln -s /dev/zero out", "Success", ""),
+        ("bash", "rm -rf /workspace", "Success", ""),
+        ("bash", "echo 'sandboxd: bash: not found' >&2; exit 127", "Failed", ""),
+        ("script", "echo 'sandboxd: sh: not found' >&2; exit 127", "Failed", ""),
+        ("script", "rm -rf /workspace", "Failed", ""),
+    ],
+)
+def test_whatever_a_program_does_is_its_result(daemon, language, code, status, remark):
+    response = post(daemon, code, language=language, fetch_files=["out"])
+    reply = response.json()
+    assert (response.status_code, reply["status"], reply["files"]) == (200, status, {})
+    assert remark in reply["message"]
+
+
+def compiles_for(daemon, client, threads, code, cases=4):
+    """How often `code` was compiled for cases that came together and one that came later, and the replies."""
+    before = client.status().counters["run_code_compiles"]
+    replies = [*threads.map(lambda n: post(daemon, code, language="script", stdin=str(n)), range(cases - 1))]
+    replies.append(post(daemon, code, language="script", stdin=str(cases - 1)))
+    return client.status().counters["run_code_compiles"] - before, [reply.json() for reply in replies]
+
+
+def test_a_source_is_compiled_once_and_each_case_finds_all_that_this_left(daemon, client, threads):
+    code = """
+        echo warning >&2; mkdir -p 'a dir/empty' /opt/made; echo data >/tmp/left; chmod 751 /tmp/left
+        ln -s /tmp/left link; ln /tmp/left /tmp/hard; touch -d @1000.5 'a dir'; rm -r build.sh /etc/skel
+        cat >run.sh <<'END'
+            find . /opt/made /tmp/left -mindepth 0 -printf '%p %y %m %l\\n' | sort; ls /etc/skel
+            stat -c '%h' /tmp/hard; stat -c '%y' 'a dir'; cat link; echo spoiled >link; touch mine; cat >&2
+END"""
+    compiles, replies = compiles_for(daemon, client, threads, code)
+    assert compiles == 1 and len({reply["executor_pod_name"] for reply in replies}) == 4
+    (seen,) = {reply["run_result"]["stdout"] for reply in replies}
+    assert "./a dir/empty d" in seen and "/tmp/left f 751" in seen and seen.endswith("data\n")
+    for number, reply in enumerate(replies):
+        assert reply["compile_result"]["stderr"] == "warning\n"
+        assert reply["run_result"]["stderr"].endswith(f"No such file or directory\n{number}")
+
+
+@pytest.mark.parametrize(
+    ("code", "compiles", "status"),
+    [
+        ("exit 1", 1, "Failed"),
+        ("kill -9 $$", 3, "Failed"),
+        ("sleep 600 >/dev/null 2>&1 & echo pgrep sleep >run.sh", 3, "Success"),
+        ("head -c 17M /dev/zero >big; echo test -s big >run.sh", 3, "Success"),
+    ],
+)
+def test_only_a_compile_that_can_be_carried_whole_is_shared(daemon, client, threads, code, compiles, status):
+    counted, replies = compiles_for(daemon, client, threads, code, cases=3)
+    assert (counted, [reply["status"] for reply in replies]) == (compiles, [status] * 3)
+
+
+def test_run_cases_judges_each_case_outside_the_guest(daemon, client):
+    code = "import sys; exec(sys.stdin.read())"
+    cases = [
+        Case("print('a  \\nb\\n')", expected="a\nb"),
+        Case("print(' a')", expected=b"a"),
+        Case("print('a'); exit(3)", expected="a"),
+        Case("while True: pass", timeout=0.2),
+        "print('any')",
+    ]
+    graded = client.run_cases(code, cases, language="compiled")
+    verdicts = ["passed", "wrong_output", "runtime_error", "timed_out", "passed"]
+    assert [case.verdict for case in graded.cases] == verdicts
+    assert (graded.passed, graded.ok, graded.compile.ok) == (2, False, True)
+    assert (graded.cases[2].result.exit_code, graded.cases[4].result.stdout) == (3, b"any\n")
+
+    async def broken():
+        async with AsyncClient(daemon.url) as client:
+            return await client.run_cases("print(", ["", ""], language="compiled")
+
+    graded = asyncio.run(broken())
+    assert [case.verdict for case in graded.cases] == ["compile_error"] * 2 and not graded.compile.ok
+    with pytest.raises(InvalidRequest, match="cases"):
+        client.run_cases(code, [])
 
 
 def test_its_token_opens_nothing_else_and_no_other_is_taken_in_the_url(daemon):

@@ -208,6 +208,14 @@ def test_the_largest_labels_and_a_large_body_pass_between_hosts(fleet, client):
     assert client.destroy_all(labels) == [box.id]
 
 
+def test_cases_run_on_any_host(fleet, client):
+    def host_of_a_case():
+        (case,) = client.run_cases("hostname", [""], language="bash").cases
+        return fleet.owner(case.result.stdout.decode().strip())
+
+    assert any(host_of_a_case() is not fleet.nodes[0] for _ in range(100))
+
+
 def test_one_shots_and_e2b_go_through_any_node(fleet, client, monkeypatch):
     def run(number):
         body = {"code": f"print({number} * 2)", "language": "python"}

@@ -49,7 +49,7 @@ def idle(*capacities, holds=True):
 
 def chosen(nodes, *arguments):
     choice = choose(nodes, *arguments)
-    return next(node for node in nodes if node.name == choice.node), choice.wait
+    return next(node for node in nodes if node.name == choice.host), choice.wait
 
 
 @given(fleets(), wishes(), KEYS, WAITS, st.randoms())
@@ -78,15 +78,15 @@ def test_a_create_that_has_waited_takes_any_room(nodes, wish, seed):
 @given(fleets(), KEYS, st.lists(st.tuples(KEYS, st.none() | KEYS), min_size=1))
 def test_until_one_has_waited_a_new_image_is_built_on_one_node(nodes, template, creates):
     cold = [replace(node, holds=False, warm=0) for node in nodes]
-    assert len({choose(cold, Wish(template, 1, group), seed).node for seed, group in creates}) == 1
+    assert len({choose(cold, Wish(template, 1, group), seed).host for seed, group in creates}) == 1
 
 
 @given(fleets(), wishes(KEYS), KEYS, KEYS, st.data())
 def test_a_group_goes_to_one_node_whatever_the_load(nodes, wish, seed, other_seed, data):
     later = [replace(node, room=data.draw(st.integers(0, node.capacity)), warm=0, queued=0) for node in nodes]
-    first = choose(nodes, wish, seed).node
+    first = choose(nodes, wish, seed).host
     later = [replace(node, holds=node.holds or node.name == first) for node in later]
-    assert choose(later, wish, other_seed).node == first
+    assert choose(later, wish, other_seed).host == first
 
 
 @given(fleets(2), KEYS, st.data())
@@ -98,18 +98,19 @@ def test_a_node_that_leaves_moves_only_its_own_keys(nodes, key, data):
 @given(fleets(2), wishes(), KEYS, WAITS)
 def test_a_node_whose_template_does_not_work_is_the_last_resort(nodes, wish, seed, waited):
     nodes = [replace(node, ceiling=9, unfit=index > 0) for index, node in enumerate(nodes)]
-    assert choose(nodes, wish, seed, waited).node == choose_for_program(nodes, seed) == "n0"
+    assert choose(nodes, wish, seed, waited).host == choose_for_program(nodes, seed) == "n0"
 
 
 @pytest.mark.parametrize(
     "place",
     [
-        lambda key: choose(idle(10, 20, 50), Wish("python"), key).node,
-        lambda key: choose(idle(10, 20, 50), Wish("python", 1, key), "").node,
-        lambda key: choose(idle(10, 20, 50, holds=False), Wish(key), "").node,
+        lambda key: choose(idle(10, 20, 50), Wish("python"), key).host,
+        lambda key: choose(idle(10, 20, 50), Wish("python", 1, key), "").host,
+        lambda key: choose(idle(10, 20, 50, holds=False), Wish(key), "").host,
         lambda key: choose_for_program(idle(10, 20, 50), key),
+        lambda key: choose_for_program(idle(10, 20, 50), "", key),
     ],
-    ids=["creates", "groups", "images", "programs"],
+    ids=["creates", "groups", "images", "programs", "sources"],
 )
 def test_shares_follow_capacity(place):
     counts = Counter(place(str(number)) for number in range(4000))

@@ -9,6 +9,7 @@ from msgspec import Meta
 from sandboxd.api.bodies import BYTES, file_response, parse_labels
 from sandboxd.api.v1.routes import Routes
 from sandboxd.errors import InvalidRequest
+from sandboxd.model.cases import CasesRequest, CasesResult
 from sandboxd.model.command import ExecResult, RunRequest
 from sandboxd.model.fleet import FIRST_TRY_HEADER
 from sandboxd.model.network import NetworkRequest
@@ -45,6 +46,12 @@ async def create_group(sandboxes: Sandboxes, request: web.Request, body: GroupRe
 async def run(sandboxes: Sandboxes, request: web.Request, body: RunRequest) -> ExecResult:
     """Run one command in a clean sandbox without network, and destroy that. Hanging up destroys it too."""
     return await sandboxes.run(body, FIRST_TRY_HEADER in request.headers)
+
+
+@routes.add("POST", "/v1/cases")
+async def run_cases(sandboxes: Sandboxes, body: CasesRequest) -> CasesResult:
+    """Compile a program once, and run each case in a clean sandbox without network. Hanging up ends them."""
+    return await sandboxes.run_cases(body)
 
 
 @routes.add("GET", "/v1/sandboxes")

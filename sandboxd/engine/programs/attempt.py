@@ -1,131 +1,104 @@
-"""Where a program runs, and one attempt at it."""
+"""The steps of one attempt at a program, in a sandbox. Whatever the program does there is a result."""
 
-from contextlib import suppress
+import re
+from collections.abc import Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
-from sandboxd.config.languages import Language, all_languages
-from sandboxd.config.schema import RunCode
-from sandboxd.engine.catalog.catalog import Catalog
-from sandboxd.errors import (
-    ConfigError,
-    FileError,
-    InvalidRequest,
-    LimitExceeded,
-    SandboxCrashed,
-    TemplateNotFound,
-)
+from sandboxd.config.languages import Language
+from sandboxd.errors import FileError, InvalidRequest, SandboxCrashed
 from sandboxd.guestlink.files import in_one_piece
-from sandboxd.model.command import ExecRequest, ExecResult
-from sandboxd.model.program import Program, ProgramResult, StepResult
-from sandboxd.model.text import suggest
-from sandboxd.model.units import MIB, format_size
+from sandboxd.model.command import CommandLine, ExecRequest, ExecResult
+from sandboxd.model.program import MOST_FETCHED, Source
 from sandboxd.service import Sandbox
 
-_NOT_FOUND = 127
-_MOST_FETCHED = 64 * MIB
+NOT_FOUND = 127
+_CANNOT_START = 126
 
 
-def memory_for(limit: int) -> int:
-    """A guest of this size has `limit` left after its kernel, page tables, watermarks and agent."""
-    return limit + 5 * limit // 32 + 96 * MIB
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One run of a source. Its caller has waited since `arrived`, on the event loop's clock."""
+
+    source: Source
+    labels: dict[str, str]
+    arrived: float
+    stdin: bytes | str
+    timeout: float
+    memory_limit: int | None
+    max_output: int | None = None
+    fetch: Sequence[str] = ()
 
 
-def choose(catalog: Catalog, settings: RunCode, program: Program) -> tuple[Language, str]:
-    """The program's language, and a template of it that has room for the program's memory limit."""
-    languages = all_languages(settings.languages)
-    if (language := languages.get(program.language)) is None:
-        raise InvalidRequest(
-            f"the language {program.language!r} is unsupported",
-            f"{suggest(program.language, languages)}, or add it under [run_code.languages]",
-        )
-    try:
-        recipe = catalog.find(language.template).recipe
-    except TemplateNotFound:
-        raise ConfigError(
-            f"{program.language} runs in the template {language.template!r}, which does not exist",
-            f"build it, or set run_code.languages.{program.language}.template",
-        ) from None
-    limit = program.memory_limit or 0
-    if limit > settings.max_memory:
-        raise LimitExceeded(
-            f"memory_limit_MB is {program.memory_limit_MB}, over {format_size(settings.max_memory)}",
-            "ask for less, or raise run_code.max_memory",
-        )
-    if not limit or memory_for(limit) <= recipe.memory:
-        return language, language.template
-    # Powers of two, so that callers cannot make more than a few templates.
-    memory = memory_for(max(1 << (limit - 1).bit_length(), 16 * MIB))
-    return language, _with_memory(catalog, language.template, memory)
+@dataclass(kw_only=True)
+class Outcome:
+    """There is no `run` after a compile that failed."""
+
+    sandbox: str | None = None
+    compile: ExecResult | None = None
+    run: ExecResult | None = None
+    files: dict[str, bytes] = field(default_factory=dict)
+    #: Some files were left out, since together they were too large.
+    files_cut: bool = False
 
 
-def _with_memory(catalog: Catalog, name: str, memory: int) -> str:
-    """The template that is `name` but for its memory. It is made if need be, and follows `name`'s changes."""
-    recipe = replace(catalog.find(name).recipe, memory=memory, reserve=0.0)
-    larger = f"{name}.{memory // MIB}MiB"
-    with suppress(TemplateNotFound):
-        known = catalog.find(larger).recipe
-        if known == replace(recipe, digest=recipe.digest or known.digest):
-            return larger
-    catalog.put(larger, recipe)
-    return larger
-
-
-async def attempt(box: Sandbox, language: Language, program: Program) -> ProgramResult:
-    for path, data in {**program.files, language.file: program.code.encode()}.items():
+async def write_source(box: Sandbox, language: Language, source: Source) -> None:
+    for path, data in {**source.files, language.file: source.code.encode()}.items():
         if data is not None:
             await box.write_file(path, in_one_piece(data))
-    reply = ProgramResult(status="Failed", executor_pod_name=box.id)
-    if language.compile:
-        timeout = program.compile_timeout or program.run_timeout
-        result = await box.run(ExecRequest(command=language.compile, timeout=timeout))
-        if result.exit_code == _NOT_FOUND and result.stderr.startswith(b"sandboxd: "):
-            raise ConfigError(f"the template {language.template!r} has no compiler", "install it there")
-        reply.compile_result, reply.message = _step(result), _remarks(result)
-        if not result.ok:
-            return reply
+
+
+async def run_job(box: Sandbox, language: Language, job: Job, outcome: Outcome) -> None:
     request = ExecRequest(
         command=language.run,
-        stdin=(program.stdin or "").encode(),
-        timeout=program.run_timeout,
-        memory_limit=program.memory_limit,
-        stack_limit=program.memory_limit,  # as SandboxFusion does, for deep recursion
+        stdin=job.stdin.encode() if isinstance(job.stdin, str) else job.stdin,
+        timeout=job.timeout,
+        max_output=job.max_output,
+        memory_limit=job.memory_limit,
+        stack_limit=job.memory_limit,  # as SandboxFusion does, for deep recursion
     )
-    result = await box.run(request)
-    reply.run_result, reply.message = _step(result), _remarks(result)
-    if result.ok:
-        reply.status = "Success"
+    try:
+        outcome.run = await box.run(request)
+    except InvalidRequest as error:
+        if not outcome.compile or error.origin != "sandbox":
+            raise
+        # The compile step has removed something that a command needs, such as its user.
+        outcome.run = ExecResult(exit_code=_CANNOT_START, stderr=f"sandboxd: {error.message}\n".encode())
     with suppress(SandboxCrashed):
-        await _fetch(box, program.fetch_files, reply.files)
-    return reply
+        await _fetch(box, job.fetch, outcome)
 
 
-async def _fetch(box: Sandbox, paths: list[str], files: dict[str, bytes]) -> None:
-    room = _MOST_FETCHED
+async def _fetch(box: Sandbox, paths: Sequence[str], outcome: Outcome) -> None:
+    room = MOST_FETCHED
     for path in paths:
         data = bytearray()
-        with suppress(FileError):  # what the program did not write is left out
-            async for piece in box.read_file(path):
-                data += piece
-                if (room := room - len(piece)) < 0:
-                    raise LimitExceeded(f"the files to fetch are over {format_size(_MOST_FETCHED)}")
-            files[path] = bytes(data)
+        try:
+            async with aclosing(box.read_file(path)) as pieces:
+                async for piece in pieces:
+                    data += piece
+                    if (room := room - len(piece)) < 0:
+                        outcome.files_cut = True
+                        return
+        except FileError as error:  # what the program did not leave as a plain file is left out
+            if error.origin == "host":
+                raise
+        else:
+            outcome.files[path] = bytes(data)
 
 
-def _step(result: ExecResult) -> StepResult:
-    return StepResult(
-        status="TimeLimitExceeded" if result.timed_out else "Error" if result.crashed else "Finished",
-        execution_time=result.duration,
-        return_code=None if result.timed_out else result.exit_code,
-        stdout=result.stdout.decode(errors="replace"),
-        stderr=result.stderr.decode(errors="replace"),
-    )
+def seems_missing(language: Language, outcome: Outcome) -> tuple[str, str] | None:
+    """The role and the name of a program that the template may lack. The code can fake these signs."""
+    if outcome.run is None:
+        role, name = "compiler", _not_found(language.compile, outcome.compile)
+    else:
+        role, name = "interpreter", _not_found(language.run, outcome.run)
+    # Other paths are what the request or its compile step was to supply.
+    supplied = "/" in name and (not name.startswith("/") or (outcome.compile and outcome.run))
+    return (role, name) if name and not supplied else None
 
 
-def _remarks(result: ExecResult) -> str:
-    remarks = {
-        "the program ran out of memory": result.oom_killed,
-        "the program crashed its sandbox": result.crashed,
-        "the middle of the output was cut (commands.max_output)": result.truncated,
-    }
-    return "; ".join(remark for remark, holds in remarks.items() if holds)
+def _not_found(command: CommandLine | None, result: ExecResult | None) -> str:
+    if not (command and result and result.exit_code == NOT_FOUND):
+        return ""
+    name = command.strip().partition(" ")[0] if isinstance(command, str) else command[0]
+    return name if re.fullmatch(r"[\w./+-]+", name) and name.encode() in result.stderr else ""
