@@ -4,12 +4,22 @@ import asyncio
 
 from sandboxd.config import Config
 from sandboxd.engine.commands.deadline import Deadline
+from sandboxd.engine.launches import argv_of
 from sandboxd.engine.sandbox import LocalSandbox
+from sandboxd.errors import LimitExceeded
+from sandboxd.guestlink.wire import MAX_REQUEST
 from sandboxd.model.command import ExecResult, RunRequest
 from sandboxd.model.sandbox import CreateRequest
+from sandboxd.model.units import format_size
 
 
 def sandbox_for(run: RunRequest, config: Config) -> CreateRequest:
+    # Characters, so it is a lower bound. The exact check needs the sandbox's own environment.
+    if sum(map(len, (*argv_of(run.command), *run.env, *run.env.values()))) > MAX_REQUEST:
+        raise LimitExceeded(
+            f"the arguments and environment take more than {format_size(MAX_REQUEST)}",
+            "pass data through stdin",
+        )
     deadline = Deadline.of(run.timeout or config.commands.timeout, config.commands.max_host_delay)
     # Nobody renews this lease. It runs out only if the daemon dies and the caller never comes back.
     return CreateRequest(

@@ -183,3 +183,10 @@ def test_senders_that_fall_silent_starve_nobody(daemon, client):
 def test_a_body_of_unknown_length_is_served_up_to_the_limit(daemon):
     assert ask(daemon, "POST", "/v1/run", iter([b'{"command":', b" " * MIB, b'"true"}']))[0] == 200
     assert ask(daemon, "POST", "/v1/run", iter([b" " * MIB] * 65))[0] == 413
+
+
+def test_a_one_shot_that_is_too_long_takes_no_sandbox(client):
+    before = client.status().counters["creates"]
+    with pytest.raises(LimitExceeded, match="arguments"):
+        client.run(["echo", *["a" * 100_000] * 50])
+    assert client.status().counters["creates"] == before

@@ -163,7 +163,7 @@ class Catalog:
         """The template, once it is not building or the time is up."""
         deadline = time.monotonic() + timeout
         while (template := self.find(name)).build and (left := deadline - time.monotonic()) > 0:
-            await asyncio.wait([template.build], timeout=left)
+            await template.wait_for_build(left)
         if template.state == "cold":
             await self._look_in_cache(template, await self._backend.fingerprint())
         return template

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 from sandboxd.backends.base import Image
@@ -30,6 +31,7 @@ class Template:
     cause: SandboxdError | None = None
     back_off: float = 0.0
     retry_at: float = 0.0
+    _build_ended: tuple[asyncio.Task[None], asyncio.Event] | None = None
 
     @property
     def state(self) -> State:
@@ -40,6 +42,18 @@ class Template:
         """Built when the daemon starts, always pooled, and never evicted."""
         recipe = self.image.recipe if self.image else self.recipe
         return self.source == "config" or bool(recipe.pool or recipe.reserve)
+
+    async def wait_for_build(self, timeout: float) -> None:
+        """Waiters share one callback. With one each, every time-out would search all the others'."""
+        assert self.build
+        if not self._build_ended or self._build_ended[0] is not self.build:
+            ended = asyncio.Event()
+            self._build_ended = self.build, ended
+            self.build.add_done_callback(lambda _: ended.set())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._build_ended[1].wait()
+        await asyncio.sleep(0)  # a caller that loops must not spin on a build that has just ended
 
     def fail(self, error: SandboxdError, *, for_good: bool) -> None:
         """A build that the host or the registry let down is tried again by the next create."""
