@@ -103,6 +103,8 @@ def _operations(observer: Observer) -> Iterator[Metric]:
         for part, seconds in own.items()
     )
     yield _family("cause_seconds_total", "Commands' time by cause.", ["node", "cause", "detail"], parts)
+    waits = ((part.partition("/")[::2], seconds) for part, seconds in totals.waits.items())
+    yield _family("wait_seconds_total", "Creates' and turns' time by cause.", ["cause", "detail"], waits)
     dropped = [((), observer.history.dropped)]
     yield _family("history_dropped_total", "Operations that the history could not store.", [], dropped)
 

@@ -1,9 +1,10 @@
 """Structured logging and service notification: to systemd where it runs this process, else to stderr."""
 
+import json
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from sandboxd.errors import HostError
@@ -35,12 +36,21 @@ def set_level(level: str) -> None:
     _threshold = _PRIORITIES[level]
 
 
-def log(level: str, event: str, message: str, **fields: object) -> None:
-    """Write one entry. `sandbox_id="x"` becomes the field `SANDBOX_ID=x`; None is left out."""
+def log(
+    level: str, event: str, message: str, labels: Mapping[str, str] | None = None, **fields: object
+) -> None:
+    """Write one entry. `sandbox_id="x"` becomes the field `SANDBOX_ID=x`; None is left out.
+
+    `labels` are the caller's. A warning's text ends with them, since most readers see no fields.
+    """
     priority = _PRIORITIES[level]
     if priority > _threshold:
         return
     message = shortened(message, _LONGEST_MESSAGE)
+    if labels is not None:
+        fields["labels"] = json.dumps(labels, ensure_ascii=False, separators=(",", ":"))
+        if labels and priority <= _PRIORITIES["warning"]:
+            message += f" {fields['labels']}"
     # A full or absent log must not fail the operation that it describes.
     with suppress(OSError):
         if _native:

@@ -6,13 +6,16 @@ from msgspec import Struct
 
 #: Who is responsible for a stretch of time.
 Side = Literal["host", "workload", "unknown"]
+#: The `program` of a wait in the backlog of `/run_code`. Released clients know no third `kind`.
+TURN = "turn"
 
 
 class Operation(Struct, kw_only=True, omit_defaults=True, gc=False):
-    """A create or a command, as the history keeps it.
+    """A create or a command, as the history keeps it. A program's wait for its turn is a create of `TURN`.
 
     `parts` splits `duration` more finely than `timing` does: a key is a cause, or `cause/detail`.
     `process` is the host process that held its CPU most, and `exit_reason` its costliest kind of exit.
+    `process_pid` and `process_owner` are set if that process still ran when the command ended.
     `outcome` is empty, `timed_out`, `crashed`, or `failed` where the caller got no result.
     """
 
@@ -29,10 +32,17 @@ class Operation(Struct, kw_only=True, omit_defaults=True, gc=False):
     first_after: Literal["", "hit", "miss"] = ""
     stages: dict[str, float] = {}
     process: str = ""
+    process_pid: int = 0
+    process_owner: str = ""
     exit_reason: str = ""
     outcome: str = ""
     partial: bool = False
     overlapped: bool = False
+
+    @property
+    def category(self) -> str:
+        """`create`, `command` or `turn`."""
+        return TURN if self.kind == "create" and self.program == TURN else self.kind
 
 
 class Selection(Struct, kw_only=True):
@@ -80,6 +90,7 @@ class Diagnosis(Struct, kw_only=True):
 
     `verdict` is the side of the first cause, or `none` where nothing stands out. `baseline` says where
     the typical ones came from: the `selection` itself, or `others` of the hour before and meanwhile.
+    The `slow` ones exceed what is typical of their like most, so they need not be the longest of all.
     """
 
     verdict: Side | Literal["none"]
@@ -92,6 +103,7 @@ class Diagnosis(Struct, kw_only=True):
     p99: float | None = None
     slow_count: int = 0
     slow: float | None = None
+    slow_are_longest: bool = False
     typical: float | None = None
     baseline: Literal["selection", "others"] = "selection"
     causes: list[Cause] = []

@@ -48,9 +48,10 @@ class RenewRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fiel
 class SandboxInfo(Struct, kw_only=True):
     """A leased sandbox.
 
-    `stages` holds the seconds of the create: `admission` and `pool` (the wait for a clone), then what
-    making the clone took: `slot`, `spawn`, `load`, `handshake` and `warm`. After a pool hit those were
-    spent ahead of the request. After a miss they overlap `pool`. A fork's `capture` is its parent's pause.
+    `stages` holds the seconds of the create: `template` (finding it), `admission` and `pool` (the wait for
+    a clone), with `pull`, `build` and `network` where it waited for those. Then comes what making the clone
+    took: `slot`, `spawn`, `load`, `handshake` and `warm`. After a pool hit those were spent ahead of the
+    request. After a miss they overlap `pool`. A fork's `capture` is its parent's pause.
     """
 
     id: str

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from sandboxd.model.diagnosis import Side
+from sandboxd.trace.processes import KERNEL, HostProcess
 
 
 class Culprit(NamedTuple):
@@ -14,6 +15,9 @@ class Culprit(NamedTuple):
 
 _LOWER_DENSITY = "lower `density`; `labsweep run` finds the value that this host can take"
 _OWN_IO = "have the workload read and write less, or raise the template's `memory` so that it caches more"
+_PREFETCH = "build it ahead with `sandboxctl template prefetch`"
+_CONFINE = "confine the host's own work to the CPUs of `host.reserved_cpus`"
+_FIRECRACKER_THREADS = ("fc_", "firecracker")
 
 _CULPRITS = {
     "run_queue/sandbox": Culprit("host", "other sandboxes", _LOWER_DENSITY),
@@ -21,9 +25,7 @@ _CULPRITS = {
         "host", "pool refill", "lower `pool.refill_concurrency` or `pool.size`, or `density` to leave it room"
     ),
     "run_queue/daemon": Culprit("host", "the daemon", "give it CPUs of its own with `host.reserved_cpus`"),
-    "run_queue/process": Culprit(
-        "host", "a host process", "stop it, or confine it to the CPUs of `host.reserved_cpus`"
-    ),
+    "run_queue/process": Culprit("host", "a host process", _CONFINE),
     "run_queue/wakeup": Culprit(
         "host", "idle CPUs that were slow to wake", "raise `host.halt_poll_ns`, or limit the CPUs' C-states"
     ),
@@ -57,11 +59,27 @@ _CULPRITS = {
         "the daemon and its transport",
         "give it CPUs of its own with `host.reserved_cpus`, or pass less input and output",
     ),
+    "template": Culprit(
+        "host", "finding the template in the cache", "move `store` to a faster disk, or give it a `pool`"
+    ),
+    "pull": Culprit("host", "pulling the template's image", f"{_PREFETCH}, or keep a registry nearby"),
+    "build": Culprit(
+        "host", "the template's build", f"{_PREFETCH}, and raise `images.cache_size` if it was built before"
+    ),
+    "build/queue": Culprit(
+        "host", "other templates' builds", f"{_PREFETCH}, or raise `images.build_concurrency`"
+    ),
+    "network": Culprit("host", "connecting the network", "ask for a network only where the code needs one"),
     "admission": Culprit(
         "host", "a full host", "raise `density` if `labsweep` allows, or ask for fewer sandboxes at once"
     ),
     "pool/hit": Culprit("host", "a pooled clone that was slow to answer", _LOWER_DENSITY),
     "pool/fork": Culprit("host", "restoring a fork's children", "raise `pool.refill_concurrency`"),
+    "pool/saved": Culprit(
+        "host",
+        "restoring a checkpoint or a paused sandbox",
+        "move `store` to a faster disk, or lower `density`",
+    ),
     "capture": Culprit(
         "workload", "saving a fork's parent", "have the parent hold less in memory and on its disk"
     ),
@@ -72,13 +90,28 @@ _UNKNOWN = Culprit(
 )
 
 
-def culprit_of(part: str, process: str = "", exit_reason: str = "") -> Culprit:
+def culprit_of(part: str, process: HostProcess | None = None, exit_reason: str = "") -> Culprit:
     culprit = _CULPRITS.get(part, _UNKNOWN)
-    if part == "run_queue/process" and process:
-        return culprit._replace(name=f"the host process {process}")
+    if part == "run_queue/process" and process and process.name:
+        return _process_culprit(process)
     if part == "kvm_exit" and exit_reason:
         return culprit._replace(name=f"the guest's {exit_reason} exits")
     return culprit
+
+
+def _process_culprit(process: HostProcess) -> Culprit:
+    """Only what can be found, and can be stopped, gets the advice to stop it."""
+    name, pid, owner = process
+    if owner == KERNEL:
+        advice = "if it is kswapd or kcompactd, lower `host.memory_overcommit`; otherwise lower `density`"
+        return Culprit("host", f"the kernel's thread {name} (pid {pid})", advice)
+    if pid:
+        advice = "stop it, or confine it to the CPUs of `host.reserved_cpus`"
+        return Culprit("host", f"the host process {name} (pid {pid}, {owner})", advice)
+    if name.startswith(_FIRECRACKER_THREADS):
+        advice = "lower `density` to leave teardown room, and run no VMs here but sandboxd's"
+        return Culprit("host", "a microVM that has ended", advice)
+    return Culprit("host", f"the host process {name}", f"it has ended; {_CONFINE}")
 
 
 _HOST_PARTS = frozenset(part for part, culprit in _CULPRITS.items() if culprit.side == "host")

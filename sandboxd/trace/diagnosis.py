@@ -11,6 +11,7 @@ from sandboxd.model.diagnosis import Cause, Diagnosis, Example, Operation
 from sandboxd.model.units import format_duration
 from sandboxd.trace.accounting import by_cause, cause_of
 from sandboxd.trace.culprits import culprit_of, host_parts
+from sandboxd.trace.processes import HostProcess
 
 _SLOWEST_SHARE = 0.05
 # An excess counts from this share of a typical duration, and from a millisecond.
@@ -63,16 +64,21 @@ def diagnose(
     few = {kind: outside[kind] for kind, own in kinds.items() if len(own) < _FEWEST_TO_COMPARE}
     for peers in (few, outside):
         typical = {kind: _typical(own, peers.get(kind, [])) for kind, own in kinds.items()}
-        diagnosis = _compare(unit, items, typical)
+        by_excess = sorted(items, key=lambda item: typical[item.kind].duration - item.duration)
+        diagnosis = _compare(unit, by_excess, typical)
         if diagnosis.verdict != "none":
-            break
-    return diagnosis
+            return diagnosis
+    # With no excess to rank by, the slowest are simply the longest.
+    plain = _compare(unit, sorted(items, key=lambda item: -item.duration), typical)
+    plain.verdict, plain.summary = diagnosis.verdict, diagnosis.summary
+    return plain
 
 
 def _compare(unit: Unit, items: Sequence[_Item], typical: Mapping[Hashable, _Typical]) -> Diagnosis:
+    """The first of `items` are taken as the slowest."""
     selected = [operation for item in items for operation in item.operations]
     count = max(math.ceil(len(items) * _SLOWEST_SHARE), min(3, len(items) // 4))
-    slowest = sorted(items, key=lambda item: typical[item.kind].duration - item.duration)[:count]
+    slowest = items[:count]
     peers = [typical[item.kind] for item in slowest]
     slow, usual = _mean(item.parts for item in slowest), _mean(peer.parts for peer in peers)
     notes = _notes(selected, peers)
@@ -94,6 +100,7 @@ def _compare(unit: Unit, items: Sequence[_Item], typical: Mapping[Hashable, _Typ
         p99=durations[math.ceil(len(durations) * 0.99) - 1],
         slow_count=count,
         slow=fmean(item.duration for item in slowest),
+        slow_are_longest=min(item.duration for item in slowest) >= durations[-count],
         typical=fmean(peer.duration for peer in peers),
         baseline="others" if 2 * sum(peer.from_others for peer in peers) > count else "selection",
         causes=_rank(slowest, slow, usual),
@@ -179,11 +186,11 @@ def _switching(slowest: Sequence[_Item], slow: Parts, typical: Parts) -> float:
 
 
 def _rank(slowest: Sequence[_Item], slow: Parts, typical: Parts) -> list[Cause]:
-    processes: dict[str, float] = defaultdict(float)
+    processes: dict[HostProcess, float] = defaultdict(float)
     exits: dict[str, float] = defaultdict(float)
     for operation in (operation for item in slowest for operation in item.operations):
         if operation.process:
-            processes[operation.process] += operation.parts.get("run_queue/process", 0.0)
+            processes[HostProcess.of(operation)] += operation.parts.get("run_queue/process", 0.0)
         if operation.exit_reason:
             exits[operation.exit_reason] += operation.parts.get("kvm_exit", 0.0)
     typical_causes, slow_causes = by_cause(typical), by_cause(slow)
@@ -192,7 +199,7 @@ def _rank(slowest: Sequence[_Item], slow: Parts, typical: Parts) -> list[Cause]:
     causes = []
     for cause in sorted(excesses, key=excesses.__getitem__, reverse=True):
         part = _largest({p: s - typical.get(p, 0.0) for p, s in slow.items() if cause_of(p) == cause})
-        culprit = culprit_of(part, _largest(processes), _largest(exits))
+        culprit = culprit_of(part, _worst_process(processes), _largest(exits))
         causes.append(
             Cause(
                 cause=cause,
@@ -206,6 +213,13 @@ def _rank(slowest: Sequence[_Item], slow: Parts, typical: Parts) -> list[Cause]:
             )
         )
     return causes
+
+
+def _worst_process(held: Mapping[HostProcess, float]) -> HostProcess | None:
+    """Processes of one name count together, as a build's compilers do. One with a pid stands for them."""
+    name = _largest(_sum({process.name: seconds} for process, seconds in held.items()))
+    named = (process for process in held if process.name == name)
+    return max(named, key=lambda process: (bool(process.pid), held[process]), default=None)
 
 
 def _largest(amounts: Mapping[str, float]) -> str:

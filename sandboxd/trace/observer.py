@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from sandboxd.config import Config
-from sandboxd.errors import Conflict, HostOverloaded, SandboxdError, SandboxNotFound
+from sandboxd.errors import Conflict, SandboxdError, SandboxNotFound
 from sandboxd.host.slots import Slot
 from sandboxd.model.diagnosis import (
     Activity,
@@ -26,9 +26,10 @@ from sandboxd.trace.diagnosis import diagnose
 from sandboxd.trace.history import History
 from sandboxd.trace.kernel_stats import CgroupFiles
 from sandboxd.trace.probes import Probes, loader_command
+from sandboxd.trace.processes import identify
 from sandboxd.trace.slow_log import SlowLog
 from sandboxd.trace.totals import Totals
-from sandboxd.trace.watch import Meter, Span, Watch, process_name
+from sandboxd.trace.watch import Meter, Span, Watch
 
 __all__ = ["Meter", "Observer", "Watch"]
 
@@ -80,10 +81,11 @@ class Observer:
         return watch
 
     def create_failed(
-        self, template: str, labels: Mapping[str, str], seconds: float, error: SandboxdError
+        self, template: str, labels: Mapping[str, str], waits: dict[str, float], error: SandboxdError
     ) -> None:
+        stages, seconds = by_cause(waits), sum(waits.values())
         # A request that was refused outright waited for nothing.
-        if error.retryable:
+        if error.retryable or stages.keys() & {"pull", "build"}:
             self._record(
                 Operation(
                     kind="create",
@@ -92,7 +94,8 @@ class Observer:
                     labels=dict(labels),
                     start=time.time() - seconds,
                     duration=seconds,
-                    parts={"admission" if isinstance(error, HostOverloaded) else "pool": seconds},
+                    parts=waits,
+                    stages=stages,
                     outcome="failed",
                 )
             )
@@ -170,5 +173,5 @@ def _queue_culprit(span: Span, parts: Mapping[str, float], window: float) -> str
     if not span.tracked or sum(held.values()) < 0.01 * window:
         return None
     part = max(held, key=held.__getitem__)
-    process = process_name(*span.tracked.suspect()) if part == "run_queue/process" else ""
+    process = identify(*span.tracked.suspect()) if part == "run_queue/process" else None
     return culprit_of(part, process).name

@@ -7,6 +7,7 @@ from sandboxd.model.diagnosis import Operation
 from sandboxd.model.units import format_duration
 from sandboxd.trace.accounting import by_cause, cause_of
 from sandboxd.trace.culprits import culprit_of, host_parts
+from sandboxd.trace.processes import HostProcess
 
 _BURST = 10
 _PER_SECOND = 1.0
@@ -35,17 +36,18 @@ class SlowLog:
             return
         self._allowance -= 1
         part = max(lost, key=lost.__getitem__)
-        culprit = culprit_of(part, operation.process).name
+        culprit = culprit_of(part, HostProcess.of(operation)).name
         breakdown = {"duration": operation.duration, "host": sum(lost.values()), **by_cause(operation.parts)}
         journal.log(
             "warning",
             "slow_operation",
-            f"a {operation.kind} lost {format_duration(breakdown['host'])} of its "
+            f"a {operation.category} lost {format_duration(breakdown['host'])} of its "
             f"{format_duration(operation.duration)} to the host, most as {cause_of(part)} ({culprit})",
+            labels=operation.labels,
             sandbox_id=operation.sandbox or None,
             template=operation.template,
             node=operation.node,
-            operation=operation.kind,
+            operation=operation.category,
             cause=cause_of(part),
             culprit=culprit,
             suppressed=self._suppressed or None,

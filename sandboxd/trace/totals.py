@@ -28,13 +28,14 @@ class Totals:
         self.outcomes: dict[tuple[str, str], int] = defaultdict(int)
         #: Commands' seconds by NUMA node and part.
         self.parts: dict[int | None, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        #: The seconds of creates and turns, by part.
+        self.waits: dict[str, float] = defaultdict(float)
 
     def add(self, operation: Operation) -> None:
-        self.durations[operation.kind].add(operation.duration)
-        self.outcomes[operation.kind, operation.outcome] += 1
+        self.durations[operation.category].add(operation.duration)
+        self.outcomes[operation.category, operation.outcome] += 1
         for stage, seconds in operation.stages.items():
             self.stages[stage].add(seconds)
-        if operation.kind == "command":
-            parts = self.parts[operation.node]
-            for part, seconds in operation.parts.items():
-                parts[part] += seconds
+        parts = self.parts[operation.node] if operation.kind == "command" else self.waits
+        for part, seconds in operation.parts.items():
+            parts[part] += seconds

@@ -2,10 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
-
-import psutil
 
 from sandboxd.model.command import ExecResult
 from sandboxd.model.diagnosis import Operation
@@ -13,23 +10,13 @@ from sandboxd.model.sandbox import SandboxInfo
 from sandboxd.trace import accounting
 from sandboxd.trace.counters import Counters, Tracked
 from sandboxd.trace.kernel_stats import CgroupFiles, KernelStats, Stats, read_process_tree
+from sandboxd.trace.processes import HostProcess, identify
 
 # A culprit is looked up only for a part that has this share of its command.
 _WORTH_NAMING = 0.02
 # An exit reason is named when handling exits takes this share of the time in the guest.
 _MANY_EXITS = 0.2
 _LONGEST_PROGRAM = 64
-# The stages of a create that its caller waited for, besides `pool`.
-_WAITS = ("admission", "capture")
-
-
-@lru_cache(maxsize=256)
-def process_name(pid: int, thread_name: str) -> str:
-    """The probes know a thread's name, which is cut short and may not be its process's."""
-    try:
-        return psutil.Process(pid).name().encode(errors="replace").decode() if pid else thread_name
-    except psutil.Error:
-        return thread_name
 
 
 class Watch:
@@ -68,12 +55,13 @@ class Watch:
         self.used = recovered
         if self.tracked:
             self.tracked.lease()
-        if recovered:
-            return
-        parts = {stage: seconds for stage, seconds in info.stages.items() if stage in _WAITS}
-        pool = "pool/fork" if info.parent else "pool/hit" if info.pool_hit else "pool"
-        parts[pool] = info.stages.get("pool", 0.0)
-        program = "fork" if info.parent else ""
+
+    def created(self, waits: dict[str, float]) -> None:
+        """Record the create that has just leased the sandbox. `waits` are the parts of its caller's wait."""
+        info = self.info
+        assert info
+        parts = {"pool/hit" if part == "pool" and info.pool_hit else part: s for part, s in waits.items()}
+        program = "fork" if "pool/fork" in parts else "restore" if "pool/saved" in parts else ""
         self.record(sum(parts.values()), kind="create", program=program, parts=parts, stages=info.stages)
 
     def record(self, duration: float, **fields: Any) -> None:
@@ -153,7 +141,7 @@ class Meter:
         self._window: float | None = None
         self._parts: dict[str, float] = {}
         self._partial = True
-        self._process = self._exit_reason = ""
+        self._process, self._exit_reason = HostProcess(), ""
 
     def host_seconds(self) -> float:
         """How long the host has held the command up so far. A fair time-out does not count it."""
@@ -172,7 +160,7 @@ class Meter:
         if tracked := self._span.tracked:
             self._partial = "throttled" not in parts
             if parts.get("run_queue/process", 0.0) > _WORTH_NAMING * window:
-                self._process = process_name(*tracked.suspect())
+                self._process = identify(*tracked.suspect())
             if parts["kvm_exit"] > max(_WORTH_NAMING * window, _MANY_EXITS * parts["guest"]):
                 self._exit_reason = tracked.costliest_exit(self._latency)
 
@@ -200,7 +188,9 @@ class Meter:
                 program=self._program[:_LONGEST_PROGRAM],
                 first_after=("hit" if info.pool_hit else "miss") if self._first else "",
                 parts={part: seconds for part, seconds in self._parts.items() if seconds},
-                process=self._process,
+                process=self._process.name,
+                process_pid=self._process.pid,
+                process_owner=self._process.owner,
                 exit_reason=self._exit_reason,
                 outcome=outcome,
                 partial=self._partial,

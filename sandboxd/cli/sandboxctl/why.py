@@ -132,18 +132,22 @@ def _explain(found: Diagnosis) -> None:
         click.echo(f"What to do: {found.causes[0].advice}.")
     counted = f"{found.count} {found.unit}{'s' if found.count > 1 else ''}"
     click.echo(f"\n{counted} from {_clock(found.since)} to {_clock(found.until)}: p50 {p50}, p99 {p99}.")
-    slowest = f"The slowest {found.slow_count} took {slow} on average"
+    number, mean = (f" {found.slow_count}", " on average") if found.slow_count > 1 else ("", "")
     peers = "ones outside this selection" if found.baseline == "others" else "ones"
-    click.echo(
-        f"{slowest if found.slow_count > 1 else f'The slowest took {slow}'}; typical {peers}, {typical}."
-    )
+    if found.slow_are_longest:
+        usual = "" if found.verdict == "none" else f"; typical {peers}, {typical}"
+        click.echo(f"The slowest{number} took {slow}{mean}{usual}.")
+    else:
+        click.echo(f"The{number} most delayed took {slow}{mean}; typical {peers} of that kind, {typical}.")
+        click.echo("Longer ones were delayed less, for their kind.")
     for note in found.notes:
         click.echo(note)
     if found.verdict == "none":
         return
     click.echo()
+    slow_column = "SLOWEST" if found.slow_are_longest else "DELAYED"
     output.print_table(
-        ["CAUSE", "SLOWEST", "TYPICAL", "EXCESS", "SHARE", "SIDE", "CULPRIT"],
+        ["CAUSE", slow_column, "TYPICAL", "EXCESS", "SHARE", "SIDE", "CULPRIT"],
         [
             (
                 c.cause,
@@ -155,7 +159,7 @@ def _explain(found: Diagnosis) -> None:
             for c in found.causes
             if c.share >= _LEAST_SHARE
         ],
-        right={"SLOWEST", "TYPICAL", "EXCESS", "SHARE"},
+        right={slow_column, "TYPICAL", "EXCESS", "SHARE"},
     )
     click.echo()
     output.print_table(

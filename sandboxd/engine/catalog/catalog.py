@@ -25,6 +25,8 @@ from sandboxd.model.template import Imported, Recipe
 from sandboxd.model.units import format_duration
 from sandboxd.templates.archives import BadImage
 from sandboxd.templates.store import Store
+from sandboxd.trace.stopwatch import Stopwatch
+from sandboxd.trace.totals import Distribution
 
 
 class Catalog:
@@ -45,6 +47,7 @@ class Catalog:
         self.templates: dict[str, Template] = {}
         #: Set while overrides are on, since the images that they displace will be wanted again.
         self.keep_images = False
+        self.build_times = {"ready": Distribution(), "failed": Distribution()}
         self.pooled = PooledTemplates(site, reaper, pool, store.recipes)
         self.cache = Cache(
             site,
@@ -132,7 +135,7 @@ class Catalog:
                 self._handed_out.pop(name, None)
                 asyncio.get_running_loop().call_soon(self.cache.tidy)
 
-    async def image(self, name: str, timeout: float) -> Image:
+    async def image(self, name: str, timeout: float, waits: Stopwatch | None = None) -> Image:
         """What the template serves, waiting for its build if need be."""
         deadline = time.monotonic() + timeout
         with self.holding(name):
@@ -140,7 +143,8 @@ class Catalog:
             while True:
                 template = self._want(name, soon=True)  # each time, since it may have been registered anew
                 if (image := template.image) is None:
-                    await self._await_build(name, deadline, timeout)
+                    with waits.following(template.stopwatch) if waits else nullcontext():
+                        await self._await_build(name, deadline, timeout)
                 elif not await self.cache.has(image.key, image.path):
                     self._lose_image(image.key)
                 elif template.image is image:
@@ -281,7 +285,8 @@ class Catalog:
     def _start_build(self, template: Template, *, queued: bool) -> None:
         if template.build:
             template.build.cancel()
-        template.queued, template.detail = queued, "waiting its turn" if queued else "starting"
+        template.queued = queued
+        template.begin_step("waiting its turn" if queued else "starting")
         template.build = self._work.start(self._build(template))
         if not queued:
             self._unsettled[template.name] = template
@@ -292,6 +297,7 @@ class Catalog:
             async with self._prefetches if template.queued else nullcontext():
                 template.queued, self._unsettled[name] = False, template
                 await self._serve_new_image(template)
+            self.build_times["ready"].add(time.monotonic() - began)
             took = format_duration(time.monotonic() - began)
             journal.log("info", "template_ready", f"template {name} is ready after {took}", template=name)
         except Exception as error:
@@ -301,6 +307,7 @@ class Catalog:
             if template.build is not asyncio.current_task() or self.templates.get(name) is not template:
                 return
             template.fail(as_error(error), for_good=gone)
+            self.build_times["failed"].add(time.monotonic() - began)
             journal.log("error", "build_failed", f"template {name} failed: {template.error}", template=name)
             if template.source == "image":  # anybody can name any number of these
                 asyncio.get_running_loop().call_later(2 * LONGEST_BACK_OFF, self._forget_failed, template)
@@ -312,12 +319,9 @@ class Catalog:
             self._recipes.end_build(name)
 
     async def _serve_new_image(self, template: Template) -> None:
-        def progress(step: str) -> None:
-            template.detail = step
-
-        recipe = await self._builds.pin(template.recipe, progress)
+        recipe = await self._builds.pin(template.recipe, template.begin_step)
         resident = Template(template.name, template.source, recipe).resident
-        image = await self._builds.image(Order(template.name, recipe, resident, progress))
+        image = await self._builds.image(Order(template.name, recipe, resident, template.begin_step))
         with self.cache.holding(image.key):
             await asyncio.shield(self._work.start(self._save(template, recipe, asyncio.current_task())))
             template.recipe, template.error = recipe, None

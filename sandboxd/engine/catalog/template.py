@@ -5,11 +5,12 @@ import copy
 import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sandboxd.backends.base import Image
 from sandboxd.errors import HostError, HostOverloaded, SandboxdError, TemplateError
 from sandboxd.model.template import Recipe, Source, State
+from sandboxd.trace.stopwatch import Stopwatch
 
 _FIRST_BACK_OFF = 10.0
 LONGEST_BACK_OFF = 600.0
@@ -32,6 +33,8 @@ class Template:
     back_off: float = 0.0
     retry_at: float = 0.0
     _build_ended: tuple[asyncio.Task[None], asyncio.Event] | None = None
+    #: What its builds spend their time on, for the creates that wait for them.
+    stopwatch: Stopwatch = field(default_factory=lambda: Stopwatch("build"))
 
     @property
     def state(self) -> State:
@@ -54,6 +57,11 @@ class Template:
             async with asyncio.timeout(timeout):
                 await self._build_ended[1].wait()
         await asyncio.sleep(0)  # a caller that loops must not spin on a build that has just ended
+
+    def begin_step(self, step: str) -> None:
+        self.detail = step
+        pulls = step.startswith(("looking up", "fetching")) and not self.recipe.image_upload
+        self.stopwatch.switch("pull" if pulls else "build/queue" if step.startswith("waiting") else "build")
 
     def fail(self, error: SandboxdError, *, for_good: bool) -> None:
         """A build that the host or the registry let down is tried again by the next create."""

@@ -30,6 +30,7 @@ from sandboxd.model.reference import parse_reference
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
 from sandboxd.model.template import template_name
 from sandboxd.trace.observer import Observer
+from sandboxd.trace.stopwatch import Stopwatch
 
 #: Begins the key of a saved sandbox's image, and the digest of a request for copies of one.
 SAVED_KEY, COPY = "saved-", "copy-"
@@ -132,48 +133,54 @@ class Creates:
     ) -> list[Lease]:
         """All or none, whatever the request's key has made before."""
         check_sandbox_env(request.env)
-        config, began = self._site.config, time.monotonic()
+        config, waits = self._site.config, Stopwatch("admission" if origin else "template")
         timeout = config.timeouts.create if request.timeout is None else request.timeout
         try:
             self._networks.check(request.network)
             if origin:
-                return await self._from_saved(request, count, digest, origin, timeout)
+                return await self._from_saved(request, count, digest, origin, timeout, waits)
             with self._catalog.holding(request.template):
-                return await self._from_template(request, count, digest, timeout)
+                return await self._from_template(request, count, digest, timeout, waits)
         except Exception as failure:
             error = as_error(failure)
             self._counters["create_failures"] += 1
-            self._observer.create_failed(request.template, request.labels, time.monotonic() - began, error)
+            self._observer.create_failed(request.template, request.labels, waits.read(), error)
             raise error from None
 
     async def _from_template(
-        self, request: CreateRequest, count: int, digest: str, timeout: float
+        self, request: CreateRequest, count: int, digest: str, timeout: float, waits: Stopwatch
     ) -> list[Lease]:
         began, left = time.monotonic(), timeout
         while True:
-            image = await self._catalog.image(request.template, left)
+            image = await self._catalog.image(request.template, left, waits)
+            waits.switch("admission")
             losses, need = self._clones.losses[image.path], Need.of(image.template, image.recipe)
             left = max(0.0, timeout - (time.monotonic() - began))
             grants = await self._admission.admit(need, count, left, self._site.config.limits.queue)
             try:
-                queued = time.monotonic() - began
-                return await self._fill(request, digest, self._newest(image, need), grants, queued)
+                return await self._fill(request, digest, self._newest(image, need), grants, waits)
             except SandboxdError:
                 # An image that was damaged meanwhile is built again.
                 left = timeout - (time.monotonic() - began)
                 if self._clones.losses[image.path] == losses or left <= 0:
                     raise
+                waits.switch("template")
 
     async def _from_saved(
-        self, request: CreateRequest, count: int, digest: str, origin: Origin, timeout: float
+        self,
+        request: CreateRequest,
+        count: int,
+        digest: str,
+        origin: Origin,
+        timeout: float,
+        waits: Stopwatch,
     ) -> list[Lease]:
-        began = time.monotonic()
         unused = await self._admission.admit(origin.need, count, timeout, self._site.config.limits.queue)
-        queued = time.monotonic() - began
+        waits.switch("capture" if origin.parent and not origin.resumes else "pool/saved")
         try:
             async with origin.start() as saved:
                 grants, unused = unused, []
-                return await self._fill(request, digest, saved.image, grants, queued, origin, saved)
+                return await self._fill(request, digest, saved.image, grants, waits, origin, saved)
         finally:
             for grant in unused:
                 self._admission.release(grant)
@@ -197,14 +204,14 @@ class Creates:
         digest: str,
         image: Image,
         grants: list[Grant],
-        queued: float,
+        waits: Stopwatch,
         origin: Origin | None = None,
         saved: Captured | None = None,
     ) -> list[Lease]:
-        admitted = time.monotonic()
         claims: dict[int, tuple[Clone, bool]] = {}
         leases: list[Lease] = []
         resumes = origin.resumes if origin else None
+        forks = bool(origin and origin.parent and not resumes)
 
         async def claim(index: int) -> None:
             node = grants[index].node
@@ -214,6 +221,8 @@ class Creates:
                 claims[index] = await self._pool.claim(image, node)
             if request.network != "none" or (saved and saved.had_network):
                 clone = claims[index][0]
+                if len(claims) == len(grants):
+                    waits.switch("network")
                 await self._networks.connect(
                     clone.slot, clone.machine.link, request.network, lambda: clone.discarded, used=bool(saved)
                 )
@@ -221,6 +230,7 @@ class Creates:
         try:
             # One member may die while another is being restored.
             while missing := [i for i in range(len(grants)) if i not in claims or claims[i][0].discarded]:
+                waits.switch("pool/fork" if forks else "pool/saved" if saved else "pool")
                 if len(missing) == 1:
                     await claim(missing[0])
                     continue
@@ -230,9 +240,11 @@ class Creates:
                             group.create_task(claim(index))
                 except ExceptionGroup as errors:
                     raise errors.exceptions[0] from None
-            waits = {"admission": queued, "pool": time.monotonic() - admitted}
-            if saved and origin and origin.parent and not resumes:
-                waits["capture"] = saved.seconds
+            waited = waits.read()
+            if saved and forks:
+                # The rest of that wait was for the parent's earlier forks, and for the disk.
+                waited["pool/fork"] += max(0.0, waited["capture"] - saved.seconds)
+                waited["capture"] = saved.seconds
             open_lease = partial(
                 self._leases.open,
                 parent=origin.parent if origin else None,
@@ -243,7 +255,7 @@ class Creates:
             )
             for index, grant in enumerate(grants):
                 leases.append(
-                    open_lease(request, claims[index][0], grant, claims[index][1], waits, member=index)
+                    open_lease(request, claims[index][0], grant, claims[index][1], waited, member=index)
                 )
             for lease in leases if saved or len(leases) > 1 else ():
                 lease.terms.partial = False

@@ -29,6 +29,7 @@ from sandboxd.host import journal
 from sandboxd.host.threads import pin
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
 from sandboxd.model.units import format_duration
+from sandboxd.trace.accounting import by_cause
 
 
 def _paused(sandbox_id: str) -> SandboxPaused:
@@ -167,7 +168,7 @@ class Leases:
             uid=slot.uid,
             cgroup=str(slot.cgroup.path) if slot.cgroup else None,
             pool_hit=hit,
-            stages=waits | clone.stages,
+            stages=by_cause(waits) | clone.stages,
             network=request.network,
             parent=parent,
         )
@@ -189,6 +190,7 @@ class Leases:
         record = records.Record(f"{self.folder}/{clone.id}")
         record.write(terms)
         clone.watch.leased(info)
+        clone.watch.created(waits)
         self._counters["creates"] += 1
         self._counters["pool_hits" if hit else "pool_misses"] += 1
         source = "from the pool" if hit else "restored on demand"
@@ -198,7 +200,7 @@ class Leases:
             f"leased for {format_duration(ttl)}, {source}, in {format_duration(sum(waits.values()))}",
             sandbox_id=clone.id,
             template=info.template,
-            labels=msgspec.json.encode(info.labels).decode(),
+            labels=info.labels,
         )
         return self.add(terms, record, clone)
 
@@ -214,17 +216,23 @@ class Leases:
         """Of a sandbox that ended while no daemon ran."""
         self._disk.look()
         if isinstance(reason, SandboxCrashed) and (terms.disk_was_full or self._disk.was_full(math.inf)):
-            self.record_exit(terms.info.id, self._disk.failed_writes(), "lost")
+            self.record_exit(terms.info.id, self._disk.failed_writes(), "lost", terms.info.labels)
         else:
-            self.record_exit(terms.info.id, reason)
+            self.record_exit(terms.info.id, reason, labels=terms.info.labels)
 
-    def record_exit(self, sandbox_id: str, reason: SandboxdError, event: str | None = None) -> None:
+    def record_exit(
+        self,
+        sandbox_id: str,
+        reason: SandboxdError,
+        event: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> None:
         event = event or reason.code.removeprefix("sandbox_")
         if not isinstance(reason, SandboxPaused) and sandbox_id not in self.paused:
             self._exits.add(sandbox_id, reason)
         self._counters[event] += 1
         level = "warning" if isinstance(reason, SandboxLost) else "info"
-        journal.log(level, event, reason.message, sandbox_id=sandbox_id)
+        journal.log(level, event, reason.message, sandbox_id=sandbox_id, labels=labels)
 
     def _add_paused(self, info: SandboxInfo) -> None:
         self.paused[info.id] = _as_paused(info)
@@ -243,4 +251,4 @@ class Leases:
                 del self._by_key[key]
         self._clones.discard(lease.clone, reason)
         self._admission.release(grant_of(lease.terms))
-        self.record_exit(lease.id, reason, event)
+        self.record_exit(lease.id, reason, event, lease.info.labels)
