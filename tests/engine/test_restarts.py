@@ -1,9 +1,11 @@
 """A new engine over the holder that the last one left."""
 
 import asyncio
+import time
 
 import pytest
 
+from sandboxd.engine.records import Began
 from sandboxd.errors import SandboxCrashed, SandboxLost
 from sandboxd.model.command import StartRequest
 
@@ -40,3 +42,16 @@ async def test_a_lease_that_ran_out_between_daemons_gets_time_to_be_renewed(memo
     assert [info.id for info in await memory.engine.describe_all({})] == [box.id]
     await asyncio.sleep(2)
     assert await memory.engine.describe_all({}) == []
+
+
+async def test_a_command_that_never_reached_the_agent_runs_whenever_it_is_resent(memory):
+    for turns in range(12):
+        box = await memory.create()
+        memory.engine.leases.find(box.id).note(Began("job", "sh", time.monotonic(), 60, False, False))
+        hold = memory.steps.hold("agent.WAIT", times=1)
+        await memory.restart(crash=True)
+        await hold.reached()
+        hold.release()
+        for _ in range(turns):  # the agent's "no such command" is on its way
+            await asyncio.sleep(0)
+        assert (await memory.exec(box.id, "echo ran", id="job")).stdout == b"ran\n"

@@ -329,6 +329,8 @@ class Commands:
                 await asyncio.wait([command.task])
             except SandboxCrashed:
                 return command
+        elif command and command.state is State.ENDED:
+            await asyncio.wait([command.task])  # for `_ended`, which forgets a command that never started
         return self._lookup(command_id)
 
     def _lookup(self, command_id: str) -> Command | None:
