@@ -107,6 +107,9 @@ class Sandbox(Protocol):
 class Templates(Protocol):
     async def describe_all(self) -> list[TemplateInfo]: ...
     async def describe(self, name: str, wait: float = 0) -> TemplateInfo: ...
+    async def find(self, name: str) -> TemplateInfo:
+        """For the path of a create. Unlike `describe`, it waits for neither the cache nor lagging hosts."""
+
     async def names(self, prefix: str) -> set[str]: ...
     async def register(self, recipes: Mapping[str, Recipe]) -> Imported: ...
     async def prefetch(self, names: list[str]) -> list[TemplateInfo]: ...
@@ -156,6 +159,9 @@ class Sandboxes(Protocol):
 
     async def owner(self, sandbox_id: str) -> OtherHost | None:
         """The host that has the sandbox. None is this one."""
+
+    async def tagged(self, tag: str) -> OtherHost | None:
+        """The other host, if it is up, whose `fleet.tag` this is."""
 
     def sandbox(self, sandbox_id: str) -> Sandbox: ...
     async def create(

@@ -49,6 +49,9 @@ class Engine:
     async def owner(self, sandbox_id: str) -> None:
         return None
 
+    async def tagged(self, tag: str) -> None:
+        return None
+
     def sandbox(self, sandbox_id: str) -> LocalSandbox:
         return LocalSandbox(sandbox_id, self.leases, self.snapshots)
 

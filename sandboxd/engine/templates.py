@@ -25,6 +25,9 @@ class LocalTemplates:
     async def describe(self, name: str, wait: float = 0) -> TemplateInfo:
         return self._info(await self._catalog.settled(name, wait))
 
+    async def find(self, name: str) -> TemplateInfo:
+        return self._info(self._catalog.find(name))
+
     def active(self) -> list[TemplateInfo]:
         """All but the idle ones, of which there may be thousands."""
         return [self._info(template) for template in self._catalog.active(self._ledger.templates())]

@@ -42,6 +42,10 @@ class Fleet:
             return None
         return await self._peers.find(tag) if tag and tag != self._peers.tag else None
 
+    async def tagged(self, tag: str) -> Peer | None:
+        await self._member.joined()
+        return None if self._alone else next((it for it in self._peers.up() if it.tag == tag), None)
+
     async def create(self, request: CreateRequest, count: int, new_key: bool = False) -> list[SandboxInfo]:
         if self._alone:
             return await self._engine.create(request, count)

@@ -35,9 +35,13 @@ class FleetTemplates:
                     )
         return [merged[name] for name in sorted(merged)]
 
-    async def describe(self, name: str, wait: float = 0) -> TemplateInfo:
+    async def find(self, name: str) -> TemplateInfo:
         await self._member.joined()
         await self._recipes.install(name)
+        return await self._local.find(name)
+
+    async def describe(self, name: str, wait: float = 0) -> TemplateInfo:
+        await self.find(name)
         info = await self._local.describe(name, wait)
         if info.source == "api" and info.state == "ready":
             await self._recipes.spread()
@@ -61,8 +65,7 @@ class FleetTemplates:
         shares: dict[Peer | None, list[str]] = {}
         for name in names:
             shares.setdefault(await self.builder(name), []).append(name)
-            await self._recipes.install(name)
-            await self._local.describe(name)  # an unknown name starts no build anywhere
+            await self.find(name)  # an unknown name starts no build anywhere
             await asyncio.sleep(0)
         infos = await self._local.prefetch(shares.pop(None, []))
         for peer in filter(None, shares):

@@ -121,3 +121,11 @@ def test_a_template_made_on_one_is_built_on_the_other(hosts, entry, other):
         wait_for(lambda: entry in [it.name for it in client.templates()], "the recipe")
         with client.create(entry) as box:
             assert box.read("/word") == entry.encode()
+
+
+@pytest.mark.parametrize(("issuer", "other"), [("old", "new"), ("new", "old")])
+def test_an_upload_link_of_e2b_works_through_the_other(hosts, issuer, other):
+    link = call(hosts[issuer], "GET", "/templates/python/files/hash")["url"]
+    assert (
+        send(hosts[other], "PUT", link.removeprefix(hosts[issuer].tcp_url), data=b"files").status_code == 200
+    )

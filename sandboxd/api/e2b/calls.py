@@ -11,8 +11,8 @@ from sandboxd.api.bodies import json_response
 from sandboxd.api.front import Endpoint, Locate
 from sandboxd.api.intake import decode, read_json
 from sandboxd.config.schema import Tokens
-from sandboxd.errors import InvalidRequest, SandboxdError
-from sandboxd.service import OtherHost, Sandboxes
+from sandboxd.errors import InvalidRequest, SandboxCrashed, SandboxdError, SandboxLost
+from sandboxd.service import OtherHost, Sandbox, Sandboxes
 
 T = TypeVar("T")
 Handler = Callable[[Sandboxes, web.Request], Awaitable[web.StreamResponse]]
@@ -52,6 +52,14 @@ class Routes(list[Endpoint]):
 
 def sandbox_id_of(request: web.Request) -> str:
     return request.match_info.get("id") or request.headers.get("E2b-Sandbox-Id", "")
+
+
+def sandbox_in_path(sandboxes: Sandboxes, request: web.Request) -> Sandbox:
+    """To E2B's control calls, a sandbox that has crashed or is lost does not exist."""
+    try:
+        return sandboxes.sandbox(sandboxes.sandbox(request.match_info["id"]).info.id)
+    except (SandboxCrashed, SandboxLost) as error:
+        raise Refusal(404, gone(error)) from None
 
 
 async def _at_sandbox(sandboxes: Sandboxes, request: web.Request) -> OtherHost | None:

@@ -15,6 +15,7 @@ from sandboxd.config.schema import Tokens
 from sandboxd.errors import (
     FileError,
     LimitExceeded,
+    NodeLost,
     NotFound,
     SandboxCrashed,
     SandboxdError,
@@ -66,7 +67,7 @@ class E2bFront(Front):
 
 
 def _as_refusal(error: SandboxdError, scope: Scope, request: web.Request) -> Refusal:
-    if "id" in request.match_info and isinstance(error, SandboxCrashed | SandboxLost):
+    if "id" in request.match_info and isinstance(error, NodeLost):
         return Refusal(404, gone(error))
     if scope == "own" and isinstance(error, SandboxNotFound | SandboxPaused | SandboxCrashed | SandboxLost):
         return Refusal(502, gone(error))

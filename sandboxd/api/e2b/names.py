@@ -44,5 +44,5 @@ async def find_template(templates: Templates, reference: str) -> TemplateInfo | 
         candidates.append(STAND_IN)
     for candidate in filter(is_template_name, candidates):
         with suppress(TemplateNotFound):
-            return await templates.describe(candidate)
+            return await templates.find(candidate)
     return None

@@ -19,7 +19,7 @@ from sandboxd.api.e2b.calls import (
     Routes,
     page,
     read_body,
-    sandbox_id_of,
+    sandbox_in_path,
     timestamp,
     unsupported,
 )
@@ -106,7 +106,7 @@ async def create(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespon
 
 @routes.add("POST", "/v2/sandboxes/{id}/connect", "/sandboxes/{id}/connect", "/sandboxes/{id}/resume")
 async def connect(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
-    body, box = await read_body(request, Terms), sandboxes.sandbox(sandbox_id_of(request))
+    body, box = await read_body(request, Terms), sandbox_in_path(sandboxes, request)
     info, lifetime = box.info, body.timeout or DEFAULT_LIFETIME
     if info.state == "paused":
         body.check(info.vcpus, info.memory)
@@ -145,12 +145,12 @@ async def list_sandboxes(sandboxes: Sandboxes, request: web.Request) -> web.Stre
 
 @routes.add("GET", "/sandboxes/{id}")
 async def get_info(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
-    return json_response(describe(sandboxes, sandboxes.sandbox(sandbox_id_of(request)).info))
+    return json_response(describe(sandboxes, sandbox_in_path(sandboxes, request).info))
 
 
 @routes.add("DELETE", "/sandboxes/{id}")
 async def kill(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
-    await sandboxes.destroy(sandboxes.sandbox(sandbox_id_of(request)).info.id)  # 404 for one that is gone
+    await sandboxes.destroy(sandbox_in_path(sandboxes, request).id)
     return web.Response(status=204)
 
 
@@ -158,14 +158,14 @@ async def kill(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse
 async def set_timeout(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     body = await read_body(request, Terms)
     lifetime = DEFAULT_LIFETIME if body.timeout is None else body.timeout
-    sandboxes.sandbox(sandbox_id_of(request)).renew(max(lifetime, _AT_ONCE))
+    sandbox_in_path(sandboxes, request).renew(max(lifetime, _AT_ONCE))
     return web.Response(status=204)
 
 
 @routes.add("PUT", "/sandboxes/{id}/network")
 async def update_network(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     policy = policy_of(await read_body(request, NetworkOptions), default_policy(sandboxes.host))
-    await sandboxes.sandbox(sandbox_id_of(request)).set_network(policy)
+    await sandbox_in_path(sandboxes, request).set_network(policy)
     return web.Response(status=204)
 
 

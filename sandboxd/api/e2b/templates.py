@@ -3,7 +3,6 @@
 import secrets
 import time
 from contextlib import suppress
-from urllib.parse import quote
 
 from aiohttp import web
 from msgspec.structs import replace
@@ -29,12 +28,17 @@ _BASE_IMAGE = "e2bdev/base"
 
 async def _at_builder(sandboxes: Sandboxes, request: web.Request) -> OtherHost | None:
     """A build is several calls, and one host must see them all."""
-    name = request.match_info.get("name") or request.query.get("name", "")
+    name = request.match_info.get("name", "")
     if request.path == "/v3/templates":
         await keep_body(request)
         body = await read_body(request, NewBuild)
         name = body.name or body.alias
     return await sandboxes.templates.builder(name.partition(":")[0])
+
+
+async def _at_issuer(sandboxes: Sandboxes, request: web.Request) -> OtherHost | None:
+    """In a fleet, an upload's ticket begins with the tag of the host that gave it out."""
+    return await sandboxes.tagged(request.match_info["ticket"].partition("-")[0])
 
 
 def _missing(name: str) -> Refusal:
@@ -97,13 +101,13 @@ def build_routes(builds: Builds) -> Routes:
 
     @routes.add("GET", "/templates/{name}/files/{hash}", scope="admin", at=_at_builder)
     async def upload_link(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
-        ticket = secrets.token_hex(24)
+        ticket = "-".join(filter(None, (sandboxes.host.config.fleet.tag, secrets.token_hex(24))))
         builds.tickets[ticket] = request.match_info["hash"]
         scheme = "https" if request.headers.get("X-Forwarded-Proto") == "https" else request.scheme
-        path = f"/templates/uploads/{ticket}?name={quote(request.match_info['name'], errors='replace')}"
+        path = f"/templates/uploads/{ticket}"
         return json_response({"present": False, "url": f"{scheme}://{request.host}{path}"}, 201)
 
-    @routes.add("PUT", "/templates/uploads/{ticket}", scope="open", at=_at_builder)
+    @routes.add("PUT", "/templates/uploads/{ticket}", scope="open", at=_at_issuer)
     async def upload(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
         if (files_hash := builds.tickets.pop(request.match_info["ticket"], None)) is None:
             raise Refusal(401, "the upload link is unknown, or used; build again")
