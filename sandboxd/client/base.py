@@ -125,14 +125,14 @@ class BaseClient(ABC, Generic[S]):
 
     @shared
     async def fleet_status(self) -> FleetStatus:
-        """Each node's state and status. `status` is of the one that answers."""
+        """Each host's state and status. `status` is of the one that answers."""
         return await self._call(Call("GET", "/v1/fleet/status", FleetStatus))
 
     @shared
     async def fleet_why(
         self, *, rollouts: bool = False, **select: Unpack[Select]
     ) -> builtins.list[NodeDiagnosis]:
-        """`why`, of each node."""
+        """`why`, of each host."""
         return (await self._call(_about("/v1/fleet/why", FleetDiagnosis, select, rollouts))).nodes
 
     @shared

@@ -44,7 +44,7 @@ class CreateOptions(TypedDict, total=False):
     checkpoint: str | None
     #: Start from this image, in place of the template, where the host allows its registry.
     image: str | None
-    #: In a fleet, creates with the same key go to the same node.
+    #: In a fleet, creates with the same key go to the same host.
     group: str | None
 
 

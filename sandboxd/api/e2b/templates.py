@@ -77,11 +77,11 @@ def build_routes(builds: Builds) -> Routes:
             return web.Response(status=204)
         name, _, tag = reference.partition(":")
         tags = await tags_of(sandboxes.templates, name)
-        if not (doomed := [it for its_tag, it in tags.items() if tag in ("", its_tag)]):
+        if not (matching := [it for its_tag, it in tags.items() if tag in ("", its_tag)]):
             raise _missing(reference)
         if not request.app[TRUSTED]:
             require_key(request, "admin", sandboxes.host.config.api.tokens)
-        for template in doomed:
+        for template in matching:
             await sandboxes.templates.remove(template)
             builds.started.pop(build_id(template), None)
         return web.Response(status=204)

@@ -38,7 +38,7 @@ SAVED_KEY, COPY = "saved-", "copy-"
 
 @dataclass(frozen=True)
 class Captured:
-    """What a saved sandbox passes on to its copies. `seconds` is how long it stood still."""
+    """What a saved sandbox passes on to its copies. `seconds` is how long it was stopped."""
 
     image: Image
     commands: list[Change]

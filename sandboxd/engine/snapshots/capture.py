@@ -17,7 +17,7 @@ from sandboxd.errors import Conflict, InvalidRequest, SandboxLost
 from sandboxd.host import journal
 from sandboxd.model.units import MIB, format_duration
 
-# More would only share the disk, and each would stand still for longer.
+# More captures would only share the disk, and keep each sandbox stopped for longer.
 _CAPTURES_AT_ONCE = 8
 _SLOWEST_DISK = 5 * MIB
 

@@ -41,7 +41,7 @@ class Saved(msgspec.Struct, kw_only=True):
     recipe: Recipe
     commands: list[Change]
     saved_at: float
-    #: How long the sandbox stood still.
+    #: How long the sandbox was stopped.
     seconds: float
     #: What a host must share with the one that saved it.
     needs: dict[str, str]
