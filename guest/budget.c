@@ -1,9 +1,13 @@
 #include "budget.h"
 
 #include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/param.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/timerfd.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "command.h"
@@ -15,18 +19,27 @@
 
 /* A process can fault in some tens of MiB in this time. */
 #define SAMPLE_NS 20000000
+/* While every process sleeps, samples are a share of that time apart, up to a limit. */
+#define QUIET_SHARE 8
+#define LONGEST_SAMPLE_NS 250000000
 #define CONFIRMATIONS 3
 #define KCMP_VM 1 /* musl has no kernel headers */
 
 struct census {
 	uint64_t kib, largest_kib;
 	pid_t largest;
-	unsigned processes;
+};
+
+struct process {
+	pid_t pid;
+	uint64_t cpu_ns, mark, resident_kib;
 };
 
 static uint64_t memory_kib, process_limit;
 static int timer = -1;
-static bool watching;
+/* What the last sample found, in order of pid. */
+static struct buffer sampled;
+static uint64_t interval_ns, quiet_ns; /* the interval is zero while no sample is due */
 static pid_t victim;
 
 /* Cheap, but counts a page once for each fork that shares it. */
@@ -50,47 +63,93 @@ static uint64_t proportional_kib(pid_t pid)
 	return number_after(text, "\nPss_Anon:") + number_after(text, "\nPss_Shmem:");
 }
 
+static const struct process *first_sampled(void)
+{
+	return (const struct process *)sampled.data;
+}
+
+static const struct process *end_of_sampled(void)
+{
+	return sampled.data ? (const struct process *)(sampled.data + sampled.end) : NULL;
+}
+
+static uint64_t cpu_ns(pid_t pid)
+{
+	struct timespec time = {0};
+	clockid_t clock;
+
+	if (clock_getcpuclockid(pid, &clock) == 0)
+		clock_gettime(clock, &time);
+	return time.tv_sec * 1000000000ULL + time.tv_nsec;
+}
+
+/* Says whether any process has run. One that has not cannot have grown, and is not measured again. */
+static bool sample(void)
+{
+	static struct buffer spare;
+	const struct process *old = first_sampled(), *end = end_of_sampled();
+	struct buffer found = spare;
+	bool ran = false;
+
+	found.end = 0;
+	for (pid_t pid = processes_first(); pid; pid = processes_next()) {
+		struct process p = {.pid = pid, .cpu_ns = cpu_ns(pid)};
+
+		while (old != end && old->pid < pid)
+			old++;
+		if (old != end && old->pid == pid && old->cpu_ns == p.cpu_ns) {
+			p = *old;
+		} else {
+			p.mark = mark_of(pid);
+			p.resident_kib = resident_kib(pid);
+			ran = true;
+		}
+		buffer_append(&found, &p, sizeof p);
+	}
+	ran |= found.end != sampled.end;
+	spare = sampled;
+	sampled = found;
+	return ran;
+}
+
 /* Of the processes with this mark; zero is all. */
-static struct census take_census(uint64_t (*measure)(pid_t), uint64_t mark)
+static struct census take_census(bool proportional, uint64_t mark)
 {
 	struct census census = {0};
 
-	for (pid_t pid = processes_first(); pid; pid = processes_next()) {
-		if (mark && mark_of(pid) != mark)
-			continue;
+	for (const struct process *p = first_sampled(); p != end_of_sampled(); p++) {
 		/* What the last victim holds is about to be free. */
-		uint64_t kib = pid == victim ? 0 : measure(pid);
+		if ((mark && p->mark != mark) || p->pid == victim)
+			continue;
+		uint64_t kib = proportional ? proportional_kib(p->pid) : p->resident_kib;
 
-		census.processes++;
 		census.kib += kib;
 		if (kib > census.largest_kib) {
 			census.largest_kib = kib;
-			census.largest = pid;
+			census.largest = p->pid;
 		}
 	}
 	return census;
 }
 
-static void sample_soon(void)
+static void sample_in(uint64_t ns)
 {
 	/* One shot, so that a slow census cannot take all of the agent's time. */
-	timerfd_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = SAMPLE_NS}, NULL);
+	timerfd_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = interval_ns = ns}, NULL);
 }
 
-/* Returns the number of processes. */
-static unsigned enforce(uint64_t mark, uint64_t limit_kib)
+static void enforce(uint64_t mark, uint64_t limit_kib)
 {
-	struct census census = take_census(resident_kib, mark);
+	struct census census = take_census(false, mark);
 
 	/* Shares shift when a process forks or exits during a census, so one alone is no proof. */
 	for (int i = 0; i < CONFIRMATIONS && census.kib > limit_kib; i++)
-		census = take_census(proportional_kib, mark);
+		census = take_census(true, mark);
 	if (census.kib > limit_kib) {
 		victim = census.largest;
 		commands_note_oom_kill(mark_of(victim));
 		kill(victim, SIGKILL);
 	}
-	return census.processes;
 }
 
 static void on_timer(int fd, uint32_t events, void *context)
@@ -102,11 +161,19 @@ static void on_timer(int fd, uint32_t events, void *context)
 		return;
 	if (victim && kill(victim, 0) < 0)
 		victim = 0;
-	for (const struct command *c = commands_first(); c; c = c->next)
-		if (c->memory_limit && c->pid)
+	bool ran = sample();
+
+	quiet_ns = ran ? 0 : quiet_ns + interval_ns;
+	for (const struct command *c = commands_first(); c; c = c->next) {
+		if (!c->memory_limit || !c->pid)
+			continue;
+		quiet_ns = 0; /* its result depends on the next sample */
+		if (ran)
 			enforce(c->mark, c->memory_limit >> 10);
-	if ((watching = enforce(0, memory_kib)))
-		sample_soon();
+	}
+	if (ran)
+		enforce(0, memory_kib);
+	sample_in(sampled.end ? MIN(MAX(SAMPLE_NS, quiet_ns / QUIET_SHARE), LONGEST_SAMPLE_NS) : 0);
 }
 
 void budget_init(uint64_t memory_bytes, uint64_t processes)
@@ -127,10 +194,28 @@ uint64_t budget_memory(void)
 
 void budget_watch(void)
 {
-	if (timer < 0 || watching)
-		return;
-	watching = true;
-	sample_soon();
+	quiet_ns = 0;
+	if (timer >= 0 && interval_ns != SAMPLE_NS)
+		sample_in(SAMPLE_NS);
+}
+
+uint64_t budget_cpu_us(uint64_t mark)
+{
+	uint64_t us = 0;
+
+	for (pid_t pid = processes_first(); pid; pid = processes_next()) {
+		unsigned long user, system;
+		char text[512], *fields;
+
+		if (mark_of(pid) != mark)
+			continue;
+		us += cpu_ns(pid) / 1000;
+		process_read(pid, "stat", text, sizeof text);
+		if ((fields = strrchr(text, ')')) &&
+		    sscanf(fields, ") %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %lu %lu", &user, &system) == 2)
+			us += (user + system) * 1000000 / sysconf(_SC_CLK_TCK);
+	}
+	return us;
 }
 
 void budget_limit_self(void)

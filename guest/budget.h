@@ -7,5 +7,7 @@ void budget_init(uint64_t memory_bytes, uint64_t processes);
 uint64_t budget_memory(void);
 /* Call when a command starts: memory is sampled from then until no process is left. */
 void budget_watch(void);
+/* The CPU time of the processes with this mark, and of the children that they have reaped. */
+uint64_t budget_cpu_us(uint64_t mark);
 /* Call in a command's leader, before it execs. */
 void budget_limit_self(void);

@@ -143,6 +143,13 @@ void cgroup_measure(struct cgroup *g, bool *oom_killed, uint64_t *cpu_us)
 	g->cpu_us = usage;
 }
 
+uint64_t cgroup_cpu_us(const struct cgroup *g)
+{
+	uint64_t usage = read_field(g->cpu_stat, "usage_usec ");
+
+	return usage - MIN(usage, g->cpu_us);
+}
+
 bool cgroup_is_empty(const struct cgroup *g)
 {
 	return !read_field(g->events, "populated ");

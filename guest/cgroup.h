@@ -20,6 +20,8 @@ struct cgroup *cgroup_take(void);
 bool cgroup_limit_memory(struct cgroup *g, uint64_t bytes);
 /* What happened in it since it was taken. */
 void cgroup_measure(struct cgroup *g, bool *oom_killed, uint64_t *cpu_us);
+/* Since the last `cgroup_measure`. */
+uint64_t cgroup_cpu_us(const struct cgroup *g);
 bool cgroup_is_empty(const struct cgroup *g);
 void cgroup_kill(struct cgroup *g);
 /* Gives back one that is empty and was measured after its last process ended. */

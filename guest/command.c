@@ -341,14 +341,23 @@ void handle_resize(struct request *r)
 	reply_ok(r->serial);
 }
 
+static uint64_t cpu_so_far_us(const struct command *c)
+{
+	if (!c->pid)
+		return c->cpu_us;
+	return c->cgroup ? cgroup_cpu_us(c->cgroup) : budget_cpu_us(c->mark);
+}
+
 void handle_describe(struct request *r)
 {
 	struct command *c = find_or_refuse(r, take_string(r));
 
 	if (!c)
 		return;
+	struct hold hold = hold_until(c, now_ns());
 	uint64_t facts[] = {c->first_pid, c->out[0].terminal, c->out[0].acknowledged, c->out[1].acknowledged,
-			    c->pid ? MAX(now_ns() - c->started_ns, 1) : 0};
+			    c->pid ? MAX(now_ns() - c->started_ns, 1) : 0,
+			    hold.total_ns, hold.longest_ns, hold.total_ns ? cpu_so_far_us(c) : 0};
 
 	reply_begin(r->serial);
 	buffer_append(&replies, facts, sizeof facts);
@@ -371,6 +380,7 @@ void handle_read(struct request *r)
 
 	if (!c)
 		return;
+	c->hold = hold_until(c, now_ns());
 	output_acknowledge(&c->out[0], stdout_offset);
 	output_acknowledge(&c->out[1], stderr_offset);
 	waiters_add(r->serial, c, FOR_OUTPUT, stdout_offset, stderr_offset);
@@ -387,6 +397,7 @@ void handle_stdin(struct request *r)
 
 	if (!c)
 		return;
+	c->hold = hold_until(c, now_ns());
 	if (!r->repeated)
 		input_feed(&c->in, offset == APPEND ? c->in.received : offset, data, size, last);
 	waiters_add(r->serial, c, FOR_STDIN, 0, 0);
@@ -472,6 +483,7 @@ int commands_enforce_backstops(void)
 		if (!c->pid || !c->backstop_ns)
 			continue;
 		now = now ?: now_ns();
+		hold_start(c, now);
 		if (c->backstop_ns <= now)
 			kill_tree(c);
 		else

@@ -2,6 +2,7 @@
 #pragma once
 #include <sys/types.h>
 
+#include "hold.h"
 #include "input.h"
 #include "output.h"
 #include "wire.h"
@@ -18,6 +19,7 @@ struct command {
 	uint64_t started_ns, backstop_ns, wall_ns, cpu_us;
 	struct cgroup *cgroup;
 	uint64_t mark, memory_limit;
+	struct hold hold; /* kept only for a command with a backstop, which is one with a time-out */
 	struct input in;
 	struct output out[2];
 };

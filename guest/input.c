@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "loop.h"
+#include "wire.h"
 
 void input_close(struct input *in)
 {
@@ -55,6 +56,7 @@ void input_feed(struct input *in, uint64_t offset, const char *data, size_t size
 
 	in->received += size - done;
 	in->ending = last;
+	in->promised = !last && size == PIECE;
 	if (!buffer_size(&in->backlog))
 		done += push(in, data + done, size - done);
 	buffer_append(&in->backlog, data + done, size - done);

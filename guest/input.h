@@ -8,6 +8,7 @@
 struct input {
 	int fd; /* -1 once either side has closed it */
 	bool ending;
+	bool promised; /* a whole piece that is not the last says that the host has more */
 	uint64_t received;
 	struct buffer backlog;
 };
