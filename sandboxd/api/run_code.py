@@ -17,6 +17,7 @@ from sandboxd.api.auth import Scope, require
 from sandboxd.api.bodies import json_response, parse_labels
 from sandboxd.api.front import Endpoint, Front
 from sandboxd.api.intake import read_json
+from sandboxd.api.replies import output_response
 from sandboxd.background import as_error
 from sandboxd.config.schema import Tokens
 from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError, Unauthorized
@@ -57,14 +58,15 @@ class RunCodeFront(Front):
             journal.log("warning", event, f"/run_code answered {status}: {error}")
         return response
 
-    async def _serve(self, sandboxes: Sandboxes, request: web.Request) -> web.Response:
+    async def _serve(self, sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
         self.unanswered += 1
         try:
             arrived = asyncio.get_running_loop().time() - _seconds_unread(request) - _waited(request)
             labels = _labels(request)
             program = read_program(await read_json(request, deadline=partial(_deadline_in, arrived)))
             deadline = arrived + program.compile_timeout + program.run_timeout + _PATIENCE
-            return json_response(await sandboxes.run_program(Submission(program, labels, arrived, deadline)))
+            submission = Submission(program, labels, arrived, deadline)
+            return await output_response(request, lambda _: sandboxes.run_program(submission))
         finally:
             self.unanswered -= 1
 

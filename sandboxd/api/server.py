@@ -15,6 +15,7 @@ from sandboxd.api.budget import Budget
 from sandboxd.api.connections import Connections
 from sandboxd.api.front import Front
 from sandboxd.api.listeners import BACKLOG, open_listeners
+from sandboxd.api.replies import OUTPUT_MEMORY, OutputMemory
 from sandboxd.api.tls import Certificate
 from sandboxd.service import Sandboxes
 
@@ -39,6 +40,7 @@ async def serving(sandboxes: Sandboxes, fronts: Sequence[Front]) -> AsyncIterato
         budgets = Budgets(Budget)
         stack.push_async_callback(lambda: asyncio.gather(*(runner.cleanup() for runner in runners)))
         stack.push_async_callback(_drain, sandboxes, fronts, listeners)
+        output_memory = OutputMemory(sandboxes.host)
         for sock in filter(None, (unix, tcp)):
             runner = web.AppRunner(
                 make_app(sandboxes, fronts, budgets, trusted=sock is unix),
@@ -46,6 +48,7 @@ async def serving(sandboxes: Sandboxes, fronts: Sequence[Front]) -> AsyncIterato
                 # aiohttp waits twice: before it cancels the requests, and after.
                 shutdown_timeout=_FINISH_SECONDS / 2,
             )
+            runner.app[OUTPUT_MEMORY] = output_memory
             await runner.setup()
             runners.append(runner)
             assert runner.server

@@ -26,6 +26,8 @@ class Capabilities:
     users: bool
     #: What this backend cannot hold a sandbox to on this host, a phrase each, for `status`.
     unenforced: tuple[str, ...]
+    #: The exit statuses that only a sandbox's own code can bring about.
+    crash_codes: tuple[int, ...] = ()
 
 
 @dataclass

@@ -117,6 +117,7 @@ class Limits:
     connections: Annotated[int, v.whole(8, 1_000_000)] = 65_536
     commands: Annotated[int, v.whole(1, 4096)] = 256
     request_memory: Annotated[int, v.size(MIB, TIB)] = GIB
+    output_memory: Annotated[int, v.size(MIB, TIB)] = 256 * MIB
 
 
 @dataclass(frozen=True)

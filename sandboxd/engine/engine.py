@@ -23,7 +23,7 @@ from sandboxd.model.command import ExecResult, RunRequest
 from sandboxd.model.diagnosis import Selection
 from sandboxd.model.program import ProgramResult
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
-from sandboxd.service import Submission
+from sandboxd.service import Sink, Submission
 from sandboxd.templates.store import Store
 
 
@@ -85,9 +85,9 @@ class Engine:
     async def fleet_why(self, selection: Selection, rollouts: bool) -> NoReturn:
         await self.fleet_status()
 
-    async def run(self, request: RunRequest, new_key: bool = False) -> ExecResult:
+    async def run(self, request: RunRequest, new_key: bool = False, sink: Sink | None = None) -> ExecResult:
         (info,) = await self.create(sandbox_for(request, self.host.config), 1)
-        return await run_once(self.sandbox(info.id), request)
+        return await run_once(self.sandbox(info.id), request, sink)
 
     async def run_cases(self, request: CasesRequest) -> CasesResult:
         return await run_cases(self.runner, request, self.host.config.commands.max_output)

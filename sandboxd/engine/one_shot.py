@@ -11,6 +11,7 @@ from sandboxd.guestlink.wire import MAX_REQUEST
 from sandboxd.model.command import ExecResult, RunRequest
 from sandboxd.model.sandbox import CreateRequest
 from sandboxd.model.units import format_size
+from sandboxd.service import Sandbox, Sink
 
 
 def sandbox_for(run: RunRequest, config: Config) -> CreateRequest:
@@ -31,11 +32,25 @@ def sandbox_for(run: RunRequest, config: Config) -> CreateRequest:
     )
 
 
-async def run_once(box: LocalSandbox, run: RunRequest) -> ExecResult:
+class _Attempts:
+    """The requests that share a sandbox. A resend may join before the first is seen to have hung up."""
+
+    def __init__(self, _: Sandbox) -> None:
+        self.count = 0
+
+
+async def run_once(box: LocalSandbox, run: RunRequest, sink: Sink | None = None) -> ExecResult:
+    def leave() -> None:
+        attempts.count -= 1
+        if not attempts.count:
+            box.destroy()
+
+    attempts = box.state(_Attempts)
+    attempts.count += 1
     try:
-        result = await box.run(run)
+        result = await box.run(run, sink)
     except BaseException:
-        box.destroy()
+        leave()
         raise
-    asyncio.get_running_loop().call_soon(box.destroy)  # after the reply has gone out
+    asyncio.get_running_loop().call_soon(leave)  # after the reply has gone out
     return result

@@ -64,6 +64,8 @@ class Began(Struct, tag=True):
     wall_clock: bool
     #: Its stdin follows in pieces, which only this daemon has. `Fed` says that they have all arrived.
     long_stdin: bool = False
+    #: For a lossless command, the bytes of each stream that may be unread before it blocks.
+    buffer: int = 0
 
 
 class Fed(Struct, tag=True):

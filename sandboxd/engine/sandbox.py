@@ -22,7 +22,7 @@ from sandboxd.model.command import (
 from sandboxd.model.network import Network
 from sandboxd.model.sandbox import FileWritten, MemoryUse, SandboxInfo
 from sandboxd.model.template import Recipe
-from sandboxd.service import Sandbox
+from sandboxd.service import Sandbox, Sink
 
 T = TypeVar("T")
 
@@ -86,14 +86,14 @@ class LocalSandbox:
     ) -> FileWritten:
         return await self._lease.write_file(path, data, mode, user)
 
-    async def run(self, request: ExecRequest) -> ExecResult:
-        return await _unless_crashed(lambda: self._lease.commands.run(request), crashed_result())
+    async def run(self, request: ExecRequest, sink: Sink | None = None) -> ExecResult:
+        return await _unless_crashed(lambda: self._lease.commands.run(request, sink), crashed_result())
 
     async def start(self, request: StartRequest) -> str:
         return await self._lease.commands.start(request)
 
-    async def wait(self, command_id: str) -> ExecResult:
-        return await _unless_crashed(lambda: self._lease.commands.wait(command_id), crashed_result())
+    async def wait(self, command_id: str, sink: Sink | None = None) -> ExecResult:
+        return await _unless_crashed(lambda: self._lease.commands.wait(command_id, sink), crashed_result())
 
     async def output(self, command_id: str, stdout_offset: int, stderr_offset: int) -> Output:
         end = Output(stdout_offset=stdout_offset, stderr_offset=stderr_offset, result=crashed_result())

@@ -22,7 +22,7 @@ from sandboxd.model.fleet import FleetDiagnosis, FleetStatus, Member, NodeDiagno
 from sandboxd.model.ids import tag_of
 from sandboxd.model.program import ProgramResult
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
-from sandboxd.service import Submission
+from sandboxd.service import Sink, Submission
 
 T = TypeVar("T")
 
@@ -120,7 +120,7 @@ class Fleet:
             hosts.append(NodeDiagnosis(node=peer.name, diagnosis=found, problem=problem))
         return FleetDiagnosis(sorted(hosts, key=lambda it: it.node))
 
-    async def run(self, request: RunRequest, new_key: bool = False) -> ExecResult:
+    async def run(self, request: RunRequest, new_key: bool = False, sink: Sink | None = None) -> ExecResult:
         if self._alone:
             return await self._engine.run(request)
         await self._member.joined()

@@ -1,8 +1,21 @@
 """The host's side of the guest agent's protocol, which docs/guest-agent.md describes."""
 
-from sandboxd.guestlink.commands import Exit, Launch, Outcome
+from sandboxd.guestlink.channel import AgentSilent
+from sandboxd.guestlink.commands import PIECE, Exit, Launch, Outcome
 from sandboxd.guestlink.dial import dial_unix, dial_vsock
 from sandboxd.guestlink.files import GuestFile
+from sandboxd.guestlink.kept import KeptStream
 from sandboxd.guestlink.link import GuestLink
 
-__all__ = ["Exit", "GuestFile", "GuestLink", "Launch", "Outcome", "dial_unix", "dial_vsock"]
+__all__ = [
+    "PIECE",
+    "AgentSilent",
+    "Exit",
+    "GuestFile",
+    "GuestLink",
+    "KeptStream",
+    "Launch",
+    "Outcome",
+    "dial_unix",
+    "dial_vsock",
+]

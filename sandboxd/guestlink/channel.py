@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sandboxd.errors import SandboxdError, SandboxLost
+from sandboxd.errors import Origin, SandboxdError, SandboxLost
 from sandboxd.guestlink import wire
 from sandboxd.guestlink.connection import Connection
 from sandboxd.guestlink.dial import Dial
@@ -23,6 +23,10 @@ _LONGEST_PAUSE = 0.05
 #: A connection that lasted this many seconds is redialled without a pause.
 _STABLE = 1.0
 _MAX_HELD_NOTICES = 32
+
+
+class AgentSilent(SandboxLost):
+    """The way to the guest was open, and no answer came. Who is to blame is yet to be found out."""
 
 
 @dataclass(slots=True)
@@ -58,6 +62,8 @@ class Channel:
         self._connection: Connection | None = None
         self._dialler: asyncio.Task[None] | None = None
         self._dial_error = ""
+        #: The last dial failed on the host, short of the guest.
+        self._cut_off = False
         self._dialled_at = float("-inf")
         self._pause = 0.0
         self._timer: asyncio.TimerHandle | None = None
@@ -148,7 +154,9 @@ class Channel:
 
     def close_as_broken(self, garbage: wire.Garbage) -> SandboxdError:
         """Close the channel for good, and return the error to raise."""
-        error = SandboxLost(f"the sandbox's agent sent {garbage}")
+        # An agent that has once greeted this daemon sends garbage only if the sandbox's code has meddled.
+        origin: Origin = "sandbox" if self.connections else "host"
+        error = SandboxLost(f"the sandbox's agent sent {garbage}", origin=origin)
         self.close(error)
         return copy.copy(error)
 
@@ -212,9 +220,9 @@ class Channel:
                     await connection.greet(await self._dial(), self._link_id)
             except TimeoutError:
                 deadline *= 2
-                self._dial_error = "the handshake hangs"
+                self._dial_error, self._cut_off = "the handshake hangs", False
             except OSError as error:
-                self._dial_error = error.strerror or str(error)
+                self._dial_error, self._cut_off = error.strerror or str(error), bool(error.errno)
             except wire.Garbage as garbage:
                 self._dialler = None
                 self.close_as_broken(garbage)
@@ -227,7 +235,7 @@ class Channel:
     def _resume_on(self, connection: Connection) -> None:
         self._connection = connection
         self.connections += 1
-        self._dial_error = ""
+        self._dial_error, self._cut_off = "", False
         self._quiet_ticks = 0
         frames = [
             *self._unconfirmed,
@@ -253,8 +261,9 @@ class Channel:
                 oldest = max(oldest, request.age)
         if oldest > _TICKS_OF_PATIENCE:
             detail = f" ({self._dial_error})" if self._dial_error else ""
+            kind = SandboxLost if self._cut_off else AgentSilent
             self._fail_pending(
-                SandboxLost(f"the sandbox's agent did not answer within {self._patience:g} s{detail}")
+                kind(f"the sandbox's agent did not answer within {self._patience:g} s{detail}")
             )
         elif not oldest:
             if self._connection is None or self._quiet_ticks >= _TICKS_BEFORE_PING:

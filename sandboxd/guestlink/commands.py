@@ -35,7 +35,8 @@ class Launch:
 
     @property
     def long_stdin(self) -> bool:
-        return len(self.stdin) > PIECE
+        # The agent takes a whole piece that leaves stdin open for a promise of another.
+        return len(self.stdin) + bool(self.keep_stdin or self.terminal) > PIECE
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,8 @@ class Outcome:
     stdout: bytes
     stderr: bytes
     truncated: bool
+    #: The output did not fit in one answer, and is left to `GuestLink.kept_output`.
+    left_in_guest: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import AsyncIterable
 from contextlib import suppress
+from functools import partial
 from weakref import WeakValueDictionary
 
 from sandboxd.errors import SandboxdError, SandboxLost
@@ -14,6 +15,7 @@ from sandboxd.guestlink.arguments import with_room_for_arguments
 from sandboxd.guestlink.channel import Channel
 from sandboxd.guestlink.commands import Chunk, Launch, Outcome
 from sandboxd.guestlink.dial import Dial
+from sandboxd.guestlink.kept import KeptStream
 from sandboxd.guestlink.wire import Kind, Refusal
 from sandboxd.model.command import CommandProgress
 
@@ -25,6 +27,8 @@ class GuestLink:
         self._channel = Channel(dial, patience)
         self._output_limits: dict[str, int] = {}
         self._feeders: dict[str, asyncio.Task[None]] = {}
+        #: For each command whose stdin is being sent, how far that has come.
+        self.stdin_sent: dict[str, int] = {}
         self._stdin_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     @property
@@ -64,18 +68,45 @@ class GuestLink:
         if isinstance(reply := await self._channel.call(Kind.QUIESCE), Refusal):
             raise refusals.unexpected(reply)
 
-    async def run(self, command_id: str, launch: Launch) -> Outcome:
+    async def run(self, command_id: str, launch: Launch, *, whole: bool = True) -> Outcome:
         """`start` and `wait` in one round trip."""
-        return await self._collect(command_id, await self._start(command_id, launch, then_wait=True))
+        return await self._collect(command_id, await self._start(command_id, launch, then_wait=True), whole)
 
     async def start(self, command_id: str, launch: Launch) -> None:
         """Start a command, unless the sandbox already has one with this id."""
         await self._start(command_id, launch, then_wait=False)
 
-    async def wait(self, command_id: str) -> Outcome:
-        """Wait for the exit; repeatable until `release`. A lossless command's output is left to `read`."""
+    async def wait(self, command_id: str, *, whole: bool = True) -> Outcome:
+        """Wait for the exit; repeatable until `release`. A lossless command's output is left to `read`.
+
+        Without `whole`, large output is left in the guest.
+        """
         body = await self._ask(command_id, Kind.WAIT, wire.encode_command_id(command_id), prompt=False)
-        return await self._collect(command_id, body)
+        return await self._collect(command_id, body, whole)
+
+    def kept_output(self, command_id: str) -> tuple[KeptStream, KeptStream]:
+        """The stdout and the stderr of a command that has ended."""
+        limit = self._output_limits.get(command_id, wire.MAX_OUTPUT)
+        stream = partial(
+            KeptStream, partial(self._read, command_id, prompt=True), self._too_much_output, limit
+        )
+        return stream(stderr=False), stream(stderr=True)
+
+    async def unread(self, command_id: str) -> int:
+        """The most that either stream of a lossless command holds, up to a piece. This does not wait."""
+        at = await self.describe(command_id)
+        body = wire.encode_read(command_id, at.stdout_offset, at.stderr_offset)
+        request = self._channel.submit(Kind.READ, body, prompt=False)
+        try:
+            # The agent answers a read only after the requests that came with it.
+            await self.ping()
+            await self.ping()
+            if not request.answer.done() or isinstance(reply := await self._channel.result(request), Refusal):
+                return 0
+        finally:
+            self._channel.abandon(request)
+        chunk = self._decode(reply, at.stdout_offset, at.stderr_offset)
+        return max(len(chunk.stdout), len(chunk.stderr))
 
     async def read(self, command_id: str, stdout_offset: int, stderr_offset: int) -> Chunk:
         """Wait for output past these offsets, or for the exit."""
@@ -170,12 +201,16 @@ class GuestLink:
     async def _send_stdin(
         self, command_id: str, data: bytes, skip: int, *, append: bool, close: bool
     ) -> None:
-        for start in range(skip, max(len(data), 1), wire.PIECE):
-            end = start + wire.PIECE
-            offset = wire.APPEND if append else start
-            body = wire.encode_stdin(command_id, offset, data[start:end], last=close and end >= len(data))
-            if not wire.decode_stdin_is_open(await self._ask(command_id, Kind.STDIN, body, prompt=False)):
-                return
+        try:
+            # Unless it closes stdin, the last piece is short or empty: a whole one promises another.
+            for start in range(skip, max(len(data) + (not close), 1), wire.PIECE):
+                self.stdin_sent[command_id], end = start, start + wire.PIECE
+                offset = wire.APPEND if append else start
+                body = wire.encode_stdin(command_id, offset, data[start:end], last=close and end >= len(data))
+                if not wire.decode_stdin_is_open(await self._ask(command_id, Kind.STDIN, body, prompt=False)):
+                    return
+        finally:
+            self.stdin_sent.pop(command_id, None)
 
     async def _read(self, command_id: str, stdout_offset: int, stderr_offset: int, *, prompt: bool) -> Chunk:
         body = wire.encode_read(command_id, stdout_offset, stderr_offset)
@@ -188,18 +223,18 @@ class GuestLink:
         except wire.Garbage as garbage:
             raise self._channel.close_as_broken(garbage) from None
 
-    async def _collect(self, command_id: str, first: bytes) -> Outcome:
-        """Fetch whatever output did not fit in the answer that told of the exit."""
-        limit = self._output_limits.get(command_id, wire.MAX_OUTPUT)
-        chunks = [chunk := self._decode(first, 0, 0)]
-        stdout_size, stderr_size = len(chunk.stdout), len(chunk.stderr)
-        # The head and the tail may each end in a short piece.
-        while max(stdout_size, stderr_size) <= limit and len(chunks) <= limit // wire.PIECE + 2:
-            if chunk.exit is not None:
-                stdout, stderr = b"".join(c.stdout for c in chunks), b"".join(c.stderr for c in chunks)
-                return Outcome(chunk.exit, stdout, stderr, any(c.skipped for c in chunks))
-            chunk = await self._read(command_id, chunk.stdout_offset, chunk.stderr_offset, prompt=True)
-            chunks.append(chunk)
-            stdout_size += len(chunk.stdout)
-            stderr_size += len(chunk.stderr)
-        raise self._channel.close_as_broken(wire.Garbage("more output than it was told to keep"))
+    async def _collect(self, command_id: str, answer: bytes, whole: bool) -> Outcome:
+        """From the answer that told of the exit."""
+        chunk = self._decode(answer, 0, 0)
+        if max(len(chunk.stdout), len(chunk.stderr)) > self._output_limits.get(command_id, wire.MAX_OUTPUT):
+            raise self._too_much_output()
+        if chunk.exit:
+            return Outcome(chunk.exit, chunk.stdout, chunk.stderr, chunk.skipped)
+        if not whole:
+            return Outcome(wire.decode_exit(answer), b"", b"", False, left_in_guest=True)
+        out, err = self.kept_output(command_id)
+        stdout, stderr = await out.read_all(), await err.read_all()
+        return Outcome(wire.decode_exit(answer), stdout, stderr, out.truncated or err.truncated)
+
+    def _too_much_output(self) -> SandboxdError:
+        return self._channel.close_as_broken(wire.Garbage("more output than it was told to keep"))

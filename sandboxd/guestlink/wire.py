@@ -20,6 +20,8 @@ MAX_PATH = 4095
 MAX_SIGNAL = 64
 #: The offset that stands for the present end of a command's stdin.
 APPEND = (1 << 64) - 1
+#: A read from here leaves a stream out. A lossless one would take it for read.
+PAST_THE_END = 1 << 62
 
 HEADER = struct.Struct("<IIQ")
 _HELLO = struct.Struct("<4sIQ")
@@ -29,6 +31,7 @@ _START = struct.Struct("<IIQII")
 _START_WITH = struct.Struct("<QII")
 _SIZE = struct.Struct("<II")
 _DESCRIPTION = struct.Struct("<QQQQQ")
+_HOLD = struct.Struct("<QQQ")
 _PROGRESS = struct.Struct("<IIIQQQQII")
 _STDIN = struct.Struct("<QI")
 _FILE_WRITE = struct.Struct("<QII")
@@ -239,7 +242,11 @@ def decode_description(body: bytes) -> CommandProgress:
     pid, terminal, out_at, err_at, running_ns = _DESCRIPTION.unpack_from(body)
     if pid >= 1 << 31 or max(out_at, err_at) > _MAX_OFFSET:
         raise Garbage("an impossible description of a command")
-    return CommandProgress(pid, bool(terminal), out_at, err_at, running_ns / 1e9)
+    progress = CommandProgress(pid, bool(terminal), out_at, err_at, running_ns / 1e9)
+    if len(body) >= _DESCRIPTION.size + _HOLD.size:
+        held_ns, longest_ns, cpu_us = _HOLD.unpack_from(body, _DESCRIPTION.size)
+        progress.held, progress.longest_hold, progress.cpu = held_ns / 1e9, longest_ns / 1e9, cpu_us / 1e6
+    return progress
 
 
 def encode_read(command_id: str, stdout_offset: int, stderr_offset: int) -> bytes:
@@ -252,7 +259,7 @@ def decode_chunk(body: bytes, stdout_offset: int, stderr_offset: int) -> Chunk:
     """The answer to a wait or a read from these offsets."""
     if len(body) < _PROGRESS.size:
         raise Garbage("a short answer about a command")
-    flags, code, signal, wall_ns, cpu_us, out_at, err_at, out_size, err_size = _PROGRESS.unpack_from(body)
+    flags, code, signal, _, _, out_at, err_at, out_size, err_size = _PROGRESS.unpack_from(body)
     middle = _PROGRESS.size + out_size
     if middle + err_size != len(body):
         raise Garbage("output of the wrong length")
@@ -264,14 +271,18 @@ def decode_chunk(body: bytes, stdout_offset: int, stderr_offset: int) -> Chunk:
     if code > 255 or signal > MAX_SIGNAL:
         raise Garbage("an impossible exit status")
     skipped = out_at > stdout_offset or err_at > stderr_offset
-    ended = None
-    if flags & _COMPLETE:
-        oom_killed, killed = bool(flags & _OOM_KILLED), bool(flags & _KILLED)
-        ended = Exit(code, signal or None, oom_killed, killed, wall_ns / 1e9, cpu_us / 1e6)
-    elif not (out_size or err_size or skipped):
+    ended = decode_exit(body) if flags & _COMPLETE else None
+    if not (ended or out_size or err_size or skipped):
         raise Garbage("an answer with neither output nor an exit")
     stdout, stderr = body[_PROGRESS.size : middle], body[middle:]
     return Chunk(stdout, stderr, out_at + out_size, err_at + err_size, skipped, ended)
+
+
+def decode_exit(body: bytes) -> Exit:
+    """From an answer that `decode_chunk` has accepted. A wait's has the exit, however much output is left."""
+    flags, code, signal, wall_ns, cpu_us = _PROGRESS.unpack_from(body)[:5]
+    oom_killed, killed = bool(flags & _OOM_KILLED), bool(flags & _KILLED)
+    return Exit(code, signal or None, oom_killed, killed, wall_ns / 1e9, cpu_us / 1e6)
 
 
 def encode_stdin(command_id: str, offset: int, data: bytes, *, last: bool) -> bytes:

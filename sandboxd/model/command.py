@@ -84,6 +84,12 @@ class CommandProgress(Struct):
     stderr_offset: int = 0
     #: Seconds, by the guest's clock. Zero once it has ended.
     running_for: float = 0.0
+    #: Seconds for which it stood waiting for the daemon to send stdin or take output, and the longest such
+    #: wait. Counted only with a time-out, and None from the first release's agent.
+    held: float | None = None
+    longest_hold: float = 0.0
+    #: Seconds on CPUs, given once `held` is above zero.
+    cpu: float = 0.0
 
 
 class SignalRequest(Struct, forbid_unknown_fields=True):

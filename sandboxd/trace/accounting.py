@@ -5,7 +5,7 @@ A part is a cause, or `cause/detail`. The parts of an operation add up to its du
 
 from collections.abc import Mapping, Sequence
 
-from sandboxd.trace.kernel_stats import Stats
+from sandboxd.trace.kernel_stats import Stats, Tree
 
 # As in bpf/layout.h. A reading is the vCPUs' nanoseconds in each of these, then their waits by culprit.
 GUEST, QUEUE, EXIT, FAULT_CPU, FAULT_DISK, VMM_CPU, VMM_QUEUE, VMM_DISK, HALTED, PARTS = range(10)
@@ -81,6 +81,27 @@ def fallback_parts(spent: Stats, window: float) -> dict[str, float]:
         return {"run_queue": waited * scale}
     stopped = min(waited, spent.throttled)
     return {"run_queue": (waited - stopped) * scale, "throttled": stopped * scale}
+
+
+def used_by_others(before: Tree, now: Tree, cpus: int) -> float:
+    """The CPU time of all else on the host, for each of the sandbox's `cpus`."""
+    return max(0.0, now.host_busy - before.host_busy - (now.ran - before.ran)) / cpus
+
+
+def estimate_waiting(before: Tree, now: Tree, window: float, vcpus: int, cpus: int) -> float:
+    """What the host took of `window` seconds from a sandbox with neither vCPUs nor a cgroup.
+
+    A process that has ended leaves its CPU time to its parent, but not its waiting. So all CPU time is taken
+    to have waited at the rate of the living. They also wait for each other, which code can do at will, so
+    that stands only as far as others used the CPUs, or a thread waited for longer than the sandbox ran.
+    """
+    if not (living := sum(ran for ran, _ in now.threads.values())):
+        return 0.0
+    ran = max(0.0, now.ran - before.ran)
+    at_their_rate = ran * sum(waited for _, waited in now.threads.values()) / living
+    longest = max(sum(times) - sum(before.threads.get(thread, ())) for thread, times in now.threads.items())
+    not_its_own = max(used_by_others(before, now, cpus), longest - ran)
+    return max(0.0, min(at_their_rate, not_its_own, window - ran / vcpus))
 
 
 def add_dispatch(parts: dict[str, float], duration: float, window: float, guest_seconds: float) -> None:

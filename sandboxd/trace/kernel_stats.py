@@ -1,9 +1,9 @@
 """What schedstat and cgroups say of a sandbox. They serve where the probes are off."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from sandboxd.host.threads import read_proc, threads_below
 
 # A fork bomb must not hold up the event loop.
 _MOST_THREADS = 2048
+_TICKS = os.sysconf("SC_CLK_TCK")
 
 
 @dataclass(slots=True)
@@ -57,6 +58,7 @@ class CgroupFiles:
     """A slot's statistics, kept open from one sandbox to the next: an open costs more than a read."""
 
     def __init__(self, path: Path) -> None:
+        self._path = path
         self._stat = _open(path / "cpu.stat")
         self._pressure = _open(path / "cpu.pressure")
 
@@ -67,6 +69,11 @@ class CgroupFiles:
     def cpu_stall(self) -> float | None:
         words = _words(self._pressure)
         return int(words[-1].removeprefix(b"total=")) / 1e6 if b"full" in words else None
+
+    def frozen(self) -> bool:
+        with suppress(OSError):
+            return b"frozen 1" in read_proc(f"{self._path}/cgroup.events")
+        return False
 
     def close(self) -> None:
         for descriptor in (self._stat, self._pressure):
@@ -85,6 +92,9 @@ class KernelStats:
     def throttled(self) -> float | None:
         return self._cgroup.throttled() if self._cgroup else None
 
+    def frozen(self) -> bool:
+        return bool(self._cgroup and self._cgroup.frozen())
+
     def read(self) -> Stats:
         stats = Stats(throttled=self.throttled())
         threads = [_words(descriptor) for descriptor in self._threads]
@@ -102,21 +112,46 @@ class KernelStats:
         self._threads = []
 
 
-def read_process_tree(pid: int) -> Stats:
-    """The totals of `pid` and all below it, for sandboxes that have neither vCPUs nor pressure figures.
+@dataclass(frozen=True, slots=True)
+class Tree:
+    """A process and all below it, at one moment. Times are running totals in seconds."""
 
-    A process that has ended leaves its CPU time to its parent, but not its waiting. So an ended process is
-    taken to have waited as long for each second of CPU as the living ones have.
-    """
-    ran = waited = ticks = 0
+    #: Of ended processes too.
+    ran: float = 0.0
+    #: By thread id, for the living: the time on CPUs, and in run queues.
+    threads: Mapping[int, tuple[float, float]] = field(default_factory=dict)
+    #: Of the whole host, over all its CPUs.
+    host_busy: float = 0.0
+
+
+def read_process_tree(pid: int) -> Tree:
+    """For sandboxes that have neither vCPUs nor pressure figures."""
+    threads, ticks = {}, 0
     for process, thread in islice(threads_below(pid), _MOST_THREADS):
         with suppress(OSError, IndexError, ValueError):
             if thread == process:
-                ticks += sum(map(int, read_proc(f"/proc/{process}/stat").rpartition(b")")[2].split()[13:15]))
+                ticks += sum(map(int, _stat_fields(f"/proc/{process}/stat")[13:15]))
             figures = read_proc(f"/proc/{process}/task/{thread}/schedstat").split()
-            ran += int(figures[0])
-            waited += int(figures[1])
-    if not ran:
-        return Stats()
-    cpu = ran / 1e9 + ticks / os.sysconf("SC_CLK_TCK")
-    return Stats(ran=cpu, waited=cpu * waited / ran)
+            threads[thread] = int(figures[0]) / 1e9, int(figures[1]) / 1e9
+    return Tree(sum(ran for ran, _ in threads.values()) + ticks / _TICKS, threads, _host_busy())
+
+
+def _stat_fields(path: str) -> list[bytes]:
+    return read_proc(path).rpartition(b")")[2].split()
+
+
+def _host_busy() -> float:
+    with open("/proc/stat", "rb", buffering=0) as file:
+        user, nice, system, _, _, irq, softirq, steal = map(int, file.read(256).split()[1:9])
+    return (user + nice + system + irq + softirq + steal) / _TICKS
+
+
+def thread_states(pid: int, depth: int) -> set[bytes]:
+    """The letters of /proc for the threads of `pid`, and of its descendants down to `depth`."""
+    states = set()
+    with suppress(OSError, IndexError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            states.add(_stat_fields(f"/proc/{pid}/task/{thread}/stat")[0])
+            for child in read_proc(f"/proc/{pid}/task/{thread}/children").split() if depth else ():
+                states |= thread_states(int(child), depth - 1)
+    return states

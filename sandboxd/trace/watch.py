@@ -1,7 +1,10 @@
 """The accounting of one sandbox, and of each command in it."""
 
+import asyncio
+import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from sandboxd.model.command import ExecResult
@@ -9,7 +12,7 @@ from sandboxd.model.diagnosis import Operation
 from sandboxd.model.sandbox import SandboxInfo
 from sandboxd.trace import accounting
 from sandboxd.trace.counters import Counters, Tracked
-from sandboxd.trace.kernel_stats import CgroupFiles, KernelStats, Stats, read_process_tree
+from sandboxd.trace.kernel_stats import CgroupFiles, KernelStats, Tree, read_process_tree, thread_states
 from sandboxd.trace.processes import HostProcess, identify
 
 # A culprit is looked up only for a part that has this share of its command.
@@ -17,6 +20,9 @@ _WORTH_NAMING = 0.02
 # An exit reason is named when handling exits takes this share of the time in the guest.
 _MANY_EXITS = 0.2
 _LONGEST_PROGRAM = 64
+# A reading of a process tree serves for this many times what it cost, so that a large one is read seldom.
+_TREE_REUSE = 10
+_LOOKS, _LOOK_EVERY = 10, 0.05
 
 
 class Watch:
@@ -40,6 +46,7 @@ class Watch:
         self.stats = KernelStats(cgroup, pid, vcpu_threads)
         self.meters: set[Meter] = set()
         self.used = False
+        self._tree, self._tree_until = Tree(), 0.0
         self.follow(counters)
 
     def follow(self, counters: Counters | None) -> None:
@@ -82,6 +89,24 @@ class Watch:
     def begin(self, program: str, received: float) -> "Meter":
         """Call just before the command is sent. `received` is when its request came, by time.monotonic."""
         return Meter(self, program, received)
+
+    def tree(self) -> Tree:
+        if time.monotonic() >= self._tree_until:
+            began = time.thread_time()
+            self._tree = read_process_tree(self.pid)
+            self._tree_until = time.monotonic() + _TREE_REUSE * (time.thread_time() - began)
+        return self._tree
+
+    async def runs_freely(self) -> bool:
+        """Whether the host lets it run: the VMM, or else the agent, is not stopped, blocked or starved."""
+        before, looks = read_process_tree(self.pid), []
+        for _ in range(_LOOKS):
+            looks.append(thread_states(self.pid, 0 if self._vcpu_threads else 1))
+            await asyncio.sleep(_LOOK_EVERY)
+        if not all(looks) or self.stats.frozen() or any(states & {b"T", b"D", b"Z"} for states in looks):
+            return False
+        ran = read_process_tree(self.pid).ran - before.ran
+        return ran > _LOOK_EVERY or not all(b"R" in states for states in looks)
 
     def close(self) -> None:
         for meter in self.meters:
@@ -137,7 +162,8 @@ class Meter:
         self._span = Span(watch)
         stats = self._span.stats
         measured = watch.tracked or stats.waited is not None or stats.cpu_stall is not None
-        self._tree = None if measured else read_process_tree(watch.pid)
+        self._tree = None if measured else watch.tree()
+        self._estimated = 0.0
         self._window: float | None = None
         self._parts: dict[str, float] = {}
         self._partial = True
@@ -147,10 +173,31 @@ class Meter:
         """How long the host has held the command up so far. A fair time-out does not count it."""
         unsent = max(0.0, self._span.start - self._received)
         window, parts = self._span.read() if self._window is None else (self._window, self._parts)
+        if self._tree is None:
+            return unsent + accounting.taken_by_host(parts)
+        info, now = self._watch.info, self._watch.tree()
+        estimate = accounting.estimate_waiting(
+            self._tree, now, window, info.vcpus if info else 1, self._cpus()
+        )
+        self._estimated = max(self._estimated, estimate)  # the processes that showed it may have ended
+        return unsent + self._estimated
+
+    def most_host_seconds(self) -> float:
+        """As `host_seconds`, but an estimate gives way to its upper bound."""
+        if self._tree is None:
+            return self.host_seconds()
+        return self.host_seconds() + accounting.used_by_others(self._tree, self._watch.tree(), self._cpus())
+
+    def cpu_seconds(self) -> float:
+        """Of the whole sandbox since the command began. Zero where that is unknown."""
         if self._tree is not None:
-            now = read_process_tree(self._watch.pid)
-            return unsent + _estimate_waiting(self._tree, now, window, self._watch.info)
-        return unsent + accounting.taken_by_host(parts)
+            return self._watch.tree().ran - self._tree.ran
+        return self._watch.stats.read().since(self._span.stats).ran or 0.0
+
+    def _cpus(self) -> int:
+        with suppress(OSError):
+            return len(os.sched_getaffinity(self._watch.pid))
+        return 1
 
     def answered(self) -> None:
         """The guest's answer is in. Only the first call counts."""
@@ -197,11 +244,3 @@ class Meter:
                 overlapped=self._overlapped,
             )
         return duration
-
-
-def _estimate_waiting(before: Stats, now: Stats, window: float, info: SandboxInfo | None) -> float:
-    """Without vCPUs or a cgroup: CPU time since `before` is taken to have waited at the average rate."""
-    if not now.ran or not now.waited:
-        return 0.0
-    ran = max(0.0, now.ran - (before.ran or 0.0))
-    return max(0.0, min(ran * now.waited / now.ran, window - ran / (info.vcpus if info else 1)))

@@ -28,8 +28,9 @@ async def test_an_id_whose_result_is_no_longer_kept_does_not_run_again(memory, b
     for number in range(100):
         await memory.exec(box.id, "echo ran >>log", id=f"c{number}")
     await memory.restart(crash=True)
-    with pytest.raises(Conflict, match="has run"):
+    with pytest.raises(Conflict, match="has run") as caught:
         await memory.exec(box.id, "echo ran >>log", id="c0")
+    assert (caught.value.origin, caught.value.retryable) == ("host", True)
     assert (await memory.exec(box.id, "cat log")).stdout == b"ran\n" * 100
     assert len(memory.guests[box.id].commands) < 40
 

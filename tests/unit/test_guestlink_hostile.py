@@ -15,10 +15,10 @@ GREETING = wire.frame(Kind.OK, 0, wire.MAGIC + struct.pack("<I", wire.VERSION))
 LAUNCH = Launch(["true"], {}, "/", max_output=1000)
 
 
-def progress(serial, *, complete=True, code=0, at=0, stdout=b"", size=None):
+def progress(serial, *, complete=True, code=0, at=0, stdout=b"", size=None, stderr_at=0):
     size = len(stdout) if size is None else size
     return wire.frame(
-        Kind.OK, serial, struct.pack("<IIIQQQQII", complete, code, 0, 0, 0, at, 0, size, 0) + stdout
+        Kind.OK, serial, struct.pack("<IIIQQQQII", complete, code, 0, 0, 0, at, stderr_at, size, 0) + stdout
     )
 
 
@@ -71,7 +71,10 @@ def agree(kind, serial):
         (lambda serial: progress(serial, code=256), "impossible exit status"),
         (lambda serial: progress(serial, complete=False), "neither output nor an exit"),
         (lambda serial: progress(serial, stdout=bytes(1001)), "more output than"),
-        (lambda serial: progress(serial, complete=False, at=2 * serial, stdout=b"x"), "more output than"),
+        (
+            lambda serial: progress(serial, complete=False, at=2 * serial, stdout=b"x", stderr_at=1 << 62),
+            "more output than",
+        ),
     ],
 )
 async def test_garbage_ends_the_link_for_good(lie, message):

@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sandboxd.model.command import CAUSES
 from sandboxd.trace import accounting as a
-from sandboxd.trace.kernel_stats import Stats
+from sandboxd.trace.kernel_stats import Stats, Tree
 
 HOLDERS = ("wakeup", "sandbox", "refill", "daemon", "process", "own_vmm")
 
@@ -75,4 +76,19 @@ def test_parts_are_never_negative_and_add_up(counts, window, throttled, guest_se
     a.add_dispatch(parts, window + 0.01, window, guest_seconds)
     assert min(parts.values()) >= 0
     assert sum(parts.values()) == pytest.approx(window + 0.01)
-    assert set(a.by_cause(parts)) <= set(a.CAUSES)
+    assert set(a.by_cause(parts)) <= set(CAUSES)
+
+
+@pytest.mark.parametrize(
+    ("threads", "reaped", "host_busy", "taken"),
+    [
+        pytest.param([(2.0, 8.0)], 0.0, 20.0, 8.0, id="behind other processes"),
+        pytest.param([(2.0, 8.0)], 0.0, 2.0, 8.0, id="behind a quota around the daemon"),
+        pytest.param([(0.01, 0.04)], 1.99, 20.0, 8.0, id="processes that have ended"),
+        pytest.param([(0.004, 0.996)] * 500, 0.0, 2.0, 0.0, id="a crowd of its own, then sleep"),
+        pytest.param([(0.01, 1.0)], 1.99, 2.0, 0.0, id="a crowd of its own that has ended"),
+    ],
+)
+def test_without_a_cgroup_only_waits_that_others_caused_are_the_hosts(threads, reaped, host_busy, taken):
+    now = Tree(reaped + sum(ran for ran, _ in threads), dict(enumerate(threads)), host_busy)
+    assert a.estimate_waiting(Tree(), now, 10.0, 1, 2) == pytest.approx(taken, abs=0.01)

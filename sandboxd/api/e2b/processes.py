@@ -7,7 +7,7 @@ import secrets
 import signal
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from sandboxd.api.e2b.calls import Refusal
@@ -24,11 +24,13 @@ _PREFIX = "e2b-"
 #: The guest's buffer for each stream. A process blocks when it is full.
 BUFFER = 256 * KIB
 _UNHEARD_BYTES = MIB
+# Once a sandbox's processes hold this much together, each keeps only its latest piece.
+_ALL_UNHEARD_BYTES = 16 * MIB
 _EVENT_BYTES = 64
 _UNHEARD_ENDS = 16
 # Keeps a process that nobody listens to from taking the daemon's CPU.
 _UNHEARD_PAUSE = 0.02
-_EVENTS_IN_FLIGHT = 4
+_EVENTS_IN_FLIGHT = 2
 
 
 def new_command_id(timeout: float | None) -> str:
@@ -37,7 +39,7 @@ def new_command_id(timeout: float | None) -> str:
 
 
 class Process:
-    def __init__(self, command_id: str, pid: int, terminal: bool) -> None:
+    def __init__(self, command_id: str, pid: int, terminal: bool, all_unheard: Callable[[], int]) -> None:
         self.command_id = command_id
         self.pid = pid
         self.terminal = terminal
@@ -48,16 +50,17 @@ class Process:
         self.ended = False
         #: What came while nobody listened. The oldest is dropped.
         self.unheard: deque[Event] = deque()
-        self._unheard_bytes = 0
+        self.unheard_bytes = 0
         self._listeners: list[asyncio.Queue[Event]] = []
         self._timed_out = False
+        self._all_unheard = all_unheard
 
     @contextmanager
     def listening(self) -> Iterator[asyncio.Queue[Event]]:
         queue: asyncio.Queue[Event] = asyncio.Queue(len(self.unheard) + _EVENTS_IN_FLIGHT)
         while self.unheard:
             queue.put_nowait(self.unheard.popleft())
-        self._unheard_bytes = 0
+        self.unheard_bytes = 0
         self._listeners.append(queue)
         try:
             yield queue
@@ -112,9 +115,10 @@ class Process:
         if self._listeners:
             return
         self.unheard.append(event)
-        self._unheard_bytes += _weight(event)
-        while self._unheard_bytes > _UNHEARD_BYTES:
-            self._unheard_bytes -= _weight(self.unheard.popleft())
+        self.unheard_bytes += _weight(event)
+        most = _UNHEARD_BYTES if self._all_unheard() <= _ALL_UNHEARD_BYTES else BUFFER // 2 + 2 * _EVENT_BYTES
+        while self.unheard_bytes > most:
+            self.unheard_bytes -= _weight(self.unheard.popleft())
 
     def _end(self, result: ExecResult) -> Event:
         if self._timed_out and result.signal == signal.SIGKILL:
@@ -158,6 +162,9 @@ class Processes:
                 return process
         raise CommandNotFound(f"the sandbox has no running process {pid if tag is None else tag!r}")
 
+    def _unheard_bytes(self) -> int:
+        return sum(process.unheard_bytes for process in self._all.values())
+
     async def _adopted(self) -> None:
         if self._adoption:
             await asyncio.wait([self._adoption])
@@ -175,7 +182,7 @@ class Processes:
         for process in ended:
             if process not in kept:
                 del self._all[process.command_id]
-        self._all[command_id] = process = Process(command_id, facts.pid, facts.terminal)
+        self._all[command_id] = process = Process(command_id, facts.pid, facts.terminal, self._unheard_bytes)
         self._work.start(process.follow(self._box, self._work, facts.stdout_offset, facts.stderr_offset))
         return process
 

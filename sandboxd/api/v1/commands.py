@@ -17,7 +17,7 @@ from sandboxd.model.command import (
     StartRequest,
     TerminalSize,
 )
-from sandboxd.service import Sandbox
+from sandboxd.service import Sandbox, Sink
 
 routes = Routes()
 Offset = Annotated[int, Meta(ge=0, le=1 << 62)]
@@ -25,9 +25,9 @@ _COMMAND = "/v1/sandboxes/{id}/commands/{command}"
 
 
 @routes.add("POST", "/v1/sandboxes/{id}/exec")
-async def execute(box: Sandbox, body: ExecRequest) -> ExecResult:
+async def execute(box: Sandbox, body: ExecRequest, sink: Sink) -> ExecResult:
     """Run a command to its end. Without an `id` in the body, hanging up kills it."""
-    return await box.run(body)
+    return await box.run(body, sink)
 
 
 @routes.add("POST", "/v1/sandboxes/{id}/commands")
@@ -37,9 +37,9 @@ async def start(box: Sandbox, body: StartRequest) -> CommandStarted:
 
 
 @routes.add("GET", _COMMAND)
-async def wait(box: Sandbox, command: str) -> ExecResult:
+async def wait(box: Sandbox, command: str, sink: Sink) -> ExecResult:
     """Wait for a command's result."""
-    return await box.wait(command)
+    return await box.wait(command, sink)
 
 
 @routes.add("GET", f"{_COMMAND}/output")
@@ -68,5 +68,5 @@ async def resize(box: Sandbox, command: str, body: TerminalSize) -> None:
 
 @routes.add("POST", f"{_COMMAND}/kill")
 async def kill(box: Sandbox, command: str) -> None:
-    """Kill a command's whole process tree."""
+    """Kill a command's whole process tree, and wait for its end."""
     await box.kill(command)

@@ -2,6 +2,7 @@
 
 The names in `_GIVEN` are passed as they are. `body` is the JSON body, a name in the path's braces comes from
 there, and every other parameter comes from the query. `query` is a struct of several such parameters.
+A route that gives an `ExecResult` takes a `sink` for its output.
 """
 
 import inspect
@@ -17,7 +18,10 @@ from sandboxd.api.auth import Scope
 from sandboxd.api.bodies import json_response
 from sandboxd.api.front import Locate
 from sandboxd.api.intake import MOST_VALUES, decode, read_json
+from sandboxd.api.replies import output_response
 from sandboxd.errors import InvalidRequest
+from sandboxd.model.cases import CasesResult
+from sandboxd.model.command import ExecResult, Output
 from sandboxd.model.template import ImportRequest
 from sandboxd.model.text import suggest
 from sandboxd.service import OtherHost, Sandboxes
@@ -67,7 +71,7 @@ class Route:
         self.query = {
             name: Parameter(name, hints[name], parameter.default is parameter.empty)
             for name, parameter in parameters.items()
-            if name not in (*_GIVEN, "body", "query", *self.path_names)
+            if name not in (*_GIVEN, "body", "query", "sink", *self.path_names)
         }
         self._group = hints.get("query")
         self._grouped = get_type_hints(self._group) if self._group else {}
@@ -82,6 +86,10 @@ class Route:
             arguments["body"] = decode(await read_json(request, self._most_values), self.body, _RANGES)
         for name in self._wants:
             arguments[name] = _GIVEN[name](sandboxes, request) if name in _GIVEN else request.match_info[name]
+        if self.reply is ExecResult:
+            return await output_response(request, lambda sink: self.handler(**arguments, sink=sink))
+        if self.reply in (Output, CasesResult):
+            return await output_response(request, lambda _: self.handler(**arguments))
         reply = await self.handler(**arguments)
         if isinstance(reply, web.StreamResponse):
             return reply

@@ -23,7 +23,7 @@ from sandboxd.model.sandbox import (
     SandboxInfo,
     SandboxList,
 )
-from sandboxd.service import Sandbox, Sandboxes
+from sandboxd.service import Sandbox, Sandboxes, Sink
 
 routes = Routes()
 Mode = Annotated[str, Meta(pattern=r"^0?[0-7]{1,4}$", description="In octal.")]
@@ -43,9 +43,9 @@ async def create_group(sandboxes: Sandboxes, request: web.Request, body: GroupRe
 
 
 @routes.add("POST", "/v1/run")
-async def run(sandboxes: Sandboxes, request: web.Request, body: RunRequest) -> ExecResult:
+async def run(sandboxes: Sandboxes, request: web.Request, body: RunRequest, sink: Sink) -> ExecResult:
     """Run one command in a clean sandbox without network, and destroy that. Hanging up destroys it too."""
-    return await sandboxes.run(body, FIRST_TRY_HEADER in request.headers)
+    return await sandboxes.run(body, FIRST_TRY_HEADER in request.headers, sink)
 
 
 @routes.add("POST", "/v1/cases")

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import signal
 import subprocess
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -41,6 +42,7 @@ class BubblewrapBackend:
             taps=False,
             users=self._first_id is not None,
             unenforced=_unenforced(cgroups=site.launcher.cgroup is not None),
+            crash_codes=tuple(128 + it for it in (signal.SIGSEGV, signal.SIGILL, signal.SIGTRAP)),
         )
 
     async def fingerprint(self) -> str:
@@ -126,8 +128,8 @@ class BubblewrapBackend:
         """Nothing is remembered of an image."""
 
     def crashed_itself(self, console: str) -> bool:
-        """There is no guest kernel to bring down, and PID 1 takes no signal from its own namespace."""
-        return False
+        """PID 1 takes no signal from its own namespace, but its limits can be lowered from there."""
+        return "sandboxd-agent: cannot allocate" in console
 
     async def capture(self, machine: Machine, image: Image, slot: Slot, folder: Path) -> None:
         raise InvalidRequest("bubblewrap cannot save a sandbox")

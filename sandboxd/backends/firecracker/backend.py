@@ -40,6 +40,7 @@ _IMAGE_FORMAT = 2
 # What the guest's kernel prints when it is told to go down. A bare reset or panic proves nothing.
 _SELF_INFLICTED = re.compile(
     r"reboot: (Restarting system|Power down|System halted)|sysrq triggered crash|sysrq: Resetting"
+    r"|Attempted to kill init|System is deadlocked on memory|panic_on_oom is enabled"
 )
 # The CPU flags that running code may have come to rely on. The rest change with microcode and kernels.
 _INSTRUCTIONS = re.compile(

@@ -2,26 +2,29 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import nullcontext, suppress
 from enum import Enum, auto
+from io import BytesIO
 from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
 from sandboxd.background import Background
-from sandboxd.engine.commands.deadline import Deadline, Verdict
+from sandboxd.engine.commands.deadline import Verdict
+from sandboxd.engine.commands.timeout import Timeout
 from sandboxd.engine.records import Began, Change, Fed, Stopped
 from sandboxd.errors import HostOverloaded, SandboxCrashed, SandboxdError, SandboxLost
-from sandboxd.guestlink import Exit, GuestLink, Launch, Outcome
+from sandboxd.guestlink import PIECE, GuestLink, KeptStream, Launch, Outcome
 from sandboxd.model.command import ExecResult, Output
 from sandboxd.model.units import KIB, format_duration
+from sandboxd.service import Sink
 from sandboxd.trace.observer import Meter
 
 T = TypeVar("T")
 
 # Larger output is fetched from the agent again if it is asked for again.
-_OUTPUT_KEPT_HERE = 16 * KIB
+_OUTPUT_KEPT_HERE = KIB
 _KILLED = 128 + 9
 # How long a client has to resend the stdin that an earlier daemon did not finish sending.
 _RESEND_SECONDS = 30.0
@@ -69,36 +72,34 @@ class Command:
         work: Background,
         began: Began,
         meter: Meter,
-        deadline: Deadline | None,
+        timeout: Timeout | None,
         outcome: Callable[[], Awaitable[Outcome]],
         *,
-        taken_earlier: float | None = None,
+        inherited: bool = False,
         verdict: Verdict | None = None,
-        gated: float = 0.0,
     ) -> None:
-        """`taken_earlier` is for a command of an earlier daemon: at most what the host took from it then.
-
-        `gated` is its wait at the gate, before `began`: part of its duration, but not of its time-out.
-        """
-        inherited = taken_earlier is not None
+        """An `inherited` command was begun by an earlier daemon, or in the sandbox that this is a copy of."""
         self.began = began
         self.state = State.UNCONFIRMED if inherited else State.RUNNING
         self.stdin = (Stdin.LOST if inherited else Stdin.SENDING) if began.long_stdin else Stdin.SENT
         self.verdict = verdict
         self.overloaded = False
+        #: What the guest keeps for it, as far as that is known.
         self.output_size = 0
+        #: How many are waiting for its result, or fetching it.
+        self.callers = 0
         self._lease = lease
         self._link = link
         self._work = work
         self._meter = meter
-        self._deadline = deadline
-        self._taken_earlier = taken_earlier
-        self._gated = gated
+        self._timeout = timeout
+        self._inherited = inherited
         self._timer: asyncio.TimerHandle | None = None
-        #: None once it has been dropped to save memory.
+        #: None while only the guest has it.
         self._output: tuple[bytes, bytes] | None = b"", b""
-        self._callers = 0
-        self._late: float | None = None
+        #: None until large output has been through here once.
+        self._truncated: bool | None = False
+        self._was_read = False
         #: Gives the result, without its output.
         self.task = work.start(self._run(outcome))
 
@@ -110,21 +111,28 @@ class Command:
     def ended(self) -> bool:
         return self.state in (State.ENDED, State.DELIVERED)
 
-    async def result(self) -> ExecResult:
-        self._callers += 1
+    async def result(self, sink: Sink | None = None) -> ExecResult:
+        self.callers += 1
         try:
             result, output = await asyncio.shield(self.task), self._output
             if output is None:
-                outcome = await self._lease.ask(self._link.wait(self.id))
-                output = outcome.stdout, outcome.stderr
-            return replace(result, stdout=output[0], stderr=output[1])
+                whole = {"stdout": BytesIO(), "stderr": BytesIO()}
+
+                async def gather(name: str, pieces: AsyncIterator[bytes]) -> None:
+                    async for piece in pieces:
+                        whole[name].write(piece)
+
+                await self._fetch(sink or gather)
+                output = whole["stdout"].getvalue(), whole["stderr"].getvalue()
+            return replace(result, stdout=output[0], stderr=output[1], truncated=bool(self._truncated))
         finally:
-            self._callers -= 1
+            self.callers -= 1
             self._shed_output()
 
     async def output(self, stdout_offset: int, stderr_offset: int) -> Output:
         piece = Output(stdout_offset=stdout_offset, stderr_offset=stderr_offset)
-        with suppress(SandboxCrashed):
+        self._was_read = True
+        with suppress(SandboxCrashed), self._timeout.estimate.reading() if self._timeout else nullcontext():
             chunk = await self._lease.ask(self._link.read(self.id, stdout_offset, stderr_offset))
             piece = Output(
                 stdout=chunk.stdout,
@@ -133,10 +141,24 @@ class Command:
                 stderr_offset=chunk.stderr_offset,
                 skipped=chunk.skipped,
             )
+            if self._timeout:
+                self._timeout.estimate.saw(piece)
             if chunk.exit is None:
                 return piece
-        piece.result = await asyncio.shield(self.task)
+        result = await asyncio.shield(self.task)
+        await self._measure()
+        piece.result = replace(result, truncated=bool(self._truncated))
         return piece
+
+    async def write_stdin(self, data: bytes, close: bool) -> None:
+        if self._timeout and len(data) > PIECE and not self.ended:
+            self._timeout.estimate_holds(time.monotonic())
+        await self._lease.ask(self._link.write_stdin(self.id, data, close=close))
+
+    async def kill(self) -> None:
+        """Returns once it has ended, unless the guest's kernel cannot end it."""
+        await self._lease.ask(self._link.kill(self.id))
+        await asyncio.wait([self.task], timeout=self._link.patience)
 
     def confirm(self, launch: Launch) -> None:
         """The agent has the command, and its caller has sent it again."""
@@ -144,6 +166,8 @@ class Command:
             self.state = State.RUNNING
         if self.stdin is Stdin.LOST:
             self.stdin = Stdin.SENDING
+            if self._timeout:
+                self._timeout.estimate.stdin_lost = False
             self._link.feed(self.id, launch)
             self._work.start(self._note_fed())
 
@@ -161,39 +185,60 @@ class Command:
     async def _run(self, outcome: Callable[[], Awaitable[Outcome]]) -> ExecResult:
         if self.stdin is not Stdin.SENT:  # either task runs only once the start below has been sent
             self._work.start(self._await_resend() if self.stdin is Stdin.LOST else self._note_fed())
-        if self._deadline:
+        if timeout := self._timeout:
             # Only after the start has been sent, so that a kill cannot overtake it.
-            left = self.began.at + self._deadline.timeout - time.monotonic()
-            self._timer = asyncio.get_running_loop().call_later(max(0.0, left), self._check)
+            self._check_in(timeout.seconds_left())
+            if self.began.long_stdin or self.began.buffer or self._inherited:
+                timeout.estimate.stdin_lost = self.stdin is Stdin.LOST
+                timeout.estimate_holds(self.began.at)
         try:
             ended = await self._lease.ask(outcome())
             self._meter.answered()
-            return self._conclude(ended)
+            result = self._conclude(ended, await self._final_verdict(ended))
+            if not self.callers:
+                await self._measure()
+            return result
         except SandboxCrashed:
             return replace(crashed_result(), duration=time.monotonic() - self.began.at)
+        except SandboxLost:
+            if self.verdict is not Verdict.TIMED_OUT:
+                raise
+            # It had used up its time, whatever became of the sandbox after that.
+            self._output, duration = (b"", b""), time.monotonic() - self.began.at
+            return ExecResult(exit_code=_KILLED, timed_out=True, duration=duration, timing_partial=True)
         finally:
             self.state = State.ENDED
             self._meter.abandon()
             if self._timer:
                 self._timer.cancel()
+            if timeout:
+                timeout.close()
             self._shed_output()
 
-    def _conclude(self, outcome: Outcome) -> ExecResult:
-        ended, verdict = outcome.exit, self._final_verdict(outcome.exit)
-        # It may have spent the restart waiting for its input.
-        if verdict and self.began.long_stdin and self._taken_earlier is not None:
-            verdict = Verdict.OVERLOADED
+    async def _final_verdict(self, outcome: Outcome) -> Verdict | None:
+        ended, timeout = outcome.exit, self._timeout
+        self._timeout = None
+        if ended.killed and self.verdict:
+            return self.verdict
+        if not (timeout and timeout.is_overdue(ended)):
+            return None
+        return timeout.judge_end(ended, await self._lease.ask(timeout.describe()))
+
+    def _conclude(self, outcome: Outcome, verdict: Verdict | None) -> ExecResult:
+        ended = outcome.exit
         result = ExecResult(
             exit_code=ended.exit_code if verdict is None else _KILLED,
             signal=ended.signal,
             timed_out=verdict is Verdict.TIMED_OUT,
             oom_killed=ended.oom_killed,
-            truncated=outcome.truncated,
         )
-        self._output = outcome.stdout, outcome.stderr
-        self.output_size = len(outcome.stdout) + len(outcome.stderr)
+        if outcome.left_in_guest:
+            self._output, self._truncated, self.output_size = None, None, PIECE
+        else:
+            self._output, self._truncated = (outcome.stdout, outcome.stderr), outcome.truncated
+            self.output_size = len(outcome.stdout) + len(outcome.stderr)
         self._meter.finish(result, ended.seconds)
-        if self._taken_earlier is not None:  # the time before this daemon's start was not measured
+        if self._inherited:  # the time before this daemon's start was not measured
             whole = min(time.monotonic() - self.began.at, max(ended.seconds, result.duration))
             result.timing["unattributed"] = result.timing.get("unattributed", 0.0) + whole - result.duration
             result.duration, result.timing_partial = whole, True
@@ -207,47 +252,54 @@ class Command:
             )
         return result
 
-    def _final_verdict(self, ended: Exit) -> Verdict | None:
-        if ended.killed and self.verdict:
-            return self.verdict
-        # One that ended by itself while the kill was on its way keeps its result. But with no daemon
-        # to watch it, it may have run on for long.
-        if self._deadline and self._taken_earlier is not None:
-            verdict = self._deadline.judge(ended.seconds, self._taken())
-            if verdict is Verdict.TIMED_OUT or (verdict is Verdict.OVERLOADED and ended.killed):
-                return verdict
-        # The agent's backstop comes before us only if the daemon itself was starved.
-        elif self._deadline and ended.killed and ended.seconds >= self._deadline.backstop:
-            return Verdict.OVERLOADED
-        return None
+    async def _fetch(self, sink: Sink) -> None:
+        async def pieces(stream: KeptStream) -> AsyncIterator[bytes]:
+            while not stream.done:
+                yield await self._lease.ask(stream.read())
 
-    def _taken(self) -> float:
-        if self.began.wall_clock:
-            return 0.0
-        return self._meter.host_seconds() - self._gated + (self._taken_earlier or 0.0) + (self._late or 0.0)
+        out, err = self._link.kept_output(self.id)
+        await sink("stdout", pieces(out))
+        await sink("stderr", pieces(err))
+        self.output_size, self._truncated = out.size + err.size, out.truncated or err.truncated
+
+    async def _measure(self) -> None:
+        """Only reading large output tells its size, and whether it was cut."""
+
+        async def discard(_: str, pieces: AsyncIterator[bytes]) -> None:
+            async for _piece in pieces:
+                pass
+
+        if self._truncated is None:
+            with suppress(SandboxdError):  # whoever wants the output will hear of it
+                await self._fetch(discard)
+
+    def _check_in(self, seconds: float) -> None:
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._check)
 
     def _check(self) -> None:
-        assert self._deadline
-        if self._lease.exit_reason:
+        if self._lease.exit_reason or not (timeout := self._timeout):
             return
-        verdict = self.verdict or self._deadline.judge(time.monotonic() - self.began.at, self._taken())
-        if not isinstance(verdict, Verdict):
-            self._timer = asyncio.get_running_loop().call_later(verdict, self._check)
-        elif self._late is None and (self._taken_earlier is not None or not self.began.wall_clock):
-            self._work.start(self._check_with_agent())
+        verdict = self.verdict or timeout.judge()
+        if isinstance(verdict, Verdict) and timeout.asks_agent:
+            self._work.start(self._check_with_agent(timeout))
         else:
-            self._work.start(self._stop(verdict))
+            self._act_on(verdict)
 
-    async def _check_with_agent(self) -> None:
-        """It may have reached the agent late, or have ended and left children that must live."""
+    async def _check_with_agent(self, timeout: Timeout) -> None:
+        """It may have started late, waited for the daemon, or ended and left children that must live."""
         with suppress(SandboxdError):  # then the wait for the command fails as well
-            running_for = (await self._lease.ask(self._link.describe(self.id))).running_for
-            if not running_for:
+            progress = await self._lease.ask(timeout.describe())
+            if not progress.running_for:
                 await self._await_end()
-            elif not self.ended:
-                # A guest that lies here gains no more than the cap on the host's time.
-                self._late = max(0.0, time.monotonic() - self.began.at - running_for)
-                self._check()
+            elif self._timeout:
+                awaited, was_read = bool(self.callers), self._was_read
+                self._act_on(self.verdict or timeout.judge_by(progress, awaited=awaited, was_read=was_read))
+
+    def _act_on(self, verdict: Verdict | float) -> None:
+        if isinstance(verdict, Verdict):
+            self._work.start(self._stop(verdict))
+        else:
+            self._check_in(verdict)
 
     async def _stop(self, verdict: Verdict) -> None:
         if self.ended:
@@ -265,5 +317,5 @@ class Command:
             self._lease.end(SandboxLost(f"a command still ran {format_duration(patience)} after its end"))
 
     def _shed_output(self) -> None:
-        if not self._callers and self.output_size > _OUTPUT_KEPT_HERE:
+        if not self.callers and self.output_size > _OUTPUT_KEPT_HERE:
             self._output = None

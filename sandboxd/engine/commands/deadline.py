@@ -3,8 +3,13 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from sandboxd.model.command import CommandProgress
+from sandboxd.model.units import MIB
+
 # Checks come ever closer together as a starved command nears its time-out.
 _SHORTEST_STEP = 0.01
+# Bytes a second, more than a daemon passes on. Output is charged at this rate, so that a flood ends.
+_FASTEST_READER = 256 * MIB
 
 
 class Verdict(Enum):
@@ -35,3 +40,10 @@ class Deadline:
         if taken > self.cap:
             return Verdict.OVERLOADED
         return max(min(left, self.cap - taken), _SHORTEST_STEP)
+
+
+def excused(progress: CommandProgress, seconds: float, vcpus: int) -> float:
+    """How much of `seconds` a command spent doing nothing but wait for its stdin or for its reader."""
+    # One of its processes may have worked on while another was blocked.
+    busy = max(progress.cpu / vcpus, (progress.stdout_offset + progress.stderr_offset) / _FASTEST_READER)
+    return max(0.0, min(progress.held or 0.0, seconds - busy))

@@ -4,8 +4,8 @@ import asyncio
 import secrets
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from msgspec.structs import replace
@@ -15,12 +15,20 @@ from sandboxd.background import Background
 from sandboxd.engine.commands.command import Command, Owner, State, Stdin
 from sandboxd.engine.commands.deadline import Deadline, Verdict
 from sandboxd.engine.commands.recorder import Transcript
+from sandboxd.engine.commands.timeout import Timeout
 from sandboxd.engine.density.contention import Contention
 from sandboxd.engine.density.gate import Gate, Ticket, demand_of
 from sandboxd.engine.launches import argv_of, environment, guest_path, guest_user
 from sandboxd.engine.pool.clones import Clone
 from sandboxd.engine.records import Began, Change, Delivered, Fed, Leased, Released, Stopped
-from sandboxd.errors import CommandNotFound, Conflict, InvalidRequest, LimitExceeded, SandboxCrashed
+from sandboxd.errors import (
+    CommandNotFound,
+    Conflict,
+    HostOverloaded,
+    InvalidRequest,
+    LimitExceeded,
+    SandboxCrashed,
+)
 from sandboxd.guestlink import Launch, Outcome
 from sandboxd.host import journal
 from sandboxd.host.threads import seconds_waited
@@ -32,13 +40,20 @@ from sandboxd.model.command import (
     StartRequest,
     TerminalSize,
 )
-from sandboxd.model.units import MIB, format_duration
+from sandboxd.model.units import KIB, MIB, format_duration, format_size
+from sandboxd.service import Sink
 
 # The agent keeps results that were handed out, in case the reply was lost. They take the guest's memory.
 _RESULTS_KEPT = 32
-_OUTPUT_KEPT = MIB
+_OUTPUT_KEPT = 8 * MIB
+_SMALL_OUTPUT = 32 * KIB
+# Uncollected results are never dropped. Past this many, or this share of the memory, a start is refused.
+_UNCOLLECTED = 4096
+_UNCOLLECTED_SHARE = 4
 _IDS_REMEMBERED = 512
 _PROGRAM_NAME = 64
+# Its reply was lost, or it would not be asked for again.
+_AGAIN = "run the rollout again in a new sandbox"
 
 
 class Commands:
@@ -62,15 +77,19 @@ class Commands:
         self._running = 0
         #: In the order in which they were handed out.
         self._delivered: dict[str, Command] = {}
-        self._spent: dict[str, None] = {}
+        #: Ids that must not run again, and whether each has run.
+        self._spent: dict[str, bool] = {}
+        #: Of `run`, whose callers have hung up. Once one is killed, nobody wants its result.
+        self._given_up: set[str] = set()
+        self._hold: tuple[asyncio.Event, asyncio.Event] | None = None
         #: Handed out by an earlier daemon. The agent is asked for them only if a caller comes back.
         self._dormant: dict[str, tuple[Began, Verdict | None]] = {}
         #: When a command last began or ended.
         self.quiet_since = time.monotonic()
 
-    async def run(self, request: ExecRequest) -> ExecResult:
+    async def run(self, request: ExecRequest, sink: Sink | None = None) -> ExecResult:
         timeout = request.timeout or self._site.config.commands.timeout
-        await self._lease.thawed()
+        await self._may_start()
         command = await self._join(request.id, request) if request.id else None
         # A wall-clock time-out would have to count the wait.
         if command is None and self._gate.rule.enabled and not request.wall_clock:
@@ -78,16 +97,18 @@ class Commands:
         elif command is None:
             command = self._run_now(request, timeout)
         try:
-            return await self._deliver(command)
+            return await self._deliver(command, sink)
         except asyncio.CancelledError:
             # With an id, the caller can come back for the result, or kill the command itself.
-            if request.id is None and not command.ended:
+            if command.id in self._known and command.state is not State.DELIVERED:
+                self._given_up.add(command.id)
+            if request.id is None and command.id in self._given_up:
                 self._work.start(self.kill(command.id))
             raise
 
     def _run_now(self, request: ExecRequest, timeout: float, gated: float = 0.0) -> Command:
         began, deadline, launch = self._plan(request, timeout)
-        return self._begin(began, deadline, partial(self._link.run, began.id, launch), gated)
+        return self._begin(began, deadline, partial(self._link.run, began.id, launch, whole=False), gated)
 
     async def _run_in_turn(self, request: ExecRequest, timeout: float) -> Command:
         terms = self._terms
@@ -96,7 +117,7 @@ class Commands:
         ticket = Ticket(terms.info.node, group, partial(demand_of, self._watch))
         await self._gate.enter(ticket)
         try:
-            await self._lease.thawed()
+            await self._may_start()
             # A resent request may have waited beside this one.
             command = self._lookup(request.id) if request.id else None
             command = command or self._run_now(request, timeout, ticket.waited)
@@ -107,16 +128,17 @@ class Commands:
         return command
 
     async def start(self, request: StartRequest) -> str:
-        await self._lease.thawed()
+        await self._may_start()
         if request.id and (command := await self._join(request.id, request)):
             return command.id
+        self._check_uncollected()
         began, deadline, launch = self._plan(request, request.timeout)
         started = asyncio.get_running_loop().create_future()
 
         async def outcome() -> Outcome:
             await self._link.start(began.id, launch)
             started.set_result(None)
-            return await self._link.wait(began.id)
+            return await self._link.wait(began.id, whole=False)
 
         command = self._begin(began, deadline, outcome)
         await asyncio.wait([started, command.task], return_when=asyncio.FIRST_COMPLETED)
@@ -124,18 +146,18 @@ class Commands:
             await command.task
         return command.id
 
-    async def wait(self, command_id: str) -> ExecResult:
-        return await self._deliver(self._find(command_id))
+    async def wait(self, command_id: str, sink: Sink | None = None) -> ExecResult:
+        return await self._deliver(self._find_result(command_id), sink)
 
     async def output(self, command_id: str, stdout_offset: int, stderr_offset: int) -> Output:
-        command = self._find(command_id)
+        command = self._find_result(command_id)
         piece = await command.output(stdout_offset, stderr_offset)
         if piece.result:
             self._mark_delivered(command)
         return piece
 
     async def write_stdin(self, command_id: str, data: bytes, close: bool) -> None:
-        await self._lease.ask(self._link.write_stdin(self._find(command_id).id, data, close=close))
+        await self._find(command_id).write_stdin(data, close)
 
     async def signal(self, command_id: str, number: int) -> None:
         await self._lease.ask(self._link.signal(self._find(command_id).id, number))
@@ -150,10 +172,39 @@ class Commands:
         return {c.id: c.began.program for c in self._known.values() if c.state is not State.DELIVERED}
 
     async def kill(self, command_id: str) -> None:
-        if not self._lookup(command_id) and len(command_id) <= _PROGRAM_NAME:
+        if (
+            not self._lookup(command_id)
+            and command_id not in self._spent
+            and len(command_id) <= _PROGRAM_NAME
+        ):
             # A cancelled call's kill may overtake the call itself.
-            self._remember(command_id)
-        await self._lease.ask(self._link.kill(self._find(command_id).id))
+            self._remember(command_id, has_run=False)
+        command = self._find(command_id)
+        await command.kill()
+        if command_id in self._given_up and command.ended:
+            self._mark_delivered(command)
+
+    @property
+    def running(self) -> int:
+        return self._running
+
+    @asynccontextmanager
+    async def held_back(self) -> AsyncIterator[asyncio.Event]:
+        """No command starts in here. The event is set once one is waiting."""
+        self._hold = wanted, over = asyncio.Event(), asyncio.Event()
+        try:
+            yield wanted
+        finally:
+            self._hold = None
+            over.set()
+
+    async def _may_start(self) -> None:
+        await self._lease.thawed()
+        while self._hold:
+            wanted, over = self._hold
+            wanted.set()
+            await over.wait()
+            await self._lease.thawed()
 
     def changes(self) -> Iterator[Change]:
         """The fewest lines from which `recover` rebuilds this."""
@@ -211,7 +262,11 @@ class Commands:
     def _plan(self, request: ExecRequest, timeout: float | None) -> tuple[Began, Deadline | None, Launch]:
         config = self._site.config
         if request.id in self._spent:
-            raise Conflict(f"command {request.id!r} has run or was cancelled, and its result is not kept")
+            if not self._spent[request.id]:
+                raise Conflict(f"command {request.id!r} was cancelled")
+            raise Conflict(
+                f"command {request.id!r} has run, and its result is not kept", _AGAIN, origin="host"
+            )
         if self._running >= config.limits.commands:
             raise LimitExceeded(
                 f"{self._running} commands are running in the sandbox already (limits.commands)",
@@ -224,7 +279,19 @@ class Commands:
         if self._transcript:
             self._transcript.began(command_id, request)
         began = Began(command_id, program, time.monotonic(), timeout, request.wall_clock, launch.long_stdin)
+        if launch.lossless:
+            began.buffer = max(launch.max_output, KIB)
         return began, deadline, launch
+
+    def _check_uncollected(self) -> None:
+        hint = "wait for them, which collects their results"
+        if len(self._known) - len(self._delivered) >= _UNCOLLECTED:
+            raise LimitExceeded(f"the sandbox has {_UNCOLLECTED} commands that nobody has waited for", hint)
+        size = sum(it.output_size for it in self._known.values() if it.state is State.ENDED)
+        if size > self._terms.info.memory // _UNCOLLECTED_SHARE:
+            raise LimitExceeded(
+                f"commands that nobody has waited for hold {format_size(size)} of output", hint
+            )
 
     def _launch(self, request: ExecRequest, deadline: Deadline | None) -> Launch:
         config, recipe = self._site.config, self._terms.recipe
@@ -255,7 +322,11 @@ class Commands:
     ) -> Command:
         self._lease.note(began)
         meter = self._watch.begin(began.program, began.at - gated)
-        command = Command(self._lease, self._link, self._work, began, meter, deadline, outcome, gated=gated)
+        vcpus = self._terms.info.vcpus
+        timeout = (
+            Timeout(self._link, self._work, began, meter, deadline, vcpus, gated=gated) if deadline else None
+        )
+        command = Command(self._lease, self._link, self._work, began, meter, timeout, outcome)
         if self._contention.on:
             gauge = self._contention.begin(self._terms.info.node, self._watch, meter, gated)
             command.task.add_done_callback(lambda _: self._contention.end(gauge))
@@ -264,19 +335,13 @@ class Commands:
     def _adopt(self, began: Began, verdict: Verdict | None, taken: float) -> None:
         """Follow a command that an earlier daemon, or the parent of this copy, began."""
         meter, deadline = self._watch.begin(began.program, time.monotonic()), self._deadline(began.timeout)
-        outcome = partial(self._link.wait, began.id)
+        link, work, vcpus = self._link, self._work, self._terms.info.vcpus
+        timeout = (
+            Timeout(link, work, began, meter, deadline, vcpus, taken_earlier=taken) if deadline else None
+        )
+        outcome = partial(link.wait, began.id, whole=False)
         self._track(
-            Command(
-                self._lease,
-                self._link,
-                self._work,
-                began,
-                meter,
-                deadline,
-                outcome,
-                taken_earlier=taken,
-                verdict=verdict,
-            )
+            Command(self._lease, link, work, began, meter, timeout, outcome, inherited=True, verdict=verdict)
         )
 
     def _track(self, command: Command) -> Command:
@@ -294,12 +359,9 @@ class Commands:
         self._counters["commands_overloaded"] += command.overloaded
         if task.exception() is None:
             self._report(command.began, task.result())
-        if isinstance(task.exception(), CommandNotFound | InvalidRequest | LimitExceeded):  # it never ran
-            if self._known.get(command.id) is command:
-                del self._known[command.id]
-        # Results that nobody collects must not pile up for ever.
-        elif len(self._known) - self._running > _RESULTS_KEPT + self._site.config.limits.commands:
-            self._release(next(other.id for other in self._known.values() if other.ended))
+        never_ran = isinstance(task.exception(), CommandNotFound | InvalidRequest | LimitExceeded)
+        if never_ran and self._known.get(command.id) is command:
+            del self._known[command.id]
 
     def _report(self, began: Began, result: ExecResult) -> None:
         if self._transcript:
@@ -347,23 +409,38 @@ class Commands:
             f"it keeps the last {_RESULTS_KEPT} results that were collected, or fewer if they are large",
         )
 
-    async def _deliver(self, command: Command) -> ExecResult:
-        result = await command.result()
+    def _find_result(self, command_id: str) -> Command:
+        if self._spent.get(command_id):
+            message = f"the result of command {command_id!r} was handed out, and is not kept"
+            raise CommandNotFound(message, _AGAIN, origin="host")
+        return self._find(command_id)
+
+    async def _deliver(self, command: Command, sink: Sink | None) -> ExecResult:
+        try:
+            result = await command.result(sink)
+        except HostOverloaded:
+            self._mark_delivered(command)
+            raise
         self._mark_delivered(command)
         return result
 
     def _mark_delivered(self, command: Command) -> None:
         delivered = self._delivered
+        self._given_up.discard(command.id)
         if command.id not in self._known or command.state is State.DELIVERED:
             return
         command.state, delivered[command.id] = State.DELIVERED, command
         with suppress(OSError):
             self._lease.note(Delivered(command.id))
-        while len(delivered) > _RESULTS_KEPT or (
-            len(delivered) > 1 and sum(other.output_size for other in delivered.values()) > _OUTPUT_KEPT
-        ):
-            for command_id in (*self._dormant, next(iter(delivered))):
-                self._release(command_id)
+        count, size = len(delivered), sum(other.output_size for other in delivered.values())
+        for other in list(delivered.values()):
+            if other is command or (count <= _RESULTS_KEPT and size <= _OUTPUT_KEPT):
+                break
+            # Small results do not make way for large ones.
+            if not other.callers and (count > _RESULTS_KEPT or other.output_size > _SMALL_OUTPUT):
+                count, size = count - 1, size - other.output_size
+                for command_id in (*self._dormant, other.id):
+                    self._release(command_id)
 
     def _release(self, command_id: str) -> None:
         for table in (self._known, self._delivered, self._dormant):
@@ -374,7 +451,7 @@ class Commands:
             self._lease.note(Released(command_id))
             self._link.release(command_id)
 
-    def _remember(self, command_id: str) -> None:
-        self._spent[command_id] = None
+    def _remember(self, command_id: str, *, has_run: bool = True) -> None:
+        self._spent[command_id] = has_run
         if len(self._spent) > _IDS_REMEMBERED:
             del self._spent[next(iter(self._spent))]

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 
 from sandboxd.config import schema
 from sandboxd.trace.accounting import VMM_CPU
-from sandboxd.trace.kernel_stats import read_process_tree
 from sandboxd.trace.observer import Watch
 
 # While any wait, the holders are looked at this often.
@@ -27,7 +26,7 @@ def demand_of(watch: Watch) -> float:
         return sum(watch.tracked.read(time.monotonic_ns())[:VMM_CPU]) / 1e9
     stats = watch.stats.read()
     if stats.ran is None:
-        return read_process_tree(watch.pid).ran or 0.0
+        return watch.tree().ran
     return stats.ran + (stats.waited or 0.0)
 
 

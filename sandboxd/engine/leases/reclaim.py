@@ -8,11 +8,11 @@ from contextlib import aclosing, suppress
 from weakref import WeakKeyDictionary
 
 from sandboxd.backends.base import Backend, Site
-from sandboxd.background import Background
+from sandboxd.background import Background, as_error
 from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.records import Held
-from sandboxd.errors import SandboxdError
+from sandboxd.errors import SandboxdError, SandboxLost
 from sandboxd.host import journal
 from sandboxd.host.threads import private_memory
 from sandboxd.model.units import KIB, MIB, format_size
@@ -23,6 +23,9 @@ _STEP = 0.25
 _CPUS_PER_SQUEEZE = 8
 _LONGEST_SQUEEZE = 60.0
 _STEPS_WITHOUT_PROGRESS = 8
+_DEFLATE_TRIES = 3
+# While a command waits for the guest to have its memory again.
+_SHORT_STEP = 0.01
 
 
 class Reclaim:
@@ -53,7 +56,7 @@ class Reclaim:
             self._turns.release()
 
     def _undisturbed(self, lease: Lease) -> bool:
-        return not (lease.exit_reason or lease.is_frozen or lease.commands.timed())
+        return not (lease.exit_reason or lease.is_frozen or lease.commands.running)
 
     async def _squeeze(self, lease: Lease) -> None:
         before = private_memory(lease.info.pid)
@@ -62,23 +65,54 @@ class Reclaim:
         free = await _free_memory(lease)
         if before - (lease.info.memory - free) < _MARGIN or not self._undisturbed(lease):
             return
-        quiet_since, process = lease.commands.quiet_since, lease.clone.machine.process
-        async with lease.ballooning:
+        async with lease.ballooning, lease.commands.held_back() as wanted:
+            if not self._undisturbed(lease):
+                return
             lease.note(Held(True))
             try:
-                await self._backend.balloon(process, free - _MARGIN // 2)
-                stalled, deadline = 0, time.monotonic() + _LONGEST_SQUEEZE
-                while free > _MARGIN and stalled < _STEPS_WITHOUT_PROGRESS and time.monotonic() < deadline:
-                    await asyncio.sleep(_STEP)
-                    if lease.commands.quiet_since != quiet_since or not self._undisturbed(lease):
-                        break
-                    free, earlier = await _free_memory(lease), free
-                    stalled = stalled + 1 if free >= earlier else 0
+                await self._inflate(lease, free, wanted)
             finally:
-                await self._backend.balloon(process, 0)
-                lease.note(Held(False))
+                await self._deflate(lease)
+            await _await_free(lease, free - _MARGIN // 2)
         given = format_size(max(0, before - private_memory(lease.info.pid)))
         journal.log("info", "reclaimed", f"gave {given} back to the host", sandbox_id=lease.id)
+
+    async def _inflate(self, lease: Lease, free: int, wanted: asyncio.Event) -> None:
+        await self._backend.balloon(lease.clone.machine.process, free - _MARGIN // 2)
+        stalled, deadline = 0, time.monotonic() + _LONGEST_SQUEEZE
+        with suppress(TimeoutError):  # a guest that is slow to answer must still get its memory back
+            while free > _MARGIN and stalled < _STEPS_WITHOUT_PROGRESS and time.monotonic() < deadline:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(wanted.wait(), _STEP)
+                if wanted.is_set() or not self._undisturbed(lease):
+                    return
+                free, earlier = await _free_memory(lease), free
+                stalled = stalled + 1 if free >= earlier else 0
+
+    async def _deflate(self, lease: Lease) -> None:
+        """A sandbox that is left without its memory would fail right programs, so it is lost instead."""
+        for tries_left in reversed(range(_DEFLATE_TRIES)):
+            if lease.exit_reason:
+                return
+            try:
+                await self._backend.balloon(lease.clone.machine.process, 0)
+            except (SandboxdError, OSError) as error:
+                if not tries_left:
+                    message = f"the sandbox could not be given its memory back: {as_error(error).message}"
+                    lease.end(SandboxLost(message, "run the rollout again in a new one"))
+                await asyncio.sleep(_STEP)
+            else:
+                lease.note(Held(False))
+                return
+
+
+async def _await_free(lease: Lease, size: int) -> None:
+    """A guest empties its balloon in its own time. Its processes may have taken some of that meanwhile."""
+    most, grew_at = 0, time.monotonic()
+    while most < size and time.monotonic() - grew_at < _STEP * _STEPS_WITHOUT_PROGRESS:
+        if (free := await _free_memory(lease)) > most:
+            most, grew_at = free, time.monotonic()
+        await asyncio.sleep(_SHORT_STEP)
 
 
 async def _free_memory(lease: Lease) -> int:

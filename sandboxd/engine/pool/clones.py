@@ -16,6 +16,7 @@ from sandboxd.engine.pool.image_watch import ImageWatch
 from sandboxd.engine.pool.pace import Pace
 from sandboxd.engine.pool.reaper import Reaper
 from sandboxd.errors import HostError, SandboxCrashed, SandboxdError, SandboxLost
+from sandboxd.guestlink import AgentSilent
 from sandboxd.host import journal
 from sandboxd.host.cgroups import Limits
 from sandboxd.host.launcher.client import Ending, Process
@@ -194,13 +195,19 @@ class Clones:
             self._reaper.reap(clone.id)
 
     def exit_reason(self, ending: Ending) -> SandboxdError:
-        if self._backend.crashed_itself(ending.console):
+        if ending.code in self._backend.capabilities.crash_codes or self._backend.crashed_itself(
+            ending.console
+        ):
             return _crashed()
         return SandboxLost(f"the sandbox {ending}", "run the rollout again in a new one")
 
     async def explain_silence(self, clone: Clone, error: SandboxLost) -> SandboxdError:
         """A guest that has halted itself leaves its VMM running."""
-        return _crashed() if self._backend.crashed_itself(await clone.machine.process.console()) else error
+        if self._backend.crashed_itself(await clone.machine.process.console()):
+            return _crashed()
+        if isinstance(error, AgentSilent) and clone.watch.used and await clone.watch.runs_freely():
+            return SandboxLost(f"{error.message}, though the host let the sandbox run", origin="sandbox")
+        return error
 
     async def _set_memory_limit(self, clone: Clone, extra: int) -> None:
         # The write waits while the kernel reclaims memory. The lock keeps the slot from its next sandbox.

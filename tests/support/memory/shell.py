@@ -80,7 +80,12 @@ class Command:
         self.end(now, 9)
 
     def advance(self, guest, now):
-        """Run until it ends or has to wait."""
+        """Run until it ends or has to wait. A real guest runs on through a stall of the daemon's loop."""
+        while self.wakes_at and self.wakes_at < min(now, self.backstop_at or now):
+            self._advance(guest, self.wakes_at)
+        self._advance(guest, now)
+
+    def _advance(self, guest, now):
         while self.running and not any(stream.blocked for stream in self.streams):
             if not self._statements:
                 self.end(now)
