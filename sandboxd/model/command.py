@@ -102,6 +102,7 @@ class ExecResult(Struct, kw_only=True):
     `exit_code` is 128 + N after signal N. `duration` is its wall time at the daemon, and `timing` splits
     that into causes. A cause that could not be measured is left out, and `timing_partial` is then set.
     `overlapped` means that another command ran in the sandbox meanwhile, and shares in `timing`.
+    `cpu_time` is the seconds that it and its children spent on CPUs, as the guest counts them.
     """
 
     exit_code: int
@@ -116,6 +117,7 @@ class ExecResult(Struct, kw_only=True):
     timing: dict[str, float] = {}
     timing_partial: bool = False
     overlapped: bool = False
+    cpu_time: float | None = None
 
     @property
     def ok(self) -> bool:

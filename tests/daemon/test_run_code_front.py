@@ -173,13 +173,14 @@ def test_run_cases_judges_each_case_outside_the_guest(daemon, client):
         Case("print(' a')", expected=b"a"),
         Case("print('a'); exit(3)", expected="a"),
         Case("while True: pass", timeout=0.2),
-        "print('any')",
+        "import time\nwhile time.process_time() < 0.3: pass\nprint('any')",
     ]
     graded = client.run_cases(code, cases, language="compiled")
     verdicts = ["passed", "wrong_output", "runtime_error", "timed_out", "passed"]
     assert [case.verdict for case in graded.cases] == verdicts
     assert (graded.passed, graded.ok, graded.compile.ok) == (2, False, True)
     assert (graded.cases[2].result.exit_code, graded.cases[4].result.stdout) == (3, b"any\n")
+    assert 0.29 < graded.cases[4].result.cpu_time < 5
 
     async def broken():
         async with AsyncClient(daemon.url) as client:

@@ -229,6 +229,7 @@ class Command:
         result = ExecResult(
             exit_code=ended.exit_code if verdict is None else _KILLED,
             signal=ended.signal,
+            cpu_time=ended.cpu_seconds,
             timed_out=verdict is Verdict.TIMED_OUT,
             oom_killed=ended.oom_killed,
         )
