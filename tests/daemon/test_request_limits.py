@@ -157,6 +157,9 @@ def test_large_bodies_wait_unread_while_other_calls_get_through(daemon, client):
             assert box.exec("wc -c", stdin=bytes(7 * MIB)).stdout == b"%d\n" % (7 * MIB)
             box.renew()
             assert taken() == 2
+            late = {"run_timeout": 100, "language": "bash", "code": "", "stdin": "x" * MIB}
+            status, reply = ask(daemon, "POST", "/run_code", late, **{"Sandboxd-Waited": "106.5"})
+            assert status == 504 and b"waiting for memory" in reply
         finally:
             first.write("go", b"")
         assert [reply.result() for reply in replies] == [f"{3 * MIB}\n"] * 24
