@@ -55,7 +55,10 @@ class RunCodeFront(Front):
             response.force_close()
         elif not isinstance(error, Unauthorized):  # which anybody can cause
             event = "run_code_deferred" if status == 504 else "run_code_refused"
-            journal.log("warning", event, f"/run_code answered {status}: {error}")
+            labels = None
+            with suppress(InvalidRequest):
+                labels = _labels(request)
+            journal.log("warning", event, f"/run_code answered {status}: {error}", labels=labels)
         return response
 
     async def _serve(self, sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:

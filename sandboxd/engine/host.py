@@ -103,6 +103,8 @@ class LocalHost:
             density=ledger.density,
             leased=len(self._leases.live),
             queued=self._admission.queued,
+            backlog=len(self._observer.backlog),
+            backlog_seconds=self._observer.backlog.longest_wait(),
             nodes=[
                 NodeStatus(
                     id=node.id,

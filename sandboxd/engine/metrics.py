@@ -62,6 +62,8 @@ def _load(status: Status) -> Iterator[Metric]:
     )
     yield _family("density", "The most sandboxes leased at once.", [], [((), status.density)])
     yield _family("queued", "Creates that wait for room.", [], [((), status.queued)])
+    yield _family("backlog", "Programs that wait for their turn.", [], [((), status.backlog)])
+    yield _family("backlog_seconds", "The longest of those waits.", [], [((), status.backlog_seconds)])
     yield _family("leased", "Leased sandboxes.", ["node"], (([n.id], n.leased) for n in nodes))
     yield _family("slots", "Slots made so far.", ["node"], (([n.id], n.slots) for n in nodes))
     yield _family(
@@ -92,11 +94,15 @@ def _operations(observer: Observer) -> Iterator[Metric]:
 
     totals = observer.totals
     yield _histograms(
-        "operation_seconds", "Creates' and commands' durations.", "kind", BOUNDS, series(totals.durations)
+        "operation_seconds",
+        "Durations of creates, commands and waits for a turn.",
+        "kind",
+        BOUNDS,
+        series(totals.durations),
     )
     yield _histograms("create_stage_seconds", "Creates' stages.", "stage", BOUNDS, series(totals.stages))
     outcomes = (((kind, outcome or "done"), count) for (kind, outcome), count in totals.outcomes.items())
-    yield _family("operations_total", "Creates and commands that have ended.", ["kind", "outcome"], outcomes)
+    yield _family("operations_total", "Operations that have ended.", ["kind", "outcome"], outcomes)
     parts = (
         ((node, *part.partition("/")[::2]), seconds)
         for node, own in totals.parts.items()

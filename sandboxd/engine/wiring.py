@@ -118,7 +118,7 @@ async def run_engine(path: Path, site: Site, backend: Backend, topology: Topolog
     creates = Creates(site, catalog, admission, pool, clones, networks, leases, observer, counters)
     captures = Captures(site, backend, clones, disk, work)
     snapshots = Snapshots(leases, creates, captures, checkpoints, paused, work)
-    runner = Runner(site, catalog, leases, snapshots, counters, sum(cpus.values()))
+    runner = Runner(site, catalog, leases, snapshots, observer.backlog, counters, sum(cpus.values()))
     programs = Programs(site, runner, counters)
 
     templates = LocalTemplates(catalog, store, pool, admission.ledger)

@@ -73,6 +73,9 @@ class Status(Struct, kw_only=True):
     density: int
     leased: int
     queued: int
+    #: Programs of `/run_code` and `run_cases` that wait for their turn, and the longest of those waits.
+    backlog: int = 0
+    backlog_seconds: float = 0.0
     nodes: list[NodeStatus]
     #: The templates that are pooled, leased or building. /v1/templates has all.
     templates: list[TemplateInfo]

@@ -59,6 +59,14 @@ _CULPRITS = {
         "the daemon and its transport",
         "give it CPUs of its own with `host.reserved_cpus`, or pass less input and output",
     ),
+    "backlog": Culprit(
+        "host",
+        "other /run_code programs ahead in line",
+        "raise `run_code.concurrency` if CPUs are idle; otherwise add hosts, or send fewer requests at once",
+    ),
+    "compile": Culprit(
+        "workload", "the compile step that its cases share", "make the source quicker to compile"
+    ),
     "template": Culprit(
         "host", "finding the template in the cache", "move `store` to a faster disk, or give it a `pool`"
     ),

@@ -19,8 +19,10 @@ from sandboxd.model.diagnosis import (
 )
 from sandboxd.model.status import ProbeStatus
 from sandboxd.model.topology import Topology
+from sandboxd.model.units import format_duration
 from sandboxd.trace import queries
 from sandboxd.trace.accounting import by_cause
+from sandboxd.trace.backlog import Backlog
 from sandboxd.trace.culprits import culprit_of
 from sandboxd.trace.diagnosis import diagnose
 from sandboxd.trace.history import History
@@ -49,6 +51,7 @@ class Observer:
         self.probes = Probes(loader_command(), self._probes_changed)
         self.history = History(config.store / "history", config.trace.history_size)
         self.totals = Totals()
+        self.backlog = Backlog(self._record)
 
     async def start(self) -> None:
         """Start the probes, and return at once. Once compiled, they track every sandbox."""
@@ -107,6 +110,11 @@ class Observer:
             diagnosis = await asyncio.to_thread(diagnose, found.operations, others, rollouts=rollouts)
         if found.sampled > 1:
             diagnosis.notes.append(f"This is a sample: one sandbox in {found.sampled}.")
+        if self.backlog and selection.until is None and selection.sandbox is None:
+            diagnosis.notes.append(
+                f"Not counted yet: the host's backlog of {len(self.backlog)} programs, which have waited"
+                f" up to {format_duration(self.backlog.longest_wait())}."
+            )
         return diagnosis
 
     async def operations(self, selection: Selection) -> Operations:

@@ -5,10 +5,13 @@ import asyncio
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from sandboxd.cli.sandboxctl.status import load_line
 from sandboxd.errors import HostOverloaded, TemplateError
 from sandboxd.model.checkpoint import CheckpointRequest
 from sandboxd.model.diagnosis import Selection
+from sandboxd.model.program import Program
 from sandboxd.model.template import Recipe
+from sandboxd.service import Submission
 from sandboxd.templates import oci
 
 
@@ -95,3 +98,53 @@ async def test_a_checkpoints_restore_is_not_an_empty_pool(memory):
     box = await memory.create(checkpoint="saved")
     assert round(box.info.stages["pool"]) == 3
     assert "checkpoint" in (await first_cause(memory, sandbox=box.id)).culprit
+
+
+LANGUAGES = """
+    run_code.concurrency = 2
+    run_code.languages.slow = { template = "python", file = "f", run = "sleep 1" }
+    run_code.languages.broken = { template = "python", file = "f", compile = "sleep 3; false", run = "true" }
+"""
+
+
+def submit(memory, language, code="", **labels):
+    now = asyncio.get_running_loop().time()
+    submission = Submission(Program(code=code, language=language), labels, now, now + 100)
+    return asyncio.create_task(memory.engine.run_program(submission))
+
+
+async def test_the_backlog_shows_while_it_lasts_and_afterwards(memory):
+    memory.configure(LANGUAGES)
+    runs = [submit(memory, "slow", str(number), step="7") for number in range(22)]
+    await asyncio.sleep(0.5)
+    assert "20 in /run_code's backlog (up to 50" in load_line(memory.engine.host.status())
+    assert metric(memory, "backlog") == 20
+    assert "backlog of 20" in (await memory.engine.host.why(Selection(), False)).notes[-1]
+
+    last = (await asyncio.gather(*runs))[-1].executor_pod_name
+    assert "backlog" not in load_line(memory.engine.host.status())
+    for rollouts in (False, True):
+        found = await memory.engine.host.why(Selection(labels={"step": "7"}), rollouts)
+        assert (found.verdict, found.causes[0].cause) == ("host", "backlog") and found.p99 >= 10
+    assert "run_code.concurrency" in (await first_cause(memory, sandbox=last)).advice
+    assert metric(memory, "operations_total", kind="turn") == 20
+    assert metric(memory, "operations_total", kind="create") == 22
+
+
+async def test_a_caller_that_hangs_up_leaves_the_backlog_and_its_wait_counts(memory):
+    memory.configure(LANGUAGES)
+    *running, waiting = (submit(memory, "slow", code) for code in "abc")
+    await asyncio.sleep(0.5)
+    waiting.cancel()
+    await asyncio.gather(*running)
+    assert metric(memory, "backlog") == 0
+    assert metric(memory, "operations_total", kind="turn", outcome="failed") == 1
+
+
+async def test_cases_behind_a_compile_wait_for_it_or_for_what_it_waits_for(memory):
+    memory.configure(LANGUAGES)
+    runs = [submit(memory, "slow", code) for code in "ab"]
+    await asyncio.sleep(0.01)
+    await asyncio.gather(*runs, *(submit(memory, "broken") for _ in range(5)))
+    waits = {cause: metric(memory, "wait_seconds_total", cause=cause) for cause in ("backlog", "compile")}
+    assert waits == pytest.approx({"backlog": 5 * 1, "compile": 4 * 3}, rel=0.2)

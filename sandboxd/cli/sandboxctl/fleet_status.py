@@ -1,10 +1,21 @@
 """`sandboxctl status --fleet`."""
 
+from collections.abc import Sequence
+
 import click
 
 from sandboxd.cli import output
 from sandboxd.model.fleet import FleetStatus, Member
+from sandboxd.model.status import Status
 from sandboxd.model.text import printable
+from sandboxd.model.units import format_duration
+
+
+def backlog_clause(hosts: Sequence[Status]) -> str:
+    if not (waiting := sum(host.backlog for host in hosts)):
+        return ""
+    longest = format_duration(max(host.backlog_seconds for host in hosts))
+    return f", {waiting} in /run_code's backlog (up to {longest})"
 
 
 def print_fleet(fleet: FleetStatus) -> None:
@@ -15,7 +26,7 @@ def print_fleet(fleet: FleetStatus) -> None:
     output.print_fields(
         [
             ("Nodes", f"{len(answered)} of {len(fleet.members)} up, as {fleet.node} sees them"),
-            ("Sandboxes", f"{leased} leased of {density}, {queued} queued"),
+            ("Sandboxes", f"{leased} leased of {density}, {queued} queued{backlog_clause(answered)}"),
         ]
     )
     click.echo()

@@ -6,7 +6,7 @@ from collections import Counter
 import click
 
 from sandboxd.cli import output
-from sandboxd.cli.sandboxctl.fleet_status import print_fleet
+from sandboxd.cli.sandboxctl.fleet_status import backlog_clause, print_fleet
 from sandboxd.cli.sandboxctl.shared import connect
 from sandboxd.cli.sandboxctl.templates import print_templates
 from sandboxd.model.status import Status
@@ -48,7 +48,8 @@ def load_line(state: Status) -> str:
     auto = " (auto)" if any(node.auto for node in state.nodes) else ""
     gated = sum(node.gated for node in state.nodes)
     gate = f", {gated} commands at the gate" if gated else ""
-    return f"{state.leased} leased of {state.density}{auto}, {state.queued} queued{gate}"
+    waiting = f"{state.queued} queued{gate}{backlog_clause([state])}"
+    return f"{state.leased} leased of {state.density}{auto}, {waiting}"
 
 
 def limit_table(state: Status) -> str:

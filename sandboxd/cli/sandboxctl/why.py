@@ -123,6 +123,8 @@ def _clock(moment: float | None) -> str:
 
 def _explain(found: Diagnosis) -> None:
     if not found.count:
+        for note in found.notes:
+            output.note(note)
         raise click.ClickException(NO_MATCH)
     p50, p99, slow, typical = (
         format_duration(seconds or 0.0) for seconds in (found.p50, found.p99, found.slow, found.typical)

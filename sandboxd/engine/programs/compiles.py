@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 from sandboxd.engine.programs.changes import Changes
 from sandboxd.model.command import ExecResult
 from sandboxd.model.units import KIB
+from sandboxd.trace.stopwatch import Stopwatch
 
 _ENTRY_SIZE = 4 * KIB
 # A shell gives 128 + N for a child that signal N has ended.
@@ -23,6 +24,8 @@ class Compile:
     """
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    #: What the holder of `lock` spends its time on, for the cases behind it.
+    stopwatch: Stopwatch = field(default_factory=lambda: Stopwatch("backlog"))
     settled: bool = False
     result: ExecResult | None = None
     changes: Changes | None = None

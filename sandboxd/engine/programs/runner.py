@@ -34,6 +34,7 @@ from sandboxd.errors import (
 from sandboxd.model.command import ExecRequest
 from sandboxd.model.program import Source
 from sandboxd.model.sandbox import CreateRequest
+from sandboxd.trace.backlog import Backlog, Ticket
 
 _RUNS_PER_CPU = 2
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
@@ -58,6 +59,7 @@ class Runner:
     _catalog: Catalog
     _leases: Leases
     _snapshots: Snapshots
+    _backlog: Backlog
     _counters: Counter[str]
     _cpus: int
 
@@ -74,7 +76,9 @@ class Runner:
         while True:
             progress.began = None
             try:
-                return await self._attempt(job, progress)
+                language, template = self.choose(job.source)
+                with self._backlog.enter(template, job.labels) as ticket:
+                    return await self._attempt(job, language, template, progress, ticket)
             except (SandboxdError, OSError) as failure:
                 error = as_error(failure)
             if (isinstance(error, _REQUESTS_OWN) and error.origin != "host") or next(tries) == most_tries:
@@ -91,23 +95,32 @@ class Runner:
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
-    async def _attempt(self, job: Job, progress: Progress) -> Outcome:
-        language, template = self.choose(job.source)
+    async def _attempt(
+        self, job: Job, language: Language, template: str, progress: Progress, ticket: Ticket
+    ) -> Outcome:
         async with AsyncExitStack() as compiling:
             shared, image = Compile(settled=True), None
             if language.compile and self._site.config.run_code.compile_cache:
                 progress.delay = "the program is waiting for its compile step"
-                image = await self._catalog.image(template, self._site.config.timeouts.create)
+                image = await self._catalog.image(
+                    template, self._site.config.timeouts.create, ticket.stopwatch
+                )
                 settings = msgspec.json.encode((image.recipe, language, job.source.compile_timeout))
                 shared = self._compiles.of((image.key, settings, job.source.digest))
-                await compiling.enter_async_context(shared.lock)
+                with ticket.stopwatch.following(shared.stopwatch):
+                    await compiling.enter_async_context(shared.lock)
+                shared.stopwatch.switch("backlog")
                 if shared.settled:
                     await compiling.aclose()
             if shared.result and not shared.result.ok:
+                self._backlog.leave(ticket)
                 return Outcome(compile=shared.result)
             progress.delay = Progress.delay
             async with self._turn(job, progress):
+                self._backlog.leave(ticket)
                 async with self._sandbox(job, template) as box:
+                    ticket.sandbox = box.id
+                    shared.stopwatch.switch("compile")
                     if image and self._leases.find(box.id).terms.image_key != image.key:
                         raise HostError(f"the template {template!r} has just been rebuilt")
                     outcome = await self._prepare(box, language, job, shared, progress)
