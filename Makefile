@@ -7,7 +7,7 @@ AT_TESTHOST := exports=$$(tools/testhost env) && eval "$$exports" &&
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-17s%s\n", $$1, $$2 }' Makefile
 
-demo: ## Boot the test host, grade HumanEval in microVMs and print the density table
+demo: ## Boot the test host, grade HumanEval in microVMs and find the cheapest density
 	@echo "This installs QEMU and build tools with apt (each is named first; it needs root or sudo) and Python"
 	@echo "packages into .venv, and keeps about 2 GB of images in $${XDG_CACHE_HOME:-~/.cache}/sandboxd."
 	@echo "The test host is left running: 'tools/testhost down' ends it."

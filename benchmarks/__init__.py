@@ -18,6 +18,8 @@ BENCHMARKS = {
     "probe-cost": "probe_cost",
     "fork": "fork",
     "test-cases": "cases",
+    "labsweep-advice": "labsweep_advice",
+    "labsweep-advice-bubblewrap": "labsweep_advice_bubblewrap",
     "labsweep-cliffs": "labsweep_cliffs",
     "labsweep-scale": "labsweep_scale",
     "labsweep-steps": "labsweep_steps",

@@ -15,6 +15,7 @@ from sandboxd.model.units import MIB, format_size
 
 Mode = Literal["closed", "open", "barrier", "turn-barrier"]
 Trainer = Literal["sync", "turn", "async"]
+Objective = Literal["cost", "time", "tail"]
 
 #: The names that AWS's density lab gives to placements.
 LETTERS: dict[str, Placement] = {
@@ -37,7 +38,10 @@ AXES = {
 
 
 class Training(Struct, frozen=True, kw_only=True):
-    """The trainer. `turns` None is as measured. Prices are by the hour, for one host and for all GPUs."""
+    """The trainer. Prices are by the hour, for one host and for all GPUs.
+
+    `turns` None is as measured, and `hosts` None is enough to start a whole step at once.
+    """
 
     trainer: Trainer = "sync"
     batch_size: int = 32
@@ -47,6 +51,26 @@ class Training(Struct, frozen=True, kw_only=True):
     gpu_price: float = 0.0
     cliff_factor: float = 1.5
     margin: float = 0.2
+    hosts: int | None = None
+    objective: Objective | None = None
+
+    @property
+    def rollouts(self) -> int:
+        return self.batch_size * self.group_size
+
+    @property
+    def waited_for(self) -> int:
+        """The rollouts whose slowest ends a step."""
+        return self.group_size if self.trainer == "async" else self.rollouts
+
+    @property
+    def priced(self) -> bool:
+        return bool(self.host_price or self.gpu_price)
+
+    @property
+    def aim(self) -> Objective:
+        """The objective that was asked for, or else the one that the prices imply."""
+        return self.objective or ("cost" if self.priced else "tail")
 
 
 class Workload(Struct, frozen=True, kw_only=True):
@@ -93,6 +117,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     warmup: int = 1
     repeats: int = 3
     seed: int = 0
+    #: Whether a search may go past the last of `densities`.
+    open_ended: bool = False
+    #: Whether a task that names a template runs in that one.
+    own_templates: bool = False
 
     def rounds_at(self, density: int) -> int:
         return max(self.rounds, -(-self.samples // density))

@@ -36,12 +36,16 @@ class Provenance(Struct, kw_only=True):
     vcpus: int
     guest_memory: int
 
+    @property
+    def usable_cpus(self) -> int:
+        return sum(len(node.cpus) for node in self.topology.usable())
+
 
 class Pass(Struct, kw_only=True):
     """One repeat of one cell. Its sandboxes carried the label `labsweep.cell`, set to `label`.
 
     Its `finished` rollouts took the host `seconds`. `generator_cpu` is the share of a CPU that labsweep used,
-    and `generator_lag` the p99 of its own lateness. Memory is per sandbox.
+    and `generator_lag` the p99 of its own lateness. Memory is per sandbox: `working` is the highest seen.
     """
 
     config: str
@@ -82,9 +86,20 @@ class Run(Struct, kw_only=True):
     #: The open loop's rollouts a second, for each unit of density.
     rate: float | None = None
     complete: bool = False
+    #: The first release read memory only after a rollout's last command.
+    polled_memory: bool = False
     #: How much of samples.csv the passes account for.
     samples_size: int = 0
     samples_crc: int = 0
+
+    @property
+    def keeps_pages(self) -> bool:
+        """A microVM keeps the pages that it touched. Bubblewrap's processes take theirs with them."""
+        return self.provenance.backend == "firecracker"
+
+    @property
+    def saw_peaks(self) -> bool:
+        return self.keeps_pages or self.polled_memory
 
 
 class _Versioned(Struct):

@@ -7,7 +7,7 @@ A line is a problem in HumanEval's form, a plain command, or an episode of sever
 
 import json
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from sandboxd.client.calls import ExecOptions
 from sandboxd.errors import InvalidRequest
 from sandboxd.model.command import ExecResult
 from sandboxd.model.recording import EPISODE_VERSION, Episode, Turn
+from sandboxd.model.reference import parse_reference
 from sandboxd.model.text import printable, suggest
 from sandboxd.text_files import content_lines, read_text
 
@@ -49,10 +50,12 @@ grade()
 
 @dataclass(frozen=True)
 class Task:
-    """One rollout: `turns` run in order, in one sandbox."""
+    """One rollout: `turns` run in order, in one sandbox. `template` and `image` are what its line names."""
 
     id: str
     turns: tuple[Turn, ...]
+    template: str | None = None
+    image: str | None = None
 
 
 class Problem(msgspec.Struct, kw_only=True):
@@ -116,13 +119,13 @@ def load_tasks(path: Path) -> list[Task]:
                 f"{path}: line {number}, column {error.colno}: {error.msg}",
                 'put one JSON value on each line, like {"command": "make test"}',
             ) from None
-        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        except (InvalidRequest, ValueError, RecursionError, msgspec.ValidationError) as error:
             raise InvalidRequest(f"{path}: line {number}: {printable(str(error))}") from None
         name = base = task.id or f"line {number}"
         while name in tasks:
             uses[base] = uses.get(base, 1) + 1
             name = f"{base}#{uses[base]}"
-        tasks[name] = Task(name, task.turns)
+        tasks[name] = replace(task, id=name)
     if not tasks:
         raise InvalidRequest(f"{path} has no tasks", 'add lines like {"command": "make test"}')
     return list(tasks.values())
@@ -135,15 +138,24 @@ def _task(value: Any) -> Task:
     if "prompt" in value or "entry_point" in value:
         return problem_task(msgspec.convert(value, Problem))
     name = str(value.pop("id", value.pop("task_id", "")))
+    template, image = (msgspec.convert(value.pop(key, None), str | None) for key in ("template", "image"))
+    if template and image:
+        raise ValueError("give template or image, not both")
+    return Task(name, _turns(value), template, image and str(parse_reference(image)))
+
+
+def _turns(value: dict[str, Any]) -> tuple[Turn, ...]:
     if "turns" in value:
         if value.get("version", EPISODE_VERSION) != EPISODE_VERSION:
             raise ValueError(f"the episode has version {value['version']}; upgrade labsweep to read it")
-        return Task(name, tuple(msgspec.convert(value, Episode).turns))
+        return tuple(msgspec.convert(value, Episode).turns)
     if "completion" in value:
         raise ValueError(
             "a completion alone cannot be graded; add its problem's prompt, entry_point and test"
         )
     for key in value:
         if key not in Turn.__struct_fields__:
-            raise ValueError(f"unknown key {key!r}; {suggest(key, Turn.__struct_fields__)}")
-    return Task(name, (msgspec.convert(value, Turn),))
+            raise ValueError(
+                f"unknown key {key!r}; {suggest(key, [*Turn.__struct_fields__, 'template', 'image'])}"
+            )
+    return (msgspec.convert(value, Turn),)

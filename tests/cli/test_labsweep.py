@@ -2,12 +2,14 @@
 
 import csv
 import json
+import shutil
 import signal
 import subprocess
 import sys
 from contextlib import contextmanager
 
 import pytest
+from msgspec.structs import replace
 
 from sandboxd import Client, Conflict, Forbidden, NotFound
 from sandboxd.sweep.columns import CAUSES
@@ -82,9 +84,21 @@ def test_from_a_sweep_to_a_reloaded_daemon(lab):
         cell = config["cells"][0]
         assert cell["working_memory"]["private"] > cell["idle_memory"]["private"] + 15 * 2**20
         assert "svg" in (lab.folder / lab("report", "run", "-o", "other.html").strip()).read_text()
+        assert "of the 100 samples needed" in lab("apply", "run", "--config", lab.daemon.config, status=1)
+        arguments = (
+            "run",
+            lab.tasks("true"),
+            "--auto",
+            "--densities=3",
+            "--host-price=1",
+            *QUICK,
+            "--out=more",
+        )
+        (cell,) = lab.json(*arguments)["configs"]["shared"]["cells"]
+        assert cell["samples"] == 102
         with client.create() as box:
-            lab("apply", "run", "--config", lab.daemon.config)
-            assert client.status().density == config["recommended_density"] != status.density
+            lab("apply", "more", "--config", lab.daemon.config)
+            assert client.status().density == 3 != status.density
             assert box.exec("true").ok
 
 
@@ -203,7 +217,7 @@ def test_without_numpy_help_works_and_the_rest_says_what_to_install():
 
 
 def test_auto_is_drawn_over_the_fixed_densities_and_can_start_from_their_best(lab):
-    lab("run", lab.tasks("true"), "--densities=1,2", "--configs=auto,shared", *QUICK)
+    lab("run", lab.tasks("true"), "--auto", "--densities=1,2", "--configs=auto,shared", *QUICK)
     found = lab.json("analyze", "run")
     auto, fixed = found["configs"]["auto"], found["configs"]["shared"]
     assert found["recommended_config"] == "shared"
@@ -214,3 +228,25 @@ def test_auto_is_drawn_over_the_fixed_densities_and_can_start_from_their_best(la
         settings = client.status().settings
     assert (settings["density"], settings["auto_density.start"]) == ("auto", fixed["recommended_density"])
     assert lab.json("apply", "run", "--print", "--config", lab.daemon.config)["settings"]["density"] == "auto"
+
+
+def test_memory_is_the_peak_of_a_command_that_frees_it(lab):
+    tasks = lab.tasks(["python3", "-c", "import time; held = b'x' * 2**26; time.sleep(1)"])
+    (cell,) = lab.json("run", tasks, "--densities=1", *QUICK, "--samples=1")["configs"]["shared"]["cells"]
+    assert 2**26 < cell["working_memory"]["private"] < 2**27
+
+
+def test_each_task_runs_in_the_template_that_it_names(lab):
+    with lab.daemon.client() as client:
+        recipe = client.template("python").recipe
+        client.import_templates({"a": replace(recipe, env={"WHO": "a"}, pool=0)})
+    tasks = lab.tasks(
+        {"id": "a", "template": "a", "command": "echo $WHO", "expect_stdout": "a"},
+        {"id": "b", "command": "echo $WHO", "expect_stdout": ""},
+    )
+    assert "leave it out" in lab("run", tasks, "--memory=1G", status=2)
+    lab("run", tasks, "--densities=2", *QUICK)
+    assert {(row["task"], row["verdict"]) for row in lab.rows()} == {("a", "pass"), ("b", "pass")}
+    shutil.rmtree(lab.folder / "run")
+    lab("run", tasks, "--densities=2", "--template=a", *QUICK)
+    assert {(row["task"], row["verdict"]) for row in lab.rows()} == {("a", "pass"), ("b", "fail")}

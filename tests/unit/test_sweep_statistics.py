@@ -1,13 +1,14 @@
 import itertools
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandboxd.sweep.analysis.statistics import mean_slowest, percentiles, round_table
-from sandboxd.sweep.analysis.step_model import predict_step
+from sandboxd.sweep.analysis.statistics import doubt_factor, mean_slowest, percentiles, round_table
+from sandboxd.sweep.analysis.step_model import predict_step, steps_of_parts
 from sandboxd.sweep.plan import Training
 
 
@@ -99,3 +100,36 @@ def test_stragglers_speed_up_as_a_shared_host_empties():
 def test_a_step_costs_its_hosts_and_its_waiting_gpus():
     step = predict_step(np.full((3, 100, 1), 36.0), 100, Training(host_price=10, gpu_price=70))
     assert (step.hosts, step.steps_per_hour, step.cost) == pytest.approx((3, 100, 1))
+
+
+@pytest.mark.parametrize("trainer", ["sync", "turn", "async"])
+@pytest.mark.parametrize("pace", [None, np.ones_like])
+@pytest.mark.parametrize(("hosts", "waves"), [(1, 64), (4, 16), (64, 1), (100, 1)])
+def test_too_few_hosts_run_in_waves_and_all_are_paid_for(trainer, pace, hosts, waves):
+    training = Training(trainer=trainer, hosts=hosts, host_price=3600)
+    step = predict_step(np.ones((3, 4, 2)), 4, training, pace, effort=0.01)
+    assert (step.hosts, step.seconds, step.cost) == pytest.approx((hosts, 2 * waves, 2 * waves * hosts))
+
+
+def test_a_host_that_is_kept_full_starts_the_next_rollout_when_one_ends():
+    rounds, training = exponentials(20_000, 8, 1), Training(batch_size=5, hosts=1)
+    assert predict_step(rounds, 8, training).seconds == pytest.approx(5 * harmonic(8), rel=0.02)
+    queued = predict_step(rounds, 8, training, np.ones_like).seconds
+    assert queued == pytest.approx(32 / 8 + harmonic(8), rel=0.02)
+
+
+def test_a_part_filled_barrier_host_is_as_quick_as_that_density_was():
+    training = Training(batch_size=1, group_size=4, hosts=2)
+    step = predict_step(np.full((3, 8, 1), 8.0), 8, training, lambda running: running / 8, kept_full=False)
+    assert step.seconds == pytest.approx(2)
+
+
+def test_a_steps_interval_covers_the_truth_when_repeats_drift():
+    random, training = np.random.default_rng(3), Training(batch_size=1)
+    predict, covered, doubts = partial(predict_step, density=8), 0, []
+    for _ in range(60):
+        rounds = random.exponential(size=(60, 8, 1)) * random.lognormal(0, 0.05, 3).repeat(20)[:, None, None]
+        doubts.append(doubt_factor(steps_of_parts(predict, rounds, 3, training)))
+        ratio = predict_step(rounds, 8, training, effort=0.01).seconds / harmonic(8)
+        covered += 1 / doubts[-1] <= ratio <= doubts[-1]
+    assert covered >= 54 and np.median(doubts) < 1.5

@@ -85,6 +85,8 @@ def test_every_form_loads_however_it_was_saved(tmp_path, save):
         ('{"command": "x", "timeout": -1}', "timeout"),
         ('{"task_id": "a", "completion": "x"}', "add its problem"),
         ('{"version": 2, "turns": []}', "version 2"),
+        ('{"command": "x", "image": "a", "template": "b"}', "not both"),
+        ('{"command": "x", "image": "A B"}', "line 1.*not the name of an image"),
         ("\n", "no tasks"),
     ],
 )
@@ -111,3 +113,11 @@ def test_any_json_loads_or_is_refused_in_one_line(tmp_path_factory, value):
         assert load_tasks(path)[0].turns
     except InvalidRequest as error:
         assert "line 1" in str(error) and "\n" not in str(error)
+
+
+def test_a_line_may_name_its_image_or_template(tmp_path):
+    (tmp_path / "tasks").write_text(
+        '{"command": "x", "image": "r.example/a"}\n{"turns": [{"command": "x"}], "template": "b"}'
+    )
+    tasks = load_tasks(tmp_path / "tasks")
+    assert [(task.image, task.template) for task in tasks] == [("r.example/a:latest", None), (None, "b")]

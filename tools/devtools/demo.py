@@ -1,8 +1,8 @@
 """Grades HumanEval and sweeps densities, on the daemon that SANDBOXD_URL and SANDBOXD_TOKEN name."""
 
+import csv
 import json
 import os
-import re
 import shlex
 import subprocess
 import time
@@ -16,7 +16,12 @@ from .paths import CHECKOUT, VENV_PYTHON
 BIN = VENV_PYTHON.parent
 TESTHOST = CHECKOUT / "tools/testhost"
 REBOOTS = 2
-SWEEP = "--densities 1,2,4,8 --mode barrier --samples 8 --rounds 1 --repeats 1 --host-price 1 --gpu-price 100"
+# Think time gives the cost a minimum. The densities lie far apart, so that a few samples find it, and
+# --auto then takes enough there alone.
+SWEEP = (
+    "--auto --densities 1,2,8,20 --think 2s --mode barrier --samples 6 --rounds 1 --warmup 0 --repeats 1 "
+    "--host-price 11 --gpu-price 98"
+)
 
 
 def _testhost_variables() -> dict[str, str]:
@@ -63,6 +68,16 @@ class Stages:
                 raise
 
 
+def _note_passes(out: Path) -> int:
+    """The solutions that passed in the sweep need not be graded again."""
+    with (out / "samples.csv").open(newline="") as samples:
+        rows = list(csv.DictReader(samples))
+    passed = {row["task"] for row in rows} - {row["task"] for row in rows if row["verdict"] != "pass"}
+    lines = (json.dumps({"task_id": task, "verdict": "pass"}) + "\n" for task in sorted(passed))
+    (out / "verdicts.jsonl").write_text("".join(lines))
+    return len(passed)
+
+
 def main() -> int:
     if not (BIN / "labsweep").exists():
         raise ToolError(f"there is no {BIN / 'labsweep'}; run `make demo`")
@@ -73,19 +88,17 @@ def main() -> int:
     out.mkdir(parents=True)
     stages = Stages()
 
-    stages.run(
-        "1/3 Grading 164 reference solutions and 4 bad ones, each in a fresh sandbox",
-        *(VENV_PYTHON, CHECKOUT / "examples/grade_humaneval.py", tasks, out / "verdicts.jsonl"),
-    )
     with (out / "summary.txt").open("w") as summary:
         stages.run(
-            "2/3 Running some of them as training steps, at four densities (the prices are examples)",
+            "1/3 Running HumanEval's reference solutions as training steps, to find the cheapest density",
             BIN / "labsweep",
             *("run", "--tasks", tasks, *SWEEP.split(), "--out", str(out)),
             stdout=summary,
         )
-    table, advice = re.split(r"(?m)^(?=Recommended:|No density)", (out / "summary.txt").read_text())
-    print(table, end="")
+    stages.run(
+        f"2/3 {_note_passes(out)} of the 164 passed there. Grading the rest and 4 bad ones",
+        *(VENV_PYTHON, CHECKOUT / "examples/grade_humaneval.py", tasks, out / "verdicts.jsonl"),
+    )
     densest = max(json.loads((out / "run.json").read_text())["passes"], key=lambda done: done["density"])
     try:
         stages.run(
@@ -99,5 +112,6 @@ def main() -> int:
         say("that step's history went with the test host")
     if stages.reboots:
         print(f"\nCrashes of the emulated test host: {stages.reboots}.")
-    print(f"\n{advice}", end="")
+    print("\n== The cost of a step at each density (the prices are examples)")
+    print((out / "summary.txt").read_text(), end="")
     return 0

@@ -27,12 +27,12 @@ PATH = click.Path(path_type=Path)
     examples="""
     labsweep run --auto --tasks tasks.jsonl --out results/mine
     labsweep analyze results/mine --host-price 11 --gpu-price 98
-    sudo labsweep apply results/mine
+    sudo labsweep apply results/mine --host-price 11 --gpu-price 98
     """,
 )
 @click.version_option(__version__, prog_name="labsweep")
 def labsweep() -> None:
-    """Find the density at which a host's tail latency breaks, and what a training step costs.
+    """Find the density at which a training step costs least, and where a host's tail latency breaks.
 
     It reaches the daemon at its local socket, or through SANDBOXD_URL and SANDBOXD_TOKEN (the admin token).
     """
@@ -45,6 +45,7 @@ labsweep.add_command(record)
 @labsweep.command(
     examples="""
     labsweep analyze results/mine --batch-size 128 --group-size 16 --trainer turn
+    labsweep analyze results/mine --host-price 11 --gpu-price 98 --hosts 16
     labsweep analyze samples.csv --group-size 8 --json
     """
 )
@@ -133,6 +134,12 @@ def apply(
     only_print |= helm
     for caveat in findings.caveats:
         output.note(caveat)
+    if findings.training.aim == "tail" and not findings.training.objective:
+        output.note(
+            "with no prices this stays below the cliff; --host-price and --gpu-price give the least cost"
+        )
+    elif findings.training.aim != "tail" and settings["density"] == "auto":
+        output.note(f'density = "auto" guards the tail, so it may leave {density}; --fixed holds it there')
     if not (only_print or config.exists()):
         raise InvalidRequest(
             f"there is no {config}", "run this on the daemon's host, or use --config or --print"
@@ -149,7 +156,7 @@ def apply(
     else:
         state = "the daemon has taken it" if reloaded else "`systemctl reload sandboxd` puts it to use"
         what = f'"auto", starting at {density},' if settings["density"] == "auto" else density
-        click.echo(f"Wrote density {what} to {written}; {state}.")
+        click.echo(f"Wrote density {what} to {written}, for the objective {findings.training.aim}; {state}.")
 
 
 def _is_auto(config: Path) -> bool:

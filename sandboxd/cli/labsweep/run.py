@@ -6,12 +6,14 @@ import re
 import shlex
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 from click.core import ParameterSource
+from msgspec.structs import replace
 
 from sandboxd.cli import output
 from sandboxd.cli.labsweep.trainer_options import (
@@ -31,6 +33,7 @@ from sandboxd.sweep.plan import AXES, Mode, Plan, Training, Workload, variants
 from sandboxd.sweep.report.page import write_report
 from sandboxd.sweep.run import schedule, workloads
 from sandboxd.sweep.run_folder import Provenance, Run
+from sandboxd.sweep.tasks import Task
 
 _DEFAULT = Plan(variants=(), densities=())
 _FREE_ON_RESUME = {"resume", "force", "as_json", "dry_run", "turn_time", *Training.__struct_fields__} - {
@@ -61,7 +64,11 @@ def _option(name: str, kind: Any, text: str, default: object = None) -> Callable
     """,
 )
 @_option("--densities", several(whole(1, 100_000)), "Sandboxes at once. Without it, --auto is implied.")
-@click.option("--auto", is_flag=True, help="Search for the cliff, among --densities if they are given.")
+@click.option(
+    "--auto",
+    is_flag=True,
+    help="Search for the cliff and the objective's best, among --densities if they are given.",
+)
 @_option(
     "--configs",
     several(output.Parsed("name", str)),
@@ -73,7 +80,9 @@ def _option(name: str, kind: Any, text: str, default: object = None) -> Callable
 @_option("--pool", several(whole(0, 4096)), "Clones kept ready on each node.")
 @_option("--refill", several(whole(1, 1024)), "Restores at once on each node.")
 @_option("--halt-poll-ns", several(whole(0, 10_000_000)), "KVM's halt polling.")
-@_option("--template", str, "What the sandboxes start as.", _DEFAULT.template)
+@_option(
+    "--template", str, f"What the sandboxes start as.  [default: as each task names, or {_DEFAULT.template}]"
+)
 @_option("--workload", click.Choice(workloads.BUILT_IN), "A built-in workload.  [default: compute]")
 @_option("--tasks", click.Path(), "JSON Lines: HumanEval's form, commands, or recorded episodes.")
 @_option("--iterations", whole(1, 10**12), "Of compute and chase.", _DEFAULT.workload.iterations)
@@ -132,6 +141,7 @@ async def _run(folder: Path, options: Mapping[str, Any]) -> None:
             current = _resumed(folder)
         else:
             workload = _workload(options)
+            options = {**options, **_templates(options, workloads.workload_tasks(workload))}
             try:
                 host = await provenance(client, options["template"])
             except DaemonUnavailable as error:
@@ -164,9 +174,11 @@ def _same_run_in(folder: Path, fresh: Run) -> Run:
     """The same command goes on where it stopped."""
     if not ((folder / run_folder.MANIFEST).exists() or (folder / run_folder.SAMPLES).exists()):
         return fresh
-    if (folder / run_folder.MANIFEST).exists() and (found := run_folder.load_run(folder)).plan == fresh.plan:
-        output.note(f"{folder} holds this sweep already, so only what it lacks is run")
-        return found
+    if (folder / run_folder.MANIFEST).exists():
+        found = run_folder.load_run(folder)
+        if replace(found.plan, open_ended=fresh.plan.open_ended) == fresh.plan:
+            output.note(f"{folder} holds this sweep already, so only what it lacks is run")
+            return replace(found, plan=fresh.plan)
     raise InvalidRequest(f"{folder} holds another sweep", "choose another --out")
 
 
@@ -178,16 +190,30 @@ def _workload(options: Mapping[str, Any]) -> Workload:
     if not options["timeout"]:
         raise click.UsageError("--timeout cannot be 0")
     for memory in options["memory"] or ():
-        check_template(options["template"], Recipe(rootfs="", memory=memory))
+        check_template(options["template"] or _DEFAULT.template, Recipe(rootfs="", memory=memory))
     fields = {key: options[key] for key in ("turns", "iterations", "working_set", "think", "timeout")}
     kind = "tasks" if options["tasks"] else options["workload"] or "compute"
     return workloads.with_digest(Workload(kind=kind, path=options["tasks"], **fields))
 
 
+def _templates(options: Mapping[str, Any], tasks: Sequence[Task]) -> dict[str, Any]:
+    """The plan's template is that of the tasks which name none, or else the commonest."""
+    given = options["template"]
+    names = Counter(given or task.template or _DEFAULT.template for task in tasks if not task.image)
+    usual = given or (
+        _DEFAULT.template if _DEFAULT.template in names or not names else max(names, key=names.__getitem__)
+    )
+    if (len(names) > 1 or any(task.image for task in tasks)) and (
+        axis := next((axis for axis, key in AXES.items() if options[axis] and "{template}" in key), None)
+    ):
+        raise click.UsageError(f"--{axis} changes one template, and the tasks name others; leave it out")
+    return {"template": usual, "own_templates": len(names) > 1}
+
+
 def _plan(options: Mapping[str, Any], workload: Workload, host: Provenance | None) -> Plan:
     from sandboxd.sweep.analysis.cliff import density_grid
 
-    cpus = schedule.usable_cpus(host) if host else os.cpu_count() or 1
+    cpus = host.usable_cpus if host else os.cpu_count() or 1
     # Sandboxes that mostly wait for the model pack far more densely.
     idle = workload.think or any(t.think for task in workloads.workload_tasks(workload) for t in task.turns)
     densities = options["densities"] or density_grid(max(1, cpus // 8), cpus * (64 if idle else 16))
@@ -198,6 +224,8 @@ def _plan(options: Mapping[str, Any], workload: Workload, host: Provenance | Non
         variants=tuple(variants(options["configs"] or [usual], axes, options["template"], usual)),
         densities=tuple(sorted(densities)),
         auto=options["auto"] or not options["densities"],
+        open_ended=not options["densities"],
+        own_templates=options["own_templates"],
         **{
             key: options[key]
             for key in ("template", "mode", "rate", "samples", "rounds", "warmup", "repeats", "seed")
@@ -207,7 +235,7 @@ def _plan(options: Mapping[str, Any], workload: Workload, host: Provenance | Non
 
 def _print_cells(plan: Plan, current: Run | None, options: Mapping[str, Any]) -> None:
     refused, ceilings = (current.refused, current.ceilings) if current else ({}, {})
-    cpus = schedule.usable_cpus(current.provenance) if current else os.cpu_count() or 1
+    cpus = current.provenance.usable_cpus if current else os.cpu_count() or 1
     emulated = current and current.provenance.host.virtualisation == "emulated"
     turn_time = options["turn_time"] or (1.5 if emulated else 0.1)
     tasks = workloads.workload_tasks(plan.workload)

@@ -1,7 +1,7 @@
 """What labsweep's commands share: the trainer's options, and how findings are printed."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,7 +14,7 @@ from sandboxd.cli import output
 from sandboxd.errors import InvalidRequest
 from sandboxd.model.text import printable
 from sandboxd.sweep.analysis.findings import Findings
-from sandboxd.sweep.plan import Trainer, Training
+from sandboxd.sweep.plan import Objective, Trainer, Training
 from sandboxd.sweep.report import wording
 
 
@@ -44,8 +44,17 @@ _TRAINING: dict[str, tuple[Any, str]] = {
     "turns": (whole(1, 1000), "Turns in a rollout.  [default: as measured]"),
     "host_price": (number(0, 1e9), "Price of one sandbox host for an hour."),
     "gpu_price": (number(0, 1e9), "Price of all the waiting GPUs for an hour."),
+    "hosts": (
+        whole(1, 1 << 20),
+        "Sandbox hosts; rollouts then run in waves.  [default: enough for one wave]",
+    ),
+    "objective": (
+        click.Choice(get_args(Objective)),
+        "The least cost per step, the shortest step, or staying below the cliff.  "
+        "[default: cost with prices, else tail]",
+    ),
     "cliff_factor": (number(1, 1000), "The cliff is where p99 stays this many times its low-density level."),
-    "margin": (number(0, 0.9), "The share of the cliff's density to stay below it."),
+    "margin": (number(0, 0.9), "For tail: the share of the cliff's density to stay below it."),
 }
 
 
@@ -83,14 +92,20 @@ def findings_at(path: Path, options: Mapping[str, Any], training: Training | Non
     return analyze(path, training or training_from(options, run.training if run else None), decimal)
 
 
+def _print_rows(rows: Sequence[Mapping[str, str]]) -> None:
+    headings = [heading.upper() for heading in rows[0]]
+    output.print_table(headings, [list(row.values()) for row in rows], right=headings[:-1])
+
+
 def print_findings(findings: Findings) -> None:
     for name, text in wording.setting(findings):
         click.echo(printable(f"{name}: {text}"))
     for name, config in findings.configs.items():
         click.echo(f"\n{printable(name)}: {config.reason}")
-        rows = wording.table(config, findings.training)
-        headings = [heading.upper() for heading in rows[0]]
-        output.print_table(headings, [list(row.values()) for row in rows], right=headings[:-1])
+        _print_rows(wording.table(config, findings.training))
+        if config.choices:
+            click.echo()
+            _print_rows(wording.choices_table(config, findings.training))
     click.echo()
     for line in (
         *(f"Caveat: {caveat}" for caveat in findings.caveats),
@@ -98,3 +113,5 @@ def print_findings(findings: Findings) -> None:
         *wording.explanation(findings),
     ):
         click.echo(printable(line))
+    if findings.recommended_config:
+        click.echo(printable(f"To use it: sudo {wording.apply_command(findings)}"))

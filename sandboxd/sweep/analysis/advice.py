@@ -1,42 +1,30 @@
-"""From figures to advice: the density to use, what binds, and what to beware of."""
+"""From figures to advice: what binds, and what to beware of."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal
 
-from sandboxd.sweep.analysis.cliff import Cliff
 from sandboxd.sweep.analysis.findings import Cell, ConfigFindings
 from sandboxd.sweep.analysis.statistics import ENOUGH_FOR_P99
 from sandboxd.sweep.plan import Training
 from sandboxd.sweep.run_folder import Ceiling, Run
 
+# A lowest density is contended if this share of its time is spent waiting for a CPU.
+_CONTENDED_WAIT = 0.2
+# Where waits were not measured: if p50 grows as this power of density. On a saturated host it is 1.
+_CONTENDED_GROWTH = 0.3
 
-def recommend(cells: Sequence[Cell], cliff: Cliff, training: Training) -> tuple[int | None, str]:
-    """The density and the reason. Nothing at or above a changed verdict or an error is ever chosen."""
-    limits: list[float] = []
-    if cliff.density:
-        limits.append(max(cells[0].density, cliff.density * (1 - training.margin)))
-        reasons = [f"the cliff is at {cliff.density}, and the margin is {training.margin:.0%}"]
-    else:
-        reasons = [f"there is no cliff from density {cells[0].density} to {cells[-1].density}"]
-    if any(cell.density == cliff.rising and not cell.few_samples for cell in cells) and cliff.rising:
-        limits.append(cliff.rising - 1)
-        if cliff.rising != cliff.density:
-            reasons.append(f"p99 is high from {cliff.rising}, but noise could explain that")
-    if bad := next((cell for cell in cells if cell.changed_verdicts or cell.errors), None):
-        limits.append(bad.density - 1)
-        reasons.append(f"{'verdicts change' if bad.changed_verdicts else 'rollouts fail'} at {bad.density}")
-    safe = [cell for cell in cells if all(cell.density <= limit for limit in limits)]
-    if not safe:
-        return None, "; ".join(reasons)
-    # Any cost within the noise of the least will do, and then more density is more headroom for the batch.
-    least = min(cell.cost_per_step or 0 for cell in safe)
-    chosen = [cell for cell in safe if (cell.cost_per_step or 0) <= least * 1.02][-1]
-    if chosen is not safe[-1]:
-        reasons.append(f"{safe[-1].density} is safe too, but a step costs more there")
-    cheapest = min(cells, key=lambda cell: cell.cost_per_step or 0)
-    if not bad and (cheapest.cost_per_step or 0) < least * 0.9:
-        reasons.append(f"a step costs less at {cheapest.density}, for those who can bear its longer tail")
-    return chosen.density, "; ".join(reasons)
+
+def contention(cells: Sequence[Cell], cpus: int) -> str | None:
+    """Why the lowest density seems contended, if it does. The host has at least `cpus`."""
+    lowest = cells[0]
+    if lowest.cpu_wait is not None:
+        waiting = f"rollouts wait for a CPU for {lowest.cpu_wait:.0%} of their time"
+        return waiting if lowest.cpu_wait >= _CONTENDED_WAIT else None
+    higher = next((cell for cell in cells if cell.density >= 1.5 * lowest.density), cells[-1])
+    growth = max(1.15, (higher.density / lowest.density) ** _CONTENDED_GROWTH)
+    if lowest.density > cpus and higher.p50_interval_ms[0] > growth * lowest.p50_ms > 0:
+        return f"p50 is {higher.p50_ms / lowest.p50_ms:.1f} times as long by density {higher.density}"
+    return None
 
 
 def binding(
@@ -81,6 +69,19 @@ def caveats(configs: Mapping[str, ConfigFindings], run: Run | None, training: Tr
             yield f"{what}: {count}, {where(lambda cell: getattr(cell, field))}."  # noqa: B023
     if places := where(lambda cell: cell.few_samples):
         yield f"Under {ENOUGH_FOR_P99} samples {places}: p99 is the slowest one, and steps look too short."
+    for name, config in configs.items():
+        if config.contended and not config.governed:
+            lowest = config.cells[0].density
+            fix = "Measure lower ones too" if lowest > 1 else "Look for other work on the host"
+            yield (
+                f"The lowest density{f' of {name}' * (len(configs) > 1)}, {lowest}, is already contended: "
+                f"{config.contended}. The cliff and the best density may lie lower than they seem. {fix}."
+            )
+        if (cell := config.recommended()) and cell.samples < training.waited_for:
+            yield (
+                f"A step waits for {training.waited_for:,} rollouts, and {name} has {cell.samples:,} "
+                f"samples at density {cell.density}. A straggler too rare for those would make steps longer."
+            )
     if places := where(lambda cell: cell.generator_bound):
         yield f"The load generator was the bottleneck {places}. Run labsweep on another machine."
     if run:
@@ -94,6 +95,8 @@ def _run_caveats(run: Run, training: Training) -> Iterator[str]:
         yield "The host is emulated: these times say nothing about real hardware."
     if run.provenance.backend != "firecracker":
         yield f"The backend was {run.provenance.backend}, not microVMs."
+    if not run.saw_peaks and any(done.working for done in run.passes):
+        yield "Memory was read after the commands had ended, so it is below its peak."
     if run.plan.repeats == 1:
         yield "With one repeat, drift between cells cannot be told from an effect of density."
     if training.trainer == "turn" and run.plan.mode != "turn-barrier":

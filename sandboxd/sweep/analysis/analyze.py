@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -11,13 +12,13 @@ import numpy as np
 from sandboxd.errors import InvalidRequest
 from sandboxd.model.sandbox import MemoryUse
 from sandboxd.sweep import columns, run_folder
-from sandboxd.sweep.analysis import advice
+from sandboxd.sweep.analysis import advice, choices
 from sandboxd.sweep.analysis.cells import Measured
 from sandboxd.sweep.analysis.cliff import Level, find_cliff
-from sandboxd.sweep.analysis.findings import Cell, ConfigFindings, Findings, best_config
+from sandboxd.sweep.analysis.findings import Cell, ConfigFindings, Findings, OnHosts, best_config
 from sandboxd.sweep.analysis.samples import read_samples
-from sandboxd.sweep.analysis.statistics import ENOUGH_FOR_P99, Estimate, Floats
-from sandboxd.sweep.analysis.step_model import Pace, predict_step
+from sandboxd.sweep.analysis.statistics import ENOUGH_FOR_P99, Estimate, Floats, doubt_factor
+from sandboxd.sweep.analysis.step_model import Pace, Predict, on_fewer_hosts, predict_step, steps_of_parts
 from sandboxd.sweep.plan import LETTERS, Training, is_governed
 from sandboxd.sweep.run_folder import Pass, Run
 
@@ -45,10 +46,12 @@ def analyze(path: Path, training: Training, decimal: str | None = None) -> Findi
     configs = {name: _config(name, by_config[name], run, training) for name in names}
     return Findings(
         source=str(path),
-        recommended_config=best_config(configs),
+        recommended_config=best_config(configs, training.aim),
         caveats=list(advice.caveats(configs, run, training)),
         configs=configs,
         training=training,
+        saved_training=run.training if run else Training(),
+        saw_peaks=bool(run and run.saw_peaks),
         plan=run.plan if run else None,
         provenance=run.provenance if run else None,
     )
@@ -67,20 +70,27 @@ def _config(name: str, measured: Sequence[Measured], run: Run | None, training: 
             if run
             else []
         )
-        pace = _pace(walls, cell.density) if kept_full else None
-        cells.append(_cell(cell, level, passes, usual, training, pace))
-    density, reason = advice.recommend(cells, cliff, training)
+        pace = _pace(walls, cell.density) if run else None
+        predict = partial(predict_step, density=cell.density, pace=pace, kept_full=kept_full)
+        cells.append(_cell(cell, level, passes, usual, training, predict))
+    picks = choices.choose(cells, cliff, training)
+    pick = next((pick for pick in picks if pick.objective == training.aim), None)
+    density = pick.density if pick and not pick.samples_needed else None
+    reason = choices.reason(cells, cliff, training, pick)
     ceiling = run.ceilings.get(name) if run else None
-    binds, why = advice.binding(cells, cliff.density, ceiling, _host_memory(run) if run else None)
+    host_memory = run.provenance.host.memory if run and run.saw_peaks else 0
+    binds, why = advice.binding(cells, cliff.density, ceiling, host_memory if run else None)
     known = {variant.name: variant.settings for variant in run.plan.variants} if run else {}
     if is_governed(known.get(name, {})):
-        density, binds, why = None, None, "each density here is the load that it was offered"
+        density, picks, binds, why = None, [], None, "each density here is the load that it was offered"
         reason = f"the daemon chose a limit of {cells[-1].limit} under a load of {cells[-1].density}"
     return ConfigFindings(
         cliff_density=cliff.density,
         rising_density=cliff.rising,
         recommended_density=density,
         reason=reason,
+        choices=picks,
+        contended=advice.contention(cells, run.provenance.usable_cpus if run else 1),
         binds=binds,
         binds_reason=why,
         threshold_ms=_ms(cliff.threshold),
@@ -88,11 +98,6 @@ def _config(name: str, measured: Sequence[Measured], run: Run | None, training: 
         settings=known.get(name, {"placement": LETTERS[name]} if name in LETTERS else {}),
         cells=cells,
     )
-
-
-def _host_memory(run: Run) -> int:
-    """A microVM keeps the pages that it touched. Bubblewrap's processes take theirs with them."""
-    return run.provenance.host.memory if run.provenance.backend == "firecracker" else 0
 
 
 def _pace(walls: dict[int, float], density: int) -> Pace:
@@ -120,10 +125,12 @@ def _cell(
     passes: Sequence[Pass],
     usual: dict[str, str],
     training: Training,
-    pace: Pace | None,
+    predict: Predict,
 ) -> Cell:
     group, rounds = cell.by_round(training.group_size)
-    step = predict_step(rounds, cell.density, training, pace)
+    step = predict(rounds, training=training, effort=1.0)
+    repeats = int(cell.numbering()[1].max()) + 1
+    parts = steps_of_parts(predict, rounds, repeats, training)
     verdicts = cell.verdicts()
     seconds = sum(done.seconds for done in passes)
     # Without the clock, Little's law gives the rate of a host that is kept full.
@@ -153,14 +160,21 @@ def _cell(
             p.generator_cpu > _GENERATOR_CPU or p.generator_lag > tolerable_lag for p in passes
         ),
         step_seconds=step.seconds,
+        step_doubt=doubt_factor(parts),
+        step_seconds_by_repeat=parts if len(parts) == repeats > 2 else [],
         amplification=step.amplification,
         steps_per_hour=step.steps_per_hour,
         hosts=step.hosts,
         host_seconds_per_step=step.host_seconds,
         cost_per_step=step.cost,
+        on_other_hosts=[
+            OnHosts(hosts=other.hosts, step_seconds=other.seconds, cost_per_step=other.cost)
+            for other in on_fewer_hosts(predict, rounds, cell.density, training)
+        ],
+        cpu_wait=cell.cpu_wait(),
         tail_causes_ms={cause: _ms(seconds) for cause, seconds in cell.tail_causes().items()},
         idle_memory=mean_memory([done.idle for done in passes]),
-        working_memory=mean_memory([done.working for done in passes]),
+        working_memory=peak_memory([done.working for done in passes]),
         limit=round(fmean(limits)) if limits else None,
     )
 
@@ -171,6 +185,10 @@ def mean_memory(uses: Sequence[MemoryUse | None]) -> MemoryUse | None:
             pss=round(fmean(u.pss for u in known)), private=round(fmean(u.private for u in known))
         )
     return None
+
+
+def peak_memory(uses: Sequence[MemoryUse | None]) -> MemoryUse | None:
+    return max(filter(None, uses), key=lambda use: use.private, default=None)
 
 
 def _ms(seconds: float) -> float:

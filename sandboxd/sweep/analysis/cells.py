@@ -97,6 +97,11 @@ class Measured:
         means = {cause: float(tail[f"{cause}_us"].mean(dtype=np.float64)) / 1e6 for cause in names}
         return {cause: seconds for cause, seconds in means.items() if seconds}
 
+    def cpu_wait(self) -> float | None:
+        if not (waits := self.seconds("run_queue_us").sum()):
+            return None
+        return float(waits / max(self.seconds("duration_us").sum(), waits))
+
     def verdicts(self) -> Counter[tuple[str, str]]:
         """How often each task got each verdict."""
         pairs, counts = np.unique(self.column("task") << 32 | self.column("verdict"), return_counts=True)

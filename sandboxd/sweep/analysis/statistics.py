@@ -5,6 +5,7 @@ Samples of one round share their luck, and so do the rounds of one repeat. Both 
 
 import math
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,8 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
 _Z95 = 1.96
+# Student's t for 95%, from two values up.
+_T95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36)
 #: With fewer, the nearest-rank p99 is the slowest sample.
 ENOUGH_FOR_P99 = 100
 
@@ -69,6 +72,14 @@ def percentiles(values: Floats, rounds: Ints, repeats: Ints, percents: tuple[int
         )
 
     return [estimate(percent) for percent in percents]
+
+
+def doubt_factor(values: Sequence[float]) -> float | None:
+    """The factor, either way, of the 95% interval of their geometric mean. None for a single value."""
+    if len(values) < 2:
+        return None
+    error = np.std(np.log(values), ddof=1) / math.sqrt(len(values))
+    return math.exp(_T95[min(len(values) - 2, len(_T95) - 1)] * error)
 
 
 def round_table(values: Floats, rounds: Ints) -> Ints:

@@ -66,11 +66,53 @@ def line_chart(
         parts.append(f'<polygon points="{_points(edge, x, y)}" fill="{line.colour}" opacity=".15"/>')
         parts.append(f'<polyline points="{_points(line.points.items(), x, y)}" stroke="{line.colour}"/>')
         parts += [
-            f'<circle cx="{x(density):.1f}" cy="{y(value):.1f}" r="3.5" fill="{line.colour}">'
-            f"{_tooltip(line.name, density, label(value))}</circle>"
+            _dot(x(density), y(value), line.colour, f"{line.name} at density {density}: {label(value)}")
             for density, value in line.points.items()
         ]
     return _figure(title, parts, {line.name: line.colour for line in lines})
+
+
+@dataclass(frozen=True)
+class Point:
+    """`note` stands beside it, and `tip` is its tooltip."""
+
+    x: float
+    y: float
+    note: str
+    tip: str
+    ringed: bool = False
+
+
+def trade_off_chart(
+    title: str, paths: Mapping[str, Sequence[Point]], x_name: str, x_label: Label, y_label: Label
+) -> str:
+    points = [point for path in paths.values() for point in path]
+    y, ticks = _log_axis([point.y for point in points], _BOTTOM, _TOP)
+    x, across = _log_axis([point.x for point in points], _LEFT, _RIGHT - _INSET)
+    parts = [*_grid(y, ticks, y_label), *_bottom_labels({x_label(tick): x(tick) for tick in across}, x_name)]
+    colours = {name: PALETTE[i % len(PALETTE)] for i, name in enumerate(paths)}
+    for name, path in paths.items():
+        parts.append(
+            f'<polyline points="{_points([(p.x, p.y) for p in path], x, y)}" stroke="{colours[name]}"/>'
+        )
+        parts += [_dot(x(p.x), y(p.y), colours[name], f"{name}, {p.tip}") for p in path]
+    noted: list[tuple[float, float]] = []
+    for point in sorted(points, key=lambda point: (not point.ringed, point.y)):
+        left, top = x(point.x), y(point.y)
+        if point.ringed:
+            parts.append(f'<circle class="choice" cx="{left:.1f}" cy="{top:.1f}" r="8"/>')
+        if all(abs(left - a) > _LABEL_ROOM or abs(top - b) > 13 for a, b in noted):
+            noted.append((left, top))
+            parts.append(
+                _text(
+                    left,
+                    top + (21 if point.ringed else 15),
+                    point.note,
+                    "middle",
+                    "choice" if point.ringed else "note",
+                )
+            )
+    return _figure(title, parts, colours)
 
 
 def stacked_bars(
@@ -86,7 +128,7 @@ def stacked_bars(
             parts.append(
                 f'<rect x="{left:.1f}" y="{y(below + value):.1f}" width="{width:.1f}" '
                 f'height="{y(below) - y(below + value):.1f}" fill="{colours[name]}">'
-                f"{_tooltip(name, density, label(value))}</rect>"
+                f"<title>{escape(name)} at density {density}: {escape(label(value))}</title></rect>"
             )
             below += value
     shown = {name: colour for name, colour in colours.items() if any(name in bar for bar in bars.values())}
@@ -108,14 +150,18 @@ def _linear_axis(most: float) -> tuple[Scale, list[float]]:
 
 def _value_axis(values: Sequence[float]) -> tuple[Scale, list[float]]:
     least, most = min(values), max(values)
-    if least <= 0 or most < 20 * least:
+    if least <= 0 or most < 8 * least:
         return _linear_axis(most)
+    return _log_axis(values, _BOTTOM, _TOP)
+
+
+def _log_axis(values: Sequence[float], start: float, end: float) -> tuple[Scale, list[float]]:
+    least, most = min(values), max(values)
+    factors = (1, 1.5, 2, 3, 5, 7) if most < 8 * least else (1, 2, 5) if most < 500 * least else (1,)
     powers = range(math.floor(math.log10(least)) - 1, math.ceil(math.log10(most)) + 2)
-    steps = [
-        factor * 10.0**power for power in powers for factor in ((1, 2, 5) if most < 500 * least else (1,))
-    ]
-    low, high = max(s for s in steps if s <= least), min(s for s in steps if s >= most)
-    return _scale(math.log, low, high, _BOTTOM, _TOP), [step for step in steps if low <= step <= high]
+    steps = [factor * 10.0**power for power in powers for factor in factors]
+    low, high = max(s for s in steps if s <= least * 0.85), min(s for s in steps if s >= most)
+    return _scale(math.log, low, high, start, end), [step for step in steps if low <= step <= high]
 
 
 def _grid(y: Scale, ticks: Iterable[float], label: Label) -> Iterable[str]:
@@ -125,20 +171,24 @@ def _grid(y: Scale, ticks: Iterable[float], label: Label) -> Iterable[str]:
 
 
 def _density_labels(places: Mapping[int, float]) -> Iterable[str]:
+    return _bottom_labels({str(density): at for density, at in places.items()}, "density (sandboxes at once)")
+
+
+def _bottom_labels(places: Mapping[str, float], name: str) -> Iterable[str]:
     last = -math.inf
-    for density, at in places.items():
-        if at - last >= _LABEL_ROOM:
+    for text, at in places.items():
+        if at - last >= max(_LABEL_ROOM, 7 * len(text)):
             last = at
-            yield _text(at, _BOTTOM + 17, str(density), "middle")
-    yield _text((_LEFT + _RIGHT) / 2, _HEIGHT - 6, "density (sandboxes at once)", "middle")
+            yield _text(at, _BOTTOM + 17, text, "middle")
+    yield _text((_LEFT + _RIGHT) / 2, _HEIGHT - 6, name, "middle")
 
 
-def _tooltip(name: str, density: int, value: str) -> str:
-    return f"<title>{escape(name)} at density {density}: {escape(value)}</title>"
+def _dot(x: float, y: float, colour: str, tip: str) -> str:
+    return f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3.5" fill="{colour}"><title>{escape(tip)}</title></circle>'
 
 
-def _points(points: Iterable[tuple[int, float]], x: Scale, y: Scale) -> str:
-    return " ".join(f"{x(density):.1f},{y(value):.1f}" for density, value in points)
+def _points(points: Iterable[tuple[float, float]], x: Scale, y: Scale) -> str:
+    return " ".join(f"{x(across):.1f},{y(up):.1f}" for across, up in points)
 
 
 def _rule(kind: str, x1: float, y1: float, x2: float, y2: float) -> str:

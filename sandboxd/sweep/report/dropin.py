@@ -29,7 +29,7 @@ def recommended_settings(findings: Findings, name: str | None) -> dict[str, Sett
 
 
 def _origin(findings: Findings) -> list[str]:
-    origin = [f"Written by `labsweep apply`, from {findings.source}."]
+    origin = [f"Written by `labsweep apply`, from {findings.source}.", f"Objective: {findings.training.aim}"]
     origin += [f"{name}: {text}" for name, text in wording.setting(findings)]
     return [f"# {printable(line)}" for line in origin]
 

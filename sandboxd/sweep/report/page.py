@@ -9,12 +9,23 @@ from msgspec.structs import replace
 
 from sandboxd.model.sandbox import MemoryUse
 from sandboxd.model.units import format_size
-from sandboxd.sweep.analysis.findings import Cell, ConfigFindings, Findings, best_config
+from sandboxd.sweep.analysis.findings import Cell, ConfigFindings, Findings, OnHosts, best_config
+from sandboxd.sweep.plan import Training
 from sandboxd.sweep.report import wording
-from sandboxd.sweep.report.charts import PALETTE, Line, Marker, line_chart, stacked_bars
+from sandboxd.sweep.report.charts import (
+    PALETTE,
+    Line,
+    Marker,
+    Point,
+    line_chart,
+    stacked_bars,
+    trade_off_chart,
+)
 from sandboxd.sweep.report.wording import milliseconds, number
 from sandboxd.sweep.run_folder import write_whole
 
+# A wider interval would flatten the curve that it surrounds. The table still gives it.
+_WIDEST_BAND = 2.0
 _CAUSE_COLOURS = {
     "create": "#e69f00",
     "destroy": "#8c6d31",
@@ -40,7 +51,10 @@ def render(sources: Sequence[Findings]) -> str:
         names = [source.source for source in sources]
     findings = sources[0] if len(sources) == 1 else _merged(dict(zip(names, sources, strict=True)))
     body = [f"<header><h1>{escape(wording.headline(findings))}</h1>"]
-    body += [*(f"<p>{escape(line)}</p>" for line in wording.explanation(findings)), "</header>"]
+    body += [*(f"<p>{escape(line)}</p>" for line in wording.explanation(findings))]
+    if findings.recommended_config and len(sources) == 1:
+        body.append(f"<p>To use it: <code>sudo {escape(wording.apply_command(findings))}</code></p>")
+    body.append("</header>")
     if findings.caveats:
         items = "".join(f"<li>{escape(caveat)}</li>" for caveat in findings.caveats)
         body.append(f"<aside><h2>Caveats</h2><ul>{items}</ul></aside>")
@@ -57,7 +71,8 @@ def render(sources: Sequence[Findings]) -> str:
     body.append(
         "<p>Percentiles are nearest-rank, with 95% intervals that allow for slow rounds and repeats. The "
         f"cliff is the lowest density from which p99 stays above {findings.training.cliff_factor:g} times "
-        "its low-density level by more than noise explains. Steps are resampled from whole rounds.</p>"
+        "its low-density level by more than noise explains. Steps are resampled from whole rounds. "
+        "Their ranges are 95% intervals too, from how repeats or stretches of rounds differ.</p>"
     )
     style = files(__package__).joinpath("report.css").read_text()
     return (
@@ -78,7 +93,9 @@ def _merged(sources: Mapping[str, Findings]) -> Findings:
     if len(workloads) > 1:
         caveats.insert(0, "These runs had different workloads, so their times do not compare.")
     first = next(iter(sources.values()))
-    return replace(first, configs=configs, caveats=caveats, recommended_config=best_config(configs))
+    return replace(
+        first, configs=configs, caveats=caveats, recommended_config=best_config(configs, first.training.aim)
+    )
 
 
 def _curve(config: ConfigFindings, value: Callable[[Cell], float]) -> dict[int, float]:
@@ -86,12 +103,12 @@ def _curve(config: ConfigFindings, value: Callable[[Cell], float]) -> dict[int, 
 
 
 def _cost(cell: Cell) -> float:
-    return cell.host_seconds_per_step if cell.cost_per_step is None else cell.cost_per_step
+    return cell.outlay
 
 
 def _cost_title(findings: Findings) -> str:
     training = findings.training
-    if not (training.host_price or training.gpu_price):
+    if not training.priced:
         return "Host-seconds per step (--host-price and --gpu-price give its cost)"
     return f"Cost per step (hourly: host {number(training.host_price)}, GPUs {number(training.gpu_price)})"
 
@@ -116,9 +133,24 @@ def _config_section(name: str, findings: Findings) -> Iterator[str]:
             rates.append(Line(other, PALETTE[6], _curve(auto, lambda cell: cell.rollouts_per_hour)))
     limit = Marker(f"{training.cliff_factor:g} x low-density p99", "limit", config.threshold_ms)
     step = f"{training.batch_size} x {training.group_size} rollouts, {training.trainer}"
-    yield f'<h2>{escape(name)}</h2><p>{escape(wording.verdict(config))}</p><div class="charts">'
+    costs = {
+        cell.density: (cell.outlay / doubt, cell.outlay * doubt)
+        for cell in config.cells
+        if (doubt := cell.step_doubt) and doubt <= _WIDEST_BAND
+    }
+    yield f"<h2>{escape(name)}</h2>"
+    if name != findings.recommended_config:
+        yield f"<p>{escape(wording.verdict(config))}</p>"
+    if config.choices:
+        yield _table(wording.choices_table(config, training))
+        yield "<p class=note>The cheapest step, the shortest, and one below the cliff. Ranges are of 95%.</p>"
+    yield '<div class="charts">'
+    yield line_chart(
+        _cost_title(findings), [Line(step, PALETTE[2], _curve(config, _cost), costs)], number, markers
+    )
+    if all(cell.outlay for cell in config.cells):
+        yield _trade_off(config, training)
     yield line_chart("Rollout latency", latency, milliseconds, markers, limit)
-    yield line_chart(_cost_title(findings), [Line(step, PALETTE[2], _curve(config, _cost))], number, markers)
     if any(cell.tail_causes_ms for cell in config.cells):
         causes = {cell.density: cell.tail_causes_ms for cell in config.cells}
         yield stacked_bars("Where the slowest 5% spent their time", causes, _CAUSE_COLOURS, milliseconds)
@@ -128,6 +160,29 @@ def _config_section(name: str, findings: Findings) -> Iterator[str]:
     yield _table(map(_details, config.cells))
 
 
+def _trade_off(config: ConfigFindings, training: Training) -> str:
+    def point(step: OnHosts) -> Point:
+        hosts, ringed = wording.plural(step.hosts, "host"), step is config.recommended()
+        tip = f"{hosts}: {number(step.outlay)} in {number(step.step_seconds)} s"
+        return Point(step.step_seconds * 1000, step.outlay, hosts if ringed else str(step.hosts), tip, ringed)
+
+    # A colour for each: the chosen densities, and then those that cost least.
+    chosen = {choice.density for choice in config.choices}
+    shown = sorted(config.cells, key=lambda cell: (cell.density not in chosen, cell.outlay))[
+        : len(PALETTE) - 2
+    ]
+    paths = {
+        f"density {cell.density}": list(
+            map(point, sorted([cell, *cell.on_other_hosts], key=lambda step: step.hosts))
+        )
+        for cell in sorted(shown, key=lambda cell: cell.density)
+    }
+    title = (
+        f"{'Cost' if training.priced else 'Host-seconds'} against step time; each number is a count of hosts"
+    )
+    return trade_off_chart(title, paths, "step time", milliseconds, number)
+
+
 def _details(cell: Cell) -> dict[str, str]:
     def interval(low: float, high: float | None) -> str:
         return f"{milliseconds(low)} " + ("or more" if high is None else f"to {milliseconds(high)}")
@@ -135,12 +190,14 @@ def _details(cell: Cell) -> dict[str, str]:
     def memory(use: MemoryUse | None) -> str:
         return f"{format_size(use.pss)} ({format_size(use.private)})" if use else "-"
 
+    ms, doubt = cell.step_seconds * 1000, cell.step_doubt
     return {
         "density": str(cell.density),
         "p50 interval": interval(*cell.p50_interval_ms),
         "p99 interval": interval(*cell.p99_interval_ms),
+        "step interval": interval(ms / doubt, ms * doubt) if doubt else "-",
         "idle PSS (private)": memory(cell.idle_memory),
-        "working PSS (private)": memory(cell.working_memory),
+        "highest PSS (private)": memory(cell.working_memory),
         "steps/h": number(cell.steps_per_hour),
         "amplification": f"{cell.amplification:.2f}",
     }
@@ -160,9 +217,7 @@ def _comparison(findings: Findings) -> Iterator[str]:
             "p99 there": milliseconds(cell.p99_ms) if cell else "-",
             "hosts": str(cell.hosts) if cell else "-",
             "steps/h": number(cell.steps_per_hour) if cell else "-",
-            "host-seconds/step" if config.cells[0].cost_per_step is None else "cost/step": number(_cost(cell))
-            if cell
-            else "-",
+            wording.outlay_name(findings.training): number(cell.outlay) if cell else "-",
             "binds": config.binds or "-",
         }
 

@@ -1,9 +1,10 @@
 """Findings in words and table cells, for the terminal and the report alike."""
 
+import shlex
 from pathlib import Path
 
 from sandboxd.model.units import format_duration, format_size
-from sandboxd.sweep.analysis.findings import Cell, ConfigFindings, Findings
+from sandboxd.sweep.analysis.findings import Cell, ConfigFindings, Findings, Saving
 from sandboxd.sweep.plan import Training
 
 _WAITS = {
@@ -68,6 +69,53 @@ def table(config: ConfigFindings, training: Training) -> list[dict[str, str]]:
     return rows
 
 
+def outlay_name(training: Training) -> str:
+    return "cost/step" if training.priced else "host-seconds/step"
+
+
+def choices_table(config: ConfigFindings, training: Training) -> list[dict[str, str]]:
+    """Ranges are 95% intervals."""
+
+    def ranged(value: float, doubt: float | None, unit: str = "") -> str:
+        return f"{number(value)}{unit}" + (
+            f" ({number(value / doubt)} to {number(value * doubt)})" if doubt else ""
+        )
+
+    def saved(saving: Saving | None) -> str:
+        if saving is None:
+            return "-"
+        sign, word = (1, "less") if saving.share >= 0 else (-1, "more")
+        ends = " to ".join(f"{end:z,.0%}" for end in sorted(sign * end for end in saving.interval or ()))
+        return f"{sign * saving.share:,.0%} {word} ({ends or 'range unknown'})"
+
+    rows = []
+    for choice in config.choices:
+        cell = config.at(choice.density)
+        note = "recommended" if choice.objective == training.aim else ""
+        rows.append(
+            {
+                "objective": choice.objective,
+                "density": str(cell.density),
+                "hosts": str(cell.hosts),
+                "step": ranged(cell.step_seconds, cell.step_doubt, " s"),
+                outlay_name(training): ranged(cell.outlay, cell.step_doubt),
+                f"{'cost' if training.priced else 'host time'} against tail": saved(choice.cost_saving),
+                "time against tail": saved(choice.time_saving),
+                "notes": f"needs {choice.samples_needed} samples" if choice.samples_needed else note,
+            }
+        )
+    return rows
+
+
+def apply_command(findings: Findings) -> str:
+    """With every option that `apply` needs to come to the same recommendation."""
+    words = ["labsweep", "apply", findings.source]
+    for name in Training.__struct_fields__:
+        if (value := getattr(findings.training, name)) != getattr(findings.saved_training, name):
+            words += [f"--{name.replace('_', '-')}", str(value).removesuffix(".0")]
+    return shlex.join(words)
+
+
 def headline(findings: Findings) -> str:
     if (name := findings.recommended_config) is None:
         return "No density can be recommended"
@@ -82,13 +130,29 @@ def explanation(findings: Findings) -> list[str]:
     assert cell
     turns = f" of {plural(training.turns, 'turn')}" if training.turns else ""
     cost = "" if cell.cost_per_step is None else f", at a cost of {number(cell.cost_per_step)} each"
-    return [
+    waves = training.rollouts / (cell.hosts * cell.density)
+    in_waves = f" in {number(round(waves, 1))} waves" if waves >= 1.05 else ""
+    lines = [
         verdict(config),
         f"A step of {training.batch_size} x {training.group_size} rollouts{turns} that "
         f"{_WAITS[training.trainer]} takes {milliseconds(cell.step_seconds * 1000)} on "
-        f"{plural(cell.hosts, 'host')}, {cell.amplification:.1f} times the mean rollout: "
+        f"{plural(cell.hosts, 'host')}{in_waves}, {cell.amplification:.1f} times the mean rollout: "
         f"{number(cell.steps_per_hour)} steps an hour{cost}.",
     ]
+    other = min(cell.on_other_hosts, key=lambda other: other.outlay, default=cell)
+    if training.aim == "cost" and training.priced and other.outlay < 0.9 * cell.outlay:
+        lines.append(
+            f"With --hosts {other.hosts}, a step at this density would take "
+            f"{milliseconds(other.step_seconds * 1000)} and cost {number(other.outlay)}."
+        )
+    if findings.saw_peaks and (
+        peak := max((each.working_memory.private for each in config.cells if each.working_memory), default=0)
+    ):
+        lines.append(
+            f"A sandbox was seen to hold up to {format_size(peak)} of its own, "
+            f"so allow {format_size(peak * cell.density)} a host for {cell.density} of them."
+        )
+    return lines
 
 
 def verdict(config: ConfigFindings) -> str:

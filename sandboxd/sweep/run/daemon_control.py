@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 
 from sandboxd.client.aio import AsyncClient
-from sandboxd.errors import Conflict, DaemonUnavailable, SandboxdError
+from sandboxd.errors import Conflict, DaemonUnavailable, SandboxdError, TemplateError
 from sandboxd.model.status import Setting
-from sandboxd.model.template import TemplateInfo
+from sandboxd.model.template import MAX_BATCH, TemplateInfo
 from sandboxd.sweep.run.load_modes import running
 from sandboxd.sweep.run_folder import Provenance
 
@@ -72,6 +72,16 @@ class Control:
             status = await self.client.override(self._owner, settings, ttl=_TTL, force=self._force)
             self._settings, self._started_at = settings, status.started_at
         return await self.client.wait_for_template(template)
+
+    async def build(self, names: Sequence[str]) -> list[TemplateInfo]:
+        """Have templates and images ready, so that no cell pays for a build."""
+        infos = []
+        for start in range(0, len(names), MAX_BATCH):
+            infos += await self.client.prefetch(names[start : start + MAX_BATCH], wait=True)
+        for info in infos:
+            if info.state == "failed":
+                raise TemplateError(f"{info.name} could not be built: {info.error}", "mend or drop its tasks")
+        return infos
 
     async def settle(self, template: str) -> None:
         """Each cell starts alike: no leases, and a full pool."""

@@ -14,7 +14,7 @@ from sandboxd.sweep.run.rollout import Rollout, Target
 from sandboxd.sweep.tasks import Task
 
 # Reading a sandbox's memory walks its page tables, so only a few warm-up rollouts do it.
-_WEIGHED = 2
+_WEIGHED = 8
 _TICK = 0.02
 Job = Coroutine[Any, Any, None]
 

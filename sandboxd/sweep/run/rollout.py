@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
 from sandboxd.client.aio import AsyncClient, AsyncSandbox
@@ -27,6 +27,7 @@ from sandboxd.sweep.tasks import Task, exec_options, verdict
 _RETRIES = 3
 # Short, so that the sandboxes of a sweep that was killed soon go.
 _TTL = 90.0
+_FIRST_POLL, _POLL_GROWTH, _LONGEST_POLL = 0.002, 1.15, 0.25
 #: These say nothing about density, and would only repeat.
 _FATAL = (DaemonUnavailable, Unauthorized, Forbidden, InvalidRequest, TemplateNotFound)
 
@@ -44,6 +45,8 @@ class Target:
     labels: Mapping[str, str]
     timeout: float
     governed: bool = False
+    #: Whether memory must be read while a command runs, since it is freed when the command ends.
+    poll_memory: bool = False
 
 
 class Rollout:
@@ -120,9 +123,9 @@ class Rollout:
                     await asyncio.sleep(think)
                     self.think, think = self.think + think, 0.0
                 for turn in self.task.turns[len(self._verdicts) : index + 1]:
-                    self._verdicts.append(await self._play(box, turn))
-                if self._weigh and index + 1 == len(self.task.turns) and "crashed" not in self._verdicts:
-                    self.working = await self._target.client.memory(box.id)
+                    self._verdicts.append(
+                        await (self._play_weighing if self._weigh else self._play)(box, turn)
+                    )
                 return
             except SandboxLost:
                 if self.retries == _RETRIES:
@@ -134,7 +137,9 @@ class Rollout:
     async def _create(self) -> AsyncSandbox:
         target, began = self._target, time.monotonic()
         try:
-            creating = target.client.create(target.template, ttl=_TTL, labels=target.labels)
+            creating = target.client.create(
+                self.task.image or self.task.template or target.template, ttl=_TTL, labels=target.labels
+            )
             self._box = await self._held.enter_async_context(creating)
         finally:
             self.causes["create"] += time.monotonic() - began
@@ -144,6 +149,23 @@ class Rollout:
         if self._weigh:
             self.idle = await target.client.memory(self._box.id)
         return self._box
+
+    async def _play_weighing(self, box: AsyncSandbox, turn: Turn) -> str:
+        async def weigh() -> None:
+            with suppress(SandboxdError):  # the command's own result tells what became of the sandbox
+                use = await self._target.client.memory(box.id)
+                self.working = max(self.working or use, use, key=lambda use: use.private)
+
+        playing, pause = asyncio.create_task(self._play(box, turn)), _FIRST_POLL
+        try:
+            while not playing.done():
+                await asyncio.wait([playing], timeout=pause if self._target.poll_memory else None)
+                await weigh()
+                pause = min(pause * _POLL_GROWTH, _LONGEST_POLL)
+            return playing.result()
+        finally:
+            playing.cancel()
+            await asyncio.gather(playing, return_exceptions=True)
 
     async def _play(self, box: AsyncSandbox, turn: Turn) -> str:
         began = time.monotonic()

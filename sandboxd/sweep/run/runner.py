@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import math
 import os
 import secrets
 import time
@@ -15,8 +16,8 @@ from typing import Protocol
 from sandboxd.client.aio import AsyncClient
 from sandboxd.errors import ConfigError, Conflict, HostError, InvalidRequest, TemplateError
 from sandboxd.sweep import run_folder
-from sandboxd.sweep.analysis.analyze import analyze, mean_memory
-from sandboxd.sweep.analysis.cliff import next_density
+from sandboxd.sweep.analysis.analyze import analyze, mean_memory, peak_memory
+from sandboxd.sweep.analysis.search import next_to_measure
 from sandboxd.sweep.plan import Plan, PlannedCell, Training, Variant, is_governed
 from sandboxd.sweep.run import schedule
 from sandboxd.sweep.run.daemon_control import Control, provenance
@@ -29,6 +30,7 @@ from sandboxd.sweep.tasks import Task
 # In an open loop `density` is the mean number at once, so bursts need room above it.
 _OPEN_HEADROOM = 4
 _CALIBRATION_ROLLOUTS = 5
+_HIGHEST_DENSITY = 100_000
 _CALM_SECONDS, _LONGEST_SETTLING = 12.0, 120.0
 
 
@@ -58,6 +60,7 @@ def new_run(plan: Plan, training: Training, host: Provenance) -> Run:
         refused=refused,
         ceilings=ceilings,
         rate=plan.rate,
+        polled_memory=True,
     )
 
 
@@ -118,36 +121,51 @@ class _Runner:
 
     async def search(self) -> None:
         for variant in self._plan.variants:
-            while variant.name not in self._run.refused and (density := await self._next_density(variant)):
+            while variant.name not in self._run.refused and (wanted := await self._wanted(variant)):
+                density, samples = wanted
                 repeat = sum((one.config, one.density) == (variant.name, density) for one in self._run.passes)
-                await self._measure(variant, density, repeat, self._planned()[len(self._run.passes) + 1 :])
+                later = self._planned()[len(self._run.passes) + 1 :]
+                await self._measure(variant, density, repeat, later, samples)
 
-    async def _next_density(self, variant: Variant) -> int | None:
-        grid = schedule.densities_under(self._plan, self._run.ceilings.get(variant.name))
+    async def _wanted(self, variant: Variant) -> tuple[int, int | None] | None:
+        """The next density, and the samples to take there if they are not the plan's."""
+        ceiling = self._run.ceilings.get(variant.name)
+        most = ceiling.density if ceiling else _HIGHEST_DENSITY
+        grid = schedule.densities_under(self._plan, ceiling)
         measured = [one.density for one in self._run.passes if one.config == variant.name]
         others = {one.density for one in self._run.passes if one.limit is None} & set(grid)
-        if is_governed(variant.settings) and others:  # it has no cliff to find
-            return next((d for d in sorted(others) if measured.count(d) < self._plan.repeats), None)
-        if not measured:
-            return grid[0]
-        if unfinished := [d for d in grid if 0 < measured.count(d) < self._plan.repeats]:
-            return unfinished[0]
-        found = (await asyncio.to_thread(analyze, self._folder, self._run.training)).configs[variant.name]
-        bad = [
-            cell.density
-            for cell in found.cells
-            if cell.density == found.cliff_density or cell.changed_verdicts or cell.errors
-        ]
-        in_doubt = len(grid) > 1 and bool(found.rising_density and not found.cliff_density)
-        return next_density(grid, set(measured), next((d for d in bad if d in grid), None), in_doubt)
+        following = is_governed(variant.settings) and bool(others)  # it has no cliff to find
+        begun = sorted(others if following else {grid[0], *measured})
+        if unfinished := [d for d in begun if measured.count(d) < self._plan.repeats and d <= most]:
+            return unfinished[0], None
+        if following:
+            return None
+        training = self._run.training
+        found = (await asyncio.to_thread(analyze, self._folder, training)).configs[variant.name]
+        if density := next_to_measure(found, grid, most if self._plan.open_ended else grid[-1], training):
+            return density, None
+        if (choice := found.choice(training.aim)) and choice.samples_needed and choice.density <= most:
+            return choice.density, choice.samples_needed - found.at(choice.density).samples
+        return None
 
-    async def _measure(self, variant: Variant, density: int, repeat: int, later: list[PlannedCell]) -> None:
+    async def _measure(
+        self,
+        variant: Variant,
+        density: int,
+        repeat: int,
+        later: list[PlannedCell],
+        samples: int | None = None,
+    ) -> None:
         plan, control = self._plan, self._control
-        title = f"{variant.name}, density {density}" + (f", repeat {repeat + 1}" if plan.repeats > 1 else "")
-        self._progress.begin(
-            title, plan.rollouts_at(density) + sum(plan.rollouts_at(cell[1]) for cell in later)
+        rounds = math.ceil(samples / density) if samples else plan.rounds_at(density)
+        tasks = lineup(plan, self._tasks, repeat, rounds * density if samples else None)
+        title = f"{variant.name}, density {density}" + (
+            f", repeat {repeat + 1}" if repeat or plan.repeats > 1 else ""
         )
-        cap = min(100_000, density * _OPEN_HEADROOM + 8) if plan.mode == "open" else density
+        self._progress.begin(
+            title, (plan.warmup + rounds) * density + sum(plan.rollouts_at(cell[1]) for cell in later)
+        )
+        cap = min(_HIGHEST_DENSITY, density * _OPEN_HEADROOM + 8) if plan.mode == "open" else density
         try:
             template = await control.shape({"density": cap, **variant.settings}, plan.template)
         except (ConfigError, HostError, TemplateError) as error:
@@ -155,6 +173,8 @@ class _Runner:
                 raise
             self._run.refused[variant.name] = error.message
             return
+        named = sorted({name for task in tasks if (name := task.image or task.template)})
+        template = min([template, *await control.build(named)], key=lambda info: info.ceiling)
         if template.ceiling < density:
             self._found_ceiling(variant, Ceiling(density=template.ceiling, bound_by=template.ceiling_by))
             return
@@ -162,13 +182,14 @@ class _Runner:
         label = f"{self._run.id}-{len(self._run.passes) + 1}"
         labels = {**control.labels, "labsweep.cell": label}
         governed = is_governed(variant.settings)
-        target = Target(control.client, plan.template, labels, plan.workload.timeout, governed)
+        target = Target(
+            control.client, plan.template, labels, plan.workload.timeout, governed, not self._run.keeps_pages
+        )
         rate = await self._rate(target) * density if plan.mode == "open" else 0.0
-        tasks = lineup(plan, self._tasks, repeat)
         if governed:
             await self._let_settle(replace(target, labels=control.labels), tasks, density, rate)
         started_at = time.time()
-        load = Load(target, tasks, density, plan.warmup, plan.rounds_at(density), self._progress.tick)
+        load = Load(target, tasks, density, plan.warmup, rounds, self._progress.tick)
         outcome = await load.offer(plan.mode, rate, plan.seed + repeat)
         await control.confirm()
         rollouts = outcome.rollouts
@@ -183,7 +204,7 @@ class _Runner:
             generator_cpu=outcome.generator_cpu,
             generator_lag=outcome.generator_lag,
             idle=mean_memory([rollout.idle for rollout in rollouts]),
-            working=mean_memory([rollout.working for rollout in rollouts]),
+            working=peak_memory([rollout.working for rollout in rollouts]),
             limit=(await control.client.status()).density if governed else None,
             first_error=next((str(rollout.error) for rollout in rollouts if rollout.error), None),
         )

@@ -14,10 +14,6 @@ from sandboxd.sweep.tasks import Task
 _OVERHEAD_ROUNDS = 2
 
 
-def usable_cpus(host: Provenance) -> int:
-    return sum(len(node.cpus) for node in host.topology.usable())
-
-
 def seat_limits(plan: Plan, host: Provenance) -> tuple[dict[str, str], dict[str, Ceiling]]:
     """Why each refused config is refused, and the ceilings of those that seat only so many."""
     refused, ceilings = {}, {}

@@ -1,5 +1,6 @@
 """What the rollouts of a sweep do."""
 
+import dataclasses
 import hashlib
 import random
 from collections.abc import Sequence
@@ -80,15 +81,19 @@ def _built_in(workload: Workload) -> tuple[Turn, ...]:
     return (Turn(command=["python3", "-c", program], expect_stdout=str(answer)),) * (workload.turns or 1)
 
 
-def lineup(plan: Plan, tasks: Sequence[Task], repeat: int) -> list[Task]:
+def lineup(plan: Plan, tasks: Sequence[Task], repeat: int, count: int | None = None) -> list[Task]:
     """The tasks of one repeat, with their think times. Every density runs these, so cells compare."""
     shuffled = random.Random(plan.seed).sample(tasks, len(tasks))
-    count = max(plan.samples, plan.rounds * plan.densities[0])
-    chosen = [shuffled[(repeat * count + i) % len(shuffled)] for i in range(count)]
+    usual = max(plan.samples, plan.rounds * plan.densities[0])
+    chosen = [shuffled[(repeat * usual + i) % len(shuffled)] for i in range(count or usual)]
+    if not plan.own_templates:
+        chosen = [dataclasses.replace(task, template=None) for task in chosen]
     if (think := plan.workload.think) is None:
         return chosen
     jitter = random.Random(f"{plan.seed} {repeat}")
-    return [
-        Task(task.id, tuple(replace(turn, think=think * jitter.uniform(0.5, 1.5)) for turn in task.turns))
-        for task in chosen
-    ]
+
+    def thinking(task: Task) -> Task:
+        turns = tuple(replace(turn, think=think * jitter.uniform(0.5, 1.5)) for turn in task.turns)
+        return dataclasses.replace(task, turns=turns)
+
+    return list(map(thinking, chosen))
