@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaita
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, TypeVarTuple
 
 import msgspec
 from aiohttp import ClientResponse
@@ -33,6 +33,7 @@ from sandboxd.model.template import Imported, Recipe, TemplateInfo
 from sandboxd.model.topology import Topology
 
 T = TypeVar("T")
+A = TypeVarTuple("A")
 Body = bytes | AsyncIterable[bytes] | None
 #: Takes a command's "stdout" and then its "stderr", which leave the guest only as fast as it takes them.
 #: A result whose output went to a sink has none. A call may also leave its sink unused.
@@ -81,7 +82,7 @@ class Sandbox(Protocol):
     def env(self) -> Mapping[str, str]: ...
     @property
     def recipe(self) -> Recipe: ...
-    def state(self, make: Callable[["Sandbox"], T]) -> T:
+    def state(self, make: Callable[["Sandbox", *A], T], *more: *A) -> T:
         """A front's own state, made at its first use and dropped when the sandbox ends or is paused."""
 
     def renew(self, ttl: float | None) -> None: ...

@@ -8,9 +8,10 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from sandboxd.api.budget import Budget
-from sandboxd.api.front import TRUSTED, Endpoint, Front
+from sandboxd.api.front import TRUSTED, WORK, Endpoint, Front
 from sandboxd.api.intake import SHARE, is_small
 from sandboxd.api.relay import relay
+from sandboxd.background import Background
 from sandboxd.errors import InvalidRequest
 from sandboxd.model.fleet import ANY_NODE, MISDIRECTED, NODE_HEADER
 from sandboxd.service import Sandboxes
@@ -24,7 +25,8 @@ def make_app(
     sandboxes: Sandboxes, fronts: Iterable[Front], budgets: Budgets, *, trusted: bool
 ) -> web.Application:
     app = web.Application()
-    app[TRUSTED] = trusted
+    app[TRUSTED], app[WORK] = trusted, Background()
+    app.on_cleanup.append(lambda _: app[WORK].cancel())
     for front in fronts:
         for endpoint in front.endpoints():
             handler = partial(_within_budget, budgets, sandboxes, front, endpoint)
@@ -38,7 +40,7 @@ async def _within_budget(
     if is_small(request):
         return await _handle(sandboxes, front, endpoint, request)
     config = sandboxes.host.config
-    leases = endpoint.locate is None or endpoint.path.endswith("/fork")
+    leases = endpoint.locate is None or endpoint.leases
     budget = budgets[leases, config.fleet.enabled and NODE_HEADER in request.headers]
     with budget.share(config.limits.request_memory // (4 if config.fleet.enabled else 2)) as request[SHARE]:
         return await _handle(sandboxes, front, endpoint, request)

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from sandboxd.api.auth import Scope
+from sandboxd.background import Background
 from sandboxd.config.schema import Tokens
 from sandboxd.service import OtherHost, Sandboxes
 
 Locate = Callable[[Sandboxes, web.Request], Awaitable[OtherHost | None]]
 #: Set for the Unix socket, whose file mode has done the checking.
 TRUSTED = web.AppKey("trusted", bool)
+#: For a front's own tasks, which end with the listener.
+WORK = web.AppKey("work", Background)
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Endpoint:
     serve: Callable[[Sandboxes, web.Request], Awaitable[web.StreamResponse]]
     #: For a call about one sandbox or one build. The request is served on the host that has it.
     locate: Locate | None = None
+    #: For a call with `locate` that may wait for new sandboxes, as any call without it may.
+    leases: bool = False
 
 
 class Front(ABC):

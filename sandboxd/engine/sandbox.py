@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Mapping
-from typing import TypeVar, cast
+from typing import TypeVar, TypeVarTuple, cast
 
 from sandboxd.engine.commands.command import crashed_result
 from sandboxd.engine.leases.lease import Lease
@@ -25,6 +25,7 @@ from sandboxd.model.template import Recipe
 from sandboxd.service import Sandbox, Sink
 
 T = TypeVar("T")
+A = TypeVarTuple("A")
 
 
 class LocalSandbox:
@@ -51,10 +52,10 @@ class LocalSandbox:
     def recipe(self) -> Recipe:
         return self._lease.terms.recipe
 
-    def state(self, make: Callable[[Sandbox], T]) -> T:
+    def state(self, make: Callable[[Sandbox, *A], T], *more: *A) -> T:
         kept = self._leases.find(self.id).front_state
         if make not in kept:
-            kept[make] = make(LocalSandbox(self.id, self._leases, self._snapshots))
+            kept[make] = make(LocalSandbox(self.id, self._leases, self._snapshots), *more)
         return cast(T, kept[make])
 
     def destroy(self) -> None:

@@ -28,7 +28,7 @@ _LEAST_TIME = 1.0
 _STOPPING_SECONDS = 2.0
 # A fault may be the program's own, and must not be tried on the whole fleet.
 _MOST_HOSTS = 3
-_REFUSALS = {kind.status: kind for kind in (InvalidRequest, FileError, LimitExceeded)}
+_REFUSALS = {kind.status: kind for kind in (InvalidRequest, NotFound, FileError, LimitExceeded)}
 
 
 def short_key(key: str) -> str:

@@ -8,7 +8,6 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from sandboxd.api.e2b.calls import timestamp
-from sandboxd.background import Background
 from sandboxd.model.text import Name
 from sandboxd.service import Templates
 
@@ -53,7 +52,6 @@ class Build:
 
 class Builds:
     def __init__(self) -> None:
-        self.work = Background()
         #: Both by build id.
         self.ordered: Recent[NewBuild] = Recent()
         self.started: Recent[Build] = Recent()

@@ -37,14 +37,19 @@ def unsupported(what: str, instead: str = "") -> Refusal:
 
 class Routes(list[Endpoint]):
     def add(
-        self, method: str, *paths: str, scope: Scope = "sandboxes", at: Locate | None = None
+        self,
+        method: str,
+        *paths: str,
+        scope: Scope = "sandboxes",
+        at: Locate | None = None,
+        leases: bool = False,
     ) -> Callable[[Handler], Handler]:
         """`envd`'s calls have the scope `own`. An `open` handler checks its caller by itself."""
 
         def register(handler: Handler) -> Handler:
             for path in paths:
                 locate = _at_sandbox if scope == "own" or "{id}" in path else at
-                self.append(Endpoint(method, path, scope, handler, locate))
+                self.append(Endpoint(method, path, scope, handler, locate, leases))
             return handler
 
         return register

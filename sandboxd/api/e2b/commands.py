@@ -13,6 +13,7 @@ from sandboxd.api.e2b import connect
 from sandboxd.api.e2b.calls import Routes
 from sandboxd.api.e2b.guest import resolve, sandbox_of, user_of
 from sandboxd.api.e2b.processes import BUFFER, Process, Processes, new_command_id
+from sandboxd.api.front import WORK
 from sandboxd.errors import InvalidRequest
 from sandboxd.model.command import StartRequest, TerminalSize
 from sandboxd.model.text import Argument, Name, VariableName
@@ -100,19 +101,21 @@ async def start(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespons
         max_output=BUFFER,
         terminal=body.pty.terminal if body.pty else None,
     )
-    return await _relay(request, await box.state(Processes).start(launch, config, body.tag))
+    return await _relay(
+        request, await box.state(Processes, request.app[WORK]).start(launch, config, body.tag)
+    )
 
 
 @routes.add("POST", "/process.Process/Connect", scope="own")
 async def reconnect(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     selector = (await connect.read_one(request, About)).process
-    processes = sandbox_of(sandboxes, request).state(Processes)
+    processes = sandbox_of(sandboxes, request).state(Processes, request.app[WORK])
     return await _relay(request, await processes.find(selector.pid, selector.tag, or_unheard=True))
 
 
 @routes.add("POST", "/process.Process/List", scope="own")
 async def list_processes(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
-    running = await sandbox_of(sandboxes, request).state(Processes).running()
+    running = await sandbox_of(sandboxes, request).state(Processes, request.app[WORK]).running()
     return json_response({"processes": [{"pid": p.pid, "tag": p.tag, "config": p.config} for p in running]})
 
 
@@ -170,7 +173,7 @@ async def resize(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespon
 
 async def _find(sandboxes: Sandboxes, request: web.Request, about: About) -> tuple[Sandbox, Process]:
     box = sandbox_of(sandboxes, request)
-    return box, await box.state(Processes).find(about.process.pid, about.process.tag)
+    return box, await box.state(Processes, request.app[WORK]).find(about.process.pid, about.process.tag)
 
 
 async def _write(box: Sandbox, process: Process, data: Input) -> None:

@@ -133,9 +133,9 @@ class Process:
 
 
 class Processes:
-    def __init__(self, box: Sandbox) -> None:
+    def __init__(self, box: Sandbox, work: Background) -> None:
         self._box = box
-        self._work = Background()
+        self._work = work
         self._all: dict[str, Process] = {}
         # Those of an earlier daemon, or of the sandbox that this one is a copy of.
         inherited = {it: program for it, program in box.uncollected().items() if _is_ours(it)}

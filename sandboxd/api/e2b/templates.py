@@ -14,7 +14,7 @@ from sandboxd.api.e2b.guest import BASE
 from sandboxd.api.e2b.names import DEFAULT_TAG, build_id, find_template, our_name, tags_of
 from sandboxd.api.e2b.network import default_policy
 from sandboxd.api.e2b.recipes import DEFAULTS, Definition, recipe_of
-from sandboxd.api.front import TRUSTED
+from sandboxd.api.front import TRUSTED, WORK
 from sandboxd.api.intake import keep_body
 from sandboxd.errors import CheckpointNotFound, InvalidRequest
 from sandboxd.model.template import Recipe, check_template
@@ -128,7 +128,7 @@ def build_routes(builds: Builds) -> Routes:
             recipe = replace(recipe, setup_network=default_policy(host))
         await sandboxes.templates.build(wanted.name, recipe)
         builds.started[build_id(wanted.name)] = build = Build()
-        builds.work.start(build.follow(sandboxes.templates, wanted.name))
+        request.app[WORK].start(build.follow(sandboxes.templates, wanted.name))
         return web.Response(status=202)
 
     @routes.add("GET", "/templates/{name}/builds/{build}/status", at=_at_builder)

@@ -43,7 +43,8 @@ class V1Front(Front):
         self._routes = [*routes, *more]
 
     def endpoints(self) -> Iterable[Endpoint]:
-        yield from (Endpoint(it.method, it.path, it.scope, it.serve, it.locate) for it in self._routes)
+        for it in self._routes:
+            yield Endpoint(it.method, it.path, it.scope, it.serve, it.locate, it.leases)
         yield Endpoint("*", "/{rest:(?s:.*)}", "open", _unknown)
 
     def authorise(self, request: web.Request, scope: Scope, tokens: Tokens) -> None:

@@ -58,6 +58,7 @@ class Route:
     scope: Scope
     handler: Callable[..., Awaitable[Any]]
     locate: Locate | None
+    leases: bool
     takes: str | None
     gives: str | None
 
@@ -122,6 +123,7 @@ class Routes(list[Route]):
         scope: Scope = "sandboxes",
         *,
         at: Locate | None = None,
+        leases: bool = False,
         takes: str | None = None,
         gives: str | None = None,
     ) -> Callable[[Handler], Handler]:
@@ -129,7 +131,7 @@ class Routes(list[Route]):
 
         def register(handler: Handler) -> Handler:
             locate = at_sandbox if path.startswith("/v1/sandboxes/{id}") else at
-            self.append(Route(method, path, scope, handler, locate, takes, gives))
+            self.append(Route(method, path, scope, handler, locate, leases, takes, gives))
             return handler
 
         return register

@@ -14,7 +14,7 @@ from sandboxd.service import Sandbox, Sandboxes
 routes = Routes()
 
 
-@routes.add("POST", "/v1/sandboxes/{id}/fork")
+@routes.add("POST", "/v1/sandboxes/{id}/fork", leases=True)
 async def fork(box: Sandbox, body: ForkRequest) -> SandboxList:
     """Lease copies that go on from the sandbox's memory, processes and disk."""
     return SandboxList(await box.fork(body))
