@@ -40,7 +40,7 @@ def _stamp_tree(top: str, visit: Callable[[str], None]) -> Stamp:
     names_and_sizes, times, pending = 0, 0, [top]
     while pending:
         visit(folder := pending.pop())
-        with suppress(PermissionError), os.scandir(folder) as entries:
+        with suppress(PermissionError, FileNotFoundError), os.scandir(folder) as entries:
             for entry in entries:
                 size = 0
                 if entry.is_dir(follow_symlinks=False):

@@ -15,12 +15,13 @@ from sandboxd.engine.pool.image_watch import ImageWatch
 from sandboxd.engine.pool.reaper import Reaper
 from sandboxd.errors import HostOverloaded, TemplateError
 from sandboxd.host import journal
+from sandboxd.host.stamps import stamp
 from sandboxd.model.units import format_duration, format_size
 from sandboxd.templates.store import Note, Store
 
 _LOOK_AGAIN = 0.5
-# Whoever is deleting an image by hand gets this long to finish, and so meets no missing files.
-_LEFT_ALONE = 10.0
+# An image that is being deleted by hand is left alone until it has not changed for this long.
+_QUIET = 2.0
 # A bubblewrap image takes one for each of its folders, out of an allowance that other programs share.
 _MOST_WATCHES = 16384
 
@@ -59,6 +60,7 @@ class Cache:
         self._touched = ("", 0.0)
         self._changed = asyncio.Event()
         self._deleting = Background()
+        self._damaged: dict[str, asyncio.Task[None]] = {}
         self._next_tidy: asyncio.TimerHandle | None = None
         self._closed = True
         reaper.image_unused.add(self.tidy)
@@ -74,7 +76,9 @@ class Cache:
         try:
             yield
         finally:
-            self._holds -= Counter([key])
+            self._holds[key] -= 1
+            if not self._holds[key]:
+                del self._holds[key]
             asyncio.get_running_loop().call_soon(self.tidy)
 
     def built_for(self, template: str) -> set[str]:
@@ -114,6 +118,8 @@ class Cache:
                 "raise images.cache_size",
             )
         await self._store.seal(folder, note)
+        if damaged := self._damaged.get(key):
+            await asyncio.wait([damaged])
         patience = self._site.config.timeouts.create
         deadline = time.monotonic() + patience
         while not self._make_room(note.size) and not always:
@@ -126,7 +132,7 @@ class Cache:
             self._changed.clear()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), _LOOK_AGAIN)
-        self.delete(key)  # a damaged one may lie there
+        self.delete(key)  # one whose note was unreadable may lie there
         self._store.publish(folder, key)
         self.notes[key] = note
         self._built_for[note.template].add(key)
@@ -192,14 +198,21 @@ class Cache:
         return key in self._holds or key in self._reaper.image_users
 
     def _discard_damaged(self, folder: Path, _: bool) -> None:
-        if folder == self._store.image(folder.name):
+        if folder == self._store.image(key := folder.name) and key not in self._damaged:
             self._backend.forget(folder)
-            self._drop_note(folder.name)
-            asyncio.get_running_loop().call_later(_LEFT_ALONE, self._delete_unless_rebuilt, folder.name)
+            self._damaged[key] = self._deleting.start(self._delete_once_quiet(key))
+            self._drop_note(key)
 
-    def _delete_unless_rebuilt(self, key: str) -> None:
-        if key not in self.notes and not self._closed:
+    async def _delete_once_quiet(self, key: str) -> None:
+        """Someone's `rm -r` would fail at a file that we took, or go on into the new image."""
+        folder, before = self._store.image(key), None
+        try:
+            while folder.exists() and before != (now := await asyncio.to_thread(stamp, folder)):
+                before = now
+                await asyncio.sleep(_QUIET)
             self.delete(key)
+        finally:
+            del self._damaged[key]
 
     def _watch_fewer(self) -> None:
         """An image that is not watched is checked again at its next use."""
