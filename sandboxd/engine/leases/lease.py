@@ -15,7 +15,7 @@ from sandboxd.engine.networks import Networks
 from sandboxd.engine.pool.clones import Clone
 from sandboxd.engine.pool.disk import Disk
 from sandboxd.engine.records import Change, Held, Leased, Record, Renewed
-from sandboxd.errors import InvalidRequest, SandboxCrashed, SandboxdError, SandboxLost, SandboxNotFound
+from sandboxd.errors import InvalidRequest, SandboxdError, SandboxLost, SandboxNotFound
 from sandboxd.host import journal
 from sandboxd.model.network import Network
 from sandboxd.model.sandbox import FileWritten
@@ -168,7 +168,7 @@ class Lease:
     def end(self, reason: SandboxdError, event: str | None = None) -> None:
         """Returns at once. Calls under way, and later ones, raise `reason`."""
         if self.exit_reason is None:
-            if isinstance(reason, SandboxCrashed) and self.disk_was_full():
+            if reason.origin == "sandbox" and self.disk_was_full():
                 reason, event = self._disk.failed_writes(), "lost"
             self.exit_reason = reason
             if self._expiry:

@@ -24,7 +24,7 @@ from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.networks import Networks
 from sandboxd.engine.pool.clones import Clone, Clones
 from sandboxd.engine.pool.disk import Disk
-from sandboxd.errors import SandboxCrashed, SandboxdError, SandboxLost, SandboxNotFound, SandboxPaused
+from sandboxd.errors import SandboxdError, SandboxLost, SandboxNotFound, SandboxPaused
 from sandboxd.host import journal
 from sandboxd.host.threads import pin
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
@@ -215,7 +215,7 @@ class Leases:
     def record_missed_exit(self, terms: records.Leased, reason: SandboxdError) -> None:
         """Of a sandbox that ended while no daemon ran."""
         self._disk.look()
-        if isinstance(reason, SandboxCrashed) and (terms.disk_was_full or self._disk.was_full(math.inf)):
+        if reason.origin == "sandbox" and (terms.disk_was_full or self._disk.was_full(math.inf)):
             self.record_exit(terms.info.id, self._disk.failed_writes(), "lost", terms.info.labels)
         else:
             self.record_exit(terms.info.id, reason, labels=terms.info.labels)
