@@ -1,5 +1,6 @@
 #include "budget.h"
 
+#include <errno.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -176,8 +177,45 @@ static void on_timer(int fd, uint32_t events, void *context)
 	sample_in(sampled.end ? MIN(MAX(SAMPLE_NS, quiet_ns / QUIET_SHARE), LONGEST_SAMPLE_NS) : 0);
 }
 
+/* A CPU limit on the agent would have the kernel kill it, and that looks like the host's doing. */
+static void refuse_prlimit_on_agent(void)
+{
+	enum { LOAD = 0x20, AND = 0x54, IF_EQUAL = 0x15, RETURN = 0x06 }; /* classic BPF */
+	enum { NUMBER = 0, ARCH = 4, FIRST_ARGUMENT = 16, NEW_LIMIT = 32 }; /* in struct seccomp_data */
+	enum { I386 = 0x40000003, I386_PRLIMIT = 340, X32_BIT = 0x40000000, SET_MODE_FILTER = 1, SPEC_ALLOW = 4 };
+	static const struct {
+		uint16_t code;
+		uint8_t skip_if_true, skip_if_false;
+		uint32_t operand;
+	} filter[] = {
+		{LOAD, 0, 0, ARCH},
+		{IF_EQUAL, 0, 2, I386},
+		{LOAD, 0, 0, NUMBER},
+		{IF_EQUAL, 3, 9, I386_PRLIMIT},
+		{LOAD, 0, 0, NUMBER},
+		{AND, 0, 0, ~X32_BIT},
+		{IF_EQUAL, 0, 6, SYS_prlimit64},
+		{LOAD, 0, 0, FIRST_ARGUMENT},
+		{IF_EQUAL, 0, 4, 1},
+		{LOAD, 0, 0, NEW_LIMIT},
+		{IF_EQUAL, 0, 3, 0},
+		{LOAD, 0, 0, NEW_LIMIT + 4},
+		{IF_EQUAL, 0, 1, 0},
+		{RETURN, 0, 0, 0x7fff0000}, /* allow */
+		{RETURN, 0, 0, 0x00050000 | EPERM},
+	};
+	const struct {
+		unsigned short length;
+		const void *filter;
+	} program = {sizeof filter / sizeof *filter, filter};
+
+	/* A kernel without seccomp runs sandboxes all the same. */
+	syscall(SYS_seccomp, SET_MODE_FILTER, SPEC_ALLOW, &program);
+}
+
 void budget_init(uint64_t memory_bytes, uint64_t processes)
 {
+	refuse_prlimit_on_agent();
 	memory_kib = memory_bytes >> 10;
 	/* The agent keeps some back, so that it can start a command beside a fork bomb. */
 	process_limit = processes - processes / 8;

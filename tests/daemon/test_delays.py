@@ -98,6 +98,7 @@ def test_a_silent_agent_is_blamed_on_whoever_stopped_it(start_daemon):
             box.exec(["true"])
         assert (caught.value.origin, caught.value.retryable) == ("host", True)
 
-        box = client.create("python")
-        starve = "import resource; resource.prlimit(1, resource.RLIMIT_AS, (1, 1)); print('x' * 900000)"
-        assert box.exec(["python3", "-c", starve]).crashed
+
+def test_code_cannot_get_the_agent_killed_by_lowering_its_limits(box):
+    assert b"not permitted" in box.exec("prlimit --pid 1 --cpu=0").stderr
+    assert box.exec("prlimit --pid 1 --cpu && prlimit --pid $$ --cpu=100").ok

@@ -50,3 +50,13 @@ async def test_a_sandbox_that_cannot_have_its_memory_back_is_lost(memory, box):
     with pytest.raises(SandboxLost, match="memory back") as caught:
         await memory.exec(box.id, "true")
     assert caught.value.retryable
+
+
+async def test_so_is_one_whose_balloon_the_next_daemon_cannot_empty(memory, box):
+    while not memory.guests[box.id].balloon:
+        await asyncio.sleep(0.1)
+    memory.steps.fail("thaw")
+    await memory.restart(crash=True)
+    await memory.settle()
+    with pytest.raises(SandboxLost):
+        await memory.exec(box.id, "true")

@@ -128,7 +128,7 @@ class BubblewrapBackend:
         """Nothing is remembered of an image."""
 
     def crashed_itself(self, console: str) -> bool:
-        """PID 1 takes no signal from its own namespace, but its limits can be lowered from there."""
+        """PID 1 takes no signal from its own namespace, but code can lower an old agent's limits."""
         return "sandboxd-agent: cannot allocate" in console
 
     async def capture(self, machine: Machine, image: Image, slot: Slot, folder: Path) -> None:

@@ -15,7 +15,7 @@ from sandboxd.engine.commands.deadline import Verdict
 from sandboxd.engine.commands.timeout import Timeout
 from sandboxd.engine.records import Began, Change, Fed, Stopped
 from sandboxd.errors import HostOverloaded, SandboxCrashed, SandboxdError, SandboxLost
-from sandboxd.guestlink import PIECE, GuestLink, KeptStream, Launch, Outcome
+from sandboxd.guestlink import PIECE, AgentSilent, GuestLink, KeptStream, Launch, Outcome
 from sandboxd.model.command import ExecResult, Output
 from sandboxd.model.units import KIB, format_duration
 from sandboxd.service import Sink
@@ -291,7 +291,7 @@ class Command:
         with suppress(SandboxdError):  # then the wait for the command fails as well
             progress = await self._lease.ask(timeout.describe())
             if not progress.running_for:
-                await self._await_end()
+                await self._lease.ask(self._await_end())
             elif self._timeout:
                 awaited, was_read = bool(self.callers), self._was_read
                 self._act_on(self.verdict or timeout.judge_by(progress, awaited=awaited, was_read=was_read))
@@ -310,12 +310,12 @@ class Command:
             self._lease.note(Stopped(self.id, verdict is Verdict.OVERLOADED))
         with suppress(SandboxdError):
             await self._lease.ask(self._link.kill(self.id))
-            await self._await_end()
+            await self._lease.ask(self._await_end())
 
     async def _await_end(self) -> None:
         patience = self._link.patience
         if not (await asyncio.wait([self.task], timeout=patience))[0]:
-            self._lease.end(SandboxLost(f"a command still ran {format_duration(patience)} after its end"))
+            raise AgentSilent(f"a command still ran {format_duration(patience)} after its end")
 
     def _shed_output(self) -> None:
         if not self.callers and self.output_size > _OUTPUT_KEPT_HERE:

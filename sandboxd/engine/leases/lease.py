@@ -127,7 +127,7 @@ class Lease:
                     yield
                 finally:
                     if self.exit_reason is None:
-                        await self.ask(backend.thaw(self.clone.machine.process))
+                        await self.ask(self._run_on(backend))
                         link.drop_connection()  # a snapshot has reset it in the guest
                         with suppress(OSError):
                             self.note(Held(False))
@@ -135,6 +135,13 @@ class Lease:
             link.patience = patience
             thaw, self._thaw = self._thaw, None
             thaw.set()
+
+    async def _run_on(self, backend: Backend) -> None:
+        """A guest that is left stopped, or with its balloon full, would fail right programs."""
+        try:
+            await backend.thaw(self.clone.machine.process)
+        except (SandboxdError, OSError) as error:
+            raise SandboxLost(f"the sandbox could not be resumed: {error}") from None
 
     async def set_network(self, network: Network) -> None:
         def in_force() -> None:

@@ -26,6 +26,7 @@ _STEPS_WITHOUT_PROGRESS = 8
 _DEFLATE_TRIES = 3
 # While a command waits for the guest to have its memory again.
 _SHORT_STEP = 0.01
+_SHORT_STEPS_WITHOUT_PROGRESS = 50
 
 
 class Reclaim:
@@ -108,10 +109,11 @@ class Reclaim:
 
 async def _await_free(lease: Lease, size: int) -> None:
     """A guest empties its balloon in its own time. Its processes may have taken some of that meanwhile."""
-    most, grew_at = 0, time.monotonic()
-    while most < size and time.monotonic() - grew_at < _STEP * _STEPS_WITHOUT_PROGRESS:
-        if (free := await _free_memory(lease)) > most:
-            most, grew_at = free, time.monotonic()
+    most, stalled, deadline = 0, 0, time.monotonic() + _LONGEST_SQUEEZE
+    while most < size and stalled < _SHORT_STEPS_WITHOUT_PROGRESS and time.monotonic() < deadline:
+        with suppress(TimeoutError):
+            free = await _free_memory(lease)
+            most, stalled = (free, 0) if free > most else (most, stalled + 1)
         await asyncio.sleep(_SHORT_STEP)
 
 
