@@ -1,4 +1,3 @@
-import os
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -7,13 +6,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sandboxd.host.files import remove_tree
+from tests.support.host_runs import HostRuns
 from tests.support.local import LocalDaemon
-from tests.support.memory.host import memory_host
 from tests.support.testhost import Host
-
-# Set by `tools/testhost watch`: what has passed is not run again after a lock-up of the emulator.
-PROGRESS = os.environ.get("TESTHOST_PROGRESS")
-_passed = {}
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -21,26 +16,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    if PROGRESS:
-        passed = set(Path(PROGRESS).read_text().splitlines())
-        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in passed])
-        items[:] = [item for item in items if item.nodeid not in passed]
-    for item in items:
-        if item.path.parent.name == "host":
-            item.add_marker(pytest.mark.host)
-        if item.get_closest_marker("host"):
-            # The emulator can lose a guest. The summary counts these reruns.
-            lost = ["SandboxLost", "SandboxNotRunningException"]  # ours, and the E2B SDK's
-            item.add_marker(pytest.mark.flaky(reruns=1, only_rerun=lost))
-
-
-def pytest_runtest_logreport(report):
-    _passed[report.nodeid] = report.passed and (report.when == "setup" or _passed[report.nodeid])
-    if PROGRESS and report.when == "teardown" and _passed[report.nodeid]:
-        with open(PROGRESS, "a") as file:
-            file.write(f"{report.nodeid}\n")
+def pytest_configure(config):
+    config.pluginmanager.register(HostRuns())
 
 
 @pytest.fixture(scope="session")
@@ -64,6 +41,8 @@ def local_daemon():
 @pytest.fixture
 async def memory():
     """An engine on the in-memory backend, in virtual time. The test ends in a leak audit."""
+    from tests.support.memory.host import memory_host  # the engine takes a while to import
+
     async with memory_host() as host:
         yield host
         await host.audit()
