@@ -1,8 +1,10 @@
 BIN := .venv/bin
 # Runs what follows with the environment that points clients at the test host.
 AT_TESTHOST := exports=$$(tools/testhost env) && eval "$$exports" &&
+COVERAGE_DATA := $(CURDIR)/build/coverage
+COVERAGE := COVERAGE_FILE=$(COVERAGE_DATA)/data $(BIN)/coverage
 
-.PHONY: help demo check test test-fleet test-placements test-trainers test-packages test-upgrade test-k8s test-oracle soak bench deb rpm image lock deps agent guest-assets clean
+.PHONY: help demo check coverage test test-fleet test-placements test-trainers test-packages test-upgrade test-k8s test-oracle soak bench deb rpm image lock deps agent guest-assets clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-17s%s\n", $$1, $$2 }' Makefile
@@ -19,7 +21,18 @@ check: deps agent guest-assets ## Lint, types and the tests that need no test ho
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict sandboxd tools/devtools bpf/loader.py
 	$(BIN)/lint-imports
-	$(BIN)/pytest -m "not host and not long"
+	rm -rf $(COVERAGE_DATA)
+	$(COVERAGE) run -m pytest -m "not host and not long"
+	$(COVERAGE) combine --quiet
+	@echo "Percent of lines run in the tests' own process; 'make coverage' adds the daemons and the tools:"
+	@for part in sandboxd/engine sandboxd; do echo "  $$part $$($(COVERAGE) report --format=total --include="$$part/*")"; done
+
+coverage: deps agent guest-assets ## The tests of `check`, with the lines that their daemons and tools run too, by file
+	rm -rf $(COVERAGE_DATA)
+	COVERAGE_PROCESS_START=$(CURDIR)/pyproject.toml $(COVERAGE) run -m pytest -m "not host and not long" $(TESTS)
+	$(COVERAGE) combine --quiet
+	$(COVERAGE) html --quiet --directory $(COVERAGE_DATA)/html
+	$(COVERAGE) report
 
 # The test host comes up beside the checks. If that fails, `watch` tries again and says why.
 test: deps agent ## `check`, then the tests in the test host; `soak` and the `test-...` targets are apart
@@ -51,7 +64,7 @@ test-trainers: deps agent guest-assets $(foreach name,harbor verifiers inspect,b
 	tools/testhost watch -- $(BIN)/pytest tests/trainers
 
 soak: deps agent guest-assets ## The soak and the fuzzers at full length; SOAK="-k kills" picks a part
-	SOAK_SCALE=50 tools/testhost watch -- $(BIN)/pytest -x -s --timeout 0 tests/soak \
+	SOAK_SCALE=50 tools/testhost watch -- $(BIN)/pytest -x -s --timeout 0 tests/soak tests/engine \
 		tests/unit/test_agent_fuzz.py tests/unit/test_wire.py $(SOAK)
 
 bench: deps agent guest-assets ## Benchmark this machine's sandboxd if it runs, else the test host's; BENCH="..." passes arguments
