@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import pytest
 
-from sandboxd.errors import HostError, SandboxLost, SandboxNotFound
+from sandboxd.errors import SandboxdError, SandboxLost, SandboxNotFound
 from sandboxd.model.checkpoint import CheckpointRequest, ForkRequest, ResumeRequest
 from sandboxd.model.command import RunRequest, StartRequest
 from sandboxd.model.sandbox import CreateRequest
@@ -217,6 +217,7 @@ async def test_a_call_that_a_crash_cuts_can_be_sent_again(memory, scene):
 
 
 @every_call
+@pytest.mark.long
 async def test_a_call_that_a_stop_cuts_can_be_sent_again(memory, scene):
     async for task, call, check in at_every_turn(memory, scene):
         task.cancel()
@@ -264,14 +265,14 @@ async def test_a_step_that_goes_wrong_gives_the_result_or_a_fault_of_the_host(me
     await memory.audit()
     assert visits
     for step, visit in [(step, visit) for step, count in visits.items() for visit in range(count)]:
-        if (step, fault) == ("clean", "fails"):  # its slot and jail stay until a restart
-            continue
         print(f"visit {visit} of {step}")
         call, check = await scene(memory, secrets.token_hex(8))
         if fault == "fails":
             memory.steps.fail(step, skip=visit)
         else:
             memory.steps.delay(step, 45, times=1, skip=visit)
-        with suppress(SandboxLost, HostError):
+        try:
             await check(await call())
+        except SandboxdError as error:
+            assert (error.origin, error.retryable) == ("host", True), repr(error)
         await memory.audit()

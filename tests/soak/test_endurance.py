@@ -16,29 +16,6 @@ def is_firecracker(client):
     return client.status().backend == "firecracker"
 
 
-def test_cycles_leak_nothing(daemon):
-    lost = []
-
-    def cycle(_):
-        while True:
-            try:
-                with client.create("python") as box:
-                    rollout(box)
-                    return box.id
-            except SandboxLost as error:
-                lost.append(error)
-                if len(lost) > cycles // 100:
-                    raise
-
-    with daemon.client() as client, ThreadPoolExecutor(WORKERS) as pool:
-        cycles = SCALE * (10 if is_firecracker(client) else 400)
-        list(pool.map(cycle, range(cycles // 10)))
-        before = census(daemon)
-        assert len(set(pool.map(cycle, range(cycles)))) == cycles
-    print(f"\n{cycles} cycles, {len(lost)} lost and run again: {lost}")
-    assert_level(before, census(daemon))
-
-
 def test_kills_lose_nothing_acknowledged(daemon):
     dice, done = random.Random(5), threading.Event()
     handed_out, victims, losses = [], set(), {}

@@ -33,11 +33,14 @@ class LocalDaemon:
     program = (BIN / "sandboxd",)
     #: Runs the holder.
     python = (sys.executable,)
+    #: Where its folder goes.
+    scratch = None
+    holder_code = "from sandboxd.host.launcher.server import main; main()"
 
     def __init__(self, drop_in="", store=None):
         assert ROOTFS.exists() and AGENT.exists(), "run `make agent guest-assets` first"
         # Not pytest's folder, whose path is too long for a socket.
-        self.folder = Path(tempfile.mkdtemp(prefix="sandboxd-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="sandboxd-", dir=self.scratch))
         self.store = store or self.folder / "store"
         self.config = self.folder / "sandboxd.toml"
         self.log = self.folder / "log"
@@ -92,9 +95,8 @@ class LocalDaemon:
     def start(self, wait_for_template=True):
         holder = f"{self.folder}/launcher.sock"
         if self.holder is None:
-            code = "from sandboxd.host.launcher.server import main; main()"
             self.holder = subprocess.Popen(
-                [*self.python, "-c", code, holder, "--private"], stdin=subprocess.PIPE
+                [*self.python, "-c", self.holder_code, holder, "--private"], stdin=subprocess.PIPE
             )
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(

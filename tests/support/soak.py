@@ -37,6 +37,8 @@ def census(daemon):
         wait_for_full_pool(client)
         status = client.status()
         seen = {name: int(value) for name, value in map(str.split, daemon.run(script).splitlines())}
+        if hasattr(daemon, "count_guests"):  # they are not processes
+            seen["processes"] = daemon.count_guests()
         pooled = sum(template.pooled for template in status.templates)
         seen["slots"] = sum(node.slots for node in status.nodes)
         return not status.leased and seen["processes"] == seen["jails"] == pooled and seen
@@ -45,17 +47,17 @@ def census(daemon):
         return wait_for(at_rest, "every process and jail but the pool's to go", step=0.3)
 
 
-def assert_level(before, after):
+def assert_level(before, after, more_slots=16, more_memory_kib=8192):
     print(f"\nbefore {before}\nafter  {after}")
     # Slots are kept for reuse, and a higher peak makes more. Each is a cgroup, a namespace and a few files.
     slots = max(0, after["slots"] - before["slots"])
-    assert slots <= 16
+    assert slots <= more_slots
     slack = {
         "descriptors": 8 * slots + 8,
         "namespaces": slots,
         "nr_descendants": slots,
         "disk_kib": 1024,
-        "memory_kib": 8192,
+        "memory_kib": more_memory_kib,
         "slots": slots,
     }
     grown = {

@@ -17,7 +17,7 @@ _FIRST_PID = 1 << 23
 
 
 def guests_socket(holder_socket):
-    """A connection begins with a line that names its guest."""
+    """A connection begins with a line that names its guest, or with `?` to ask how many there are."""
     return f"{holder_socket}.guests"
 
 
@@ -79,8 +79,9 @@ class Holder:
 
     async def _serve_guest(self, reader, writer):
         with suppress(ConnectionError):
-            guest = self.guests.get((await reader.readline()).decode().strip())
-            if guest and not self._deaf:
+            if (name := (await reader.readline()).decode().strip()) == "?":
+                writer.write(b"%d" % len(self.guests))
+            elif (guest := self.guests.get(name)) and not self._deaf:
                 await guest.serve(reader, writer)
 
     async def _serve_daemon(self, reader, writer):

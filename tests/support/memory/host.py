@@ -14,15 +14,12 @@ from sandboxd.host import journal
 from sandboxd.host.launcher.client import HOLDER_VARIABLE
 from sandboxd.model.command import ExecRequest
 from sandboxd.model.sandbox import CreateRequest
-from sandboxd.model.units import TIB
 from tests.support.memory.backend import TOPOLOGY, open_memory_engine
 from tests.support.memory.clock import virtual_time
+from tests.support.memory.disk import DISK, SCRATCH, pretended_disk
 from tests.support.memory.holder import Holder
 from tests.support.memory.steps import Steps
 
-#: A disk would make every sync wait for whatever else the machine writes.
-SCRATCH = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
-_DISK = 16 * TIB
 _BUGS = ("bug", "background_failed")
 
 
@@ -37,7 +34,7 @@ class MemoryHost:
         self.folder, self.clock, self.steps, self.holder = folder, clock, steps, holder
         self.guests, self.store, self.runtime_dir = holder.guests, folder / "store", folder / "run"
         self.engine = self.backend = None
-        self.free_disk = _DISK
+        self.free_disk = DISK
         self.log = []
         self._topology = topology
         #: The tasks that the engine's start left running.
@@ -121,7 +118,7 @@ class MemoryHost:
     async def audit(self):
         """Lift all faults, destroy every sandbox and checkpoint, and fail if more is left than full pools."""
         self.steps.clear()
-        self.free_disk = _DISK
+        self.free_disk = DISK
         await self.settle()
         await self.engine.destroy_labelled({})
         for checkpoint in await self.engine.checkpoints():
@@ -169,13 +166,11 @@ async def memory_host(drop_in="", topology=TOPOLOGY):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sandboxd-", dir=SCRATCH)))
         clock, steps, socket = stack.enter_context(virtual_time()), Steps(), f"{folder}/holder.sock"
         holder = await stack.enter_async_context(Holder(steps).listening(socket))
-        host, usage = MemoryHost(folder, clock, steps, holder, topology), type(shutil.disk_usage(folder))
+        host = MemoryHost(folder, clock, steps, holder, topology)
         loop = asyncio.get_running_loop()
         for patched in (
             patch.dict(os.environ, {HOLDER_VARIABLE: socket}),
-            patch.object(
-                shutil, "disk_usage", lambda _: usage(_DISK, _DISK - host.free_disk, host.free_disk)
-            ),
+            pretended_disk(lambda: host.free_disk),
             patch.object(
                 journal, "log", lambda _, event, message, **fields: host.log.append((event, message))
             ),
