@@ -199,8 +199,6 @@ async def test_a_call_that_is_cancelled_can_be_sent_again(memory, scene):
 
 @every_call
 async def test_a_resend_may_overtake_the_end_of_the_first_try(memory, scene):
-    if scene is run_once:
-        pytest.xfail("the first try destroys the sandbox that the second has joined")
     async for task, call, check in at_every_turn(memory, scene):
         again = asyncio.ensure_future(call())
         await asyncio.sleep(0)
