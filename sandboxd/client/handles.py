@@ -25,7 +25,14 @@ from sandboxd.client.calls import (
 from sandboxd.client.transport import Source
 from sandboxd.errors import DaemonUnavailable, SandboxdError, SandboxNotFound
 from sandboxd.model.checkpoint import CheckpointInfo
-from sandboxd.model.command import ExecResult, Output, SignalRequest, TerminalSize
+from sandboxd.model.command import (
+    ExecResult,
+    Output,
+    RunningCommand,
+    RunningCommands,
+    SignalRequest,
+    TerminalSize,
+)
 from sandboxd.model.sandbox import FileWritten, SandboxInfo
 
 C = TypeVar("C")
@@ -87,6 +94,11 @@ class BaseSandbox(ABC, Generic[C]):
         else:
             call = Call("PUT", where, FileWritten, None, False, calls.BYTES, overdue_after=SLOW)
             await self._client._call(call, data)
+
+    @shared
+    async def commands(self) -> list[RunningCommand]:
+        """Those that still run, whoever started them. `command(id)` gives a handle."""
+        return (await self._client._call(Call("GET", f"{self._path}/commands", RunningCommands))).commands
 
     @shared
     async def read(self, path: PathLike) -> bytes:

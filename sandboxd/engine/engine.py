@@ -79,6 +79,9 @@ class Engine:
     async def remove_checkpoint(self, name: str) -> None:
         self.snapshots.remove_checkpoint(name)
 
+    def metrics(self) -> bytes:
+        return self.host.metrics()
+
     async def fleet_status(self) -> NoReturn:
         raise Conflict("this daemon is in no fleet", "set fleet.peers or fleet.dns, and restart it")
 

@@ -16,7 +16,7 @@ from sandboxd.engine.commands.recorder import Recorder
 from sandboxd.engine.density.gate import Gate
 from sandboxd.engine.density.governor import Governor
 from sandboxd.engine.leases.table import Leases
-from sandboxd.engine.metrics import exposition
+from sandboxd.engine.metrics import exposition, host_metrics
 from sandboxd.engine.pool.clones import Clones
 from sandboxd.engine.pool.pool import Pool
 from sandboxd.engine.records import drain_mark
@@ -78,6 +78,10 @@ class LocalHost:
     def config(self) -> Config:
         return self._site.config
 
+    @property
+    def draining(self) -> bool:
+        return self._admission.draining
+
     def reload(self) -> None:
         self.settings.reload()
         self._catalog.follow_config(recheck=True)
@@ -129,7 +133,8 @@ class LocalHost:
         )
 
     def metrics(self) -> bytes:
-        return exposition(self.status(), self._observer, self._site.launcher.cgroup)
+        store, cgroup = self.config.store, self._site.launcher.cgroup
+        return exposition(host_metrics(self.status(), self._observer, self._catalog, store, cgroup))
 
     def _resize(self, capacity: Capacity) -> None:
         capacity = replace(capacity, reserves=dict(self._catalog.pooled.reserves))

@@ -1,8 +1,10 @@
 """/metrics, for Prometheus. No label holds a sandbox's id or anything else that a caller or a guest chose."""
 
+import shutil
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate, chain
+from itertools import accumulate
 from pathlib import Path
 
 import psutil
@@ -10,6 +12,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from sandboxd.engine.catalog.catalog import Catalog
 from sandboxd.model.status import Status
 from sandboxd.trace.counters import BUCKETS
 from sandboxd.trace.observer import Observer
@@ -21,24 +24,35 @@ _PROBE_BOUNDS = [2**bucket / 1e6 for bucket in range(1, BUCKETS)]
 Samples = Iterable[tuple[Sequence[object], float]]
 
 
-def exposition(status: Status, observer: Observer, cgroup: Path | None) -> bytes:
-    """In Prometheus's text format. `cgroup` holds all sandboxes."""
+def exposition(metrics: Iterable[Metric]) -> bytes:
+    """In Prometheus's text format. Texts with no metric in common can be joined."""
 
     class Figures(Collector):
-        def collect(self) -> Iterator[Metric]:
-            return chain(
-                _load(status), _limits(status), _operations(observer), _probes(observer), _host(cgroup)
-            )
+        def collect(self) -> Iterable[Metric]:
+            return metrics
 
     return generate_latest(Figures())
 
 
-def _family(name: str, text: str, labels: Sequence[str], samples: Samples) -> Metric:
+def host_metrics(
+    status: Status, observer: Observer, catalog: Catalog, store: Path, cgroup: Path | None
+) -> Iterator[Metric]:
+    """`cgroup` holds all sandboxes."""
+    yield from _load(status)
+    yield from _limits(status)
+    yield from _templates(status, catalog)
+    yield from _storage(status, catalog, store)
+    yield from _operations(observer)
+    yield from _probes(observer)
+    yield from _host(cgroup)
+
+
+def family(name: str, text: str, labels: Sequence[str], samples: Samples) -> Metric:
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = kind(f"sandboxd_{name}", text, labels=labels)
+    metric = kind(f"sandboxd_{name}", text, labels=labels)
     for values, figure in samples:
-        family.add_metric([str(value) for value in values], figure)
-    return family
+        metric.add_metric([str(value) for value in values], figure)
+    return metric
 
 
 def _histograms(
@@ -48,36 +62,41 @@ def _histograms(
     bounds: Sequence[float],
     series: Iterable[tuple[object, list[int], float]],
 ) -> Metric:
-    family = HistogramMetricFamily(f"sandboxd_{name}", text, labels=[label])
+    metric = HistogramMetricFamily(f"sandboxd_{name}", text, labels=[label])
     edges = [*(repr(float(bound)) for bound in bounds), "+Inf"]
     for value, counts, seconds in series:
-        family.add_metric([str(value)], list(zip(edges, accumulate(counts), strict=True)), seconds)
-    return family
+        metric.add_metric([str(value)], list(zip(edges, accumulate(counts), strict=True)), seconds)
+    return metric
+
+
+def _series(distributions: dict[str, Distribution]) -> list[tuple[object, list[int], float]]:
+    return [(name, each.counts, each.seconds) for name, each in distributions.items()]
 
 
 def _load(status: Status) -> Iterator[Metric]:
     nodes, templates = status.nodes, status.templates
-    yield _family(
+    yield family(
         "info", "The daemon's version.", ["version", "backend"], [((status.version, status.backend), 1)]
     )
-    yield _family("density", "The most sandboxes leased at once.", [], [((), status.density)])
-    yield _family("queued", "Creates that wait for room.", [], [((), status.queued)])
-    yield _family("backlog", "Programs that wait for their turn.", [], [((), status.backlog)])
-    yield _family("backlog_seconds", "The longest of those waits.", [], [((), status.backlog_seconds)])
-    yield _family("leased", "Leased sandboxes.", ["node"], (([n.id], n.leased) for n in nodes))
-    yield _family("slots", "Slots made so far.", ["node"], (([n.id], n.slots) for n in nodes))
-    yield _family(
-        "pool_ready", "Clones in the pool.", ["template"], (([t.name], t.pooled) for t in templates)
-    )
+    yield family("density", "The most sandboxes leased at once.", [], [((), status.density)])
+    yield family("queued", "Creates that wait for room.", [], [((), status.queued)])
+    yield family("draining", "Whether new sandboxes are refused.", [], [((), status.draining)])
+    broken = status.config_error is not None
+    yield family("config_error", "Whether the config files are not all in force.", [], [((), broken)])
+    yield family("backlog", "Programs that wait for their turn.", [], [((), status.backlog)])
+    yield family("backlog_seconds", "The longest of those waits.", [], [((), status.backlog_seconds)])
+    yield family("leased", "Leased sandboxes.", ["node"], (([n.id], n.leased) for n in nodes))
+    yield family("slots", "Slots made so far.", ["node"], (([n.id], n.slots) for n in nodes))
+    yield family("pool_ready", "Clones in the pool.", ["template"], (([t.name], t.pooled) for t in templates))
     targets = (([t.name], t.pool_target) for t in templates)
-    yield _family("pool_target", "Clones that the pool aims for.", ["template"], targets)
+    yield family("pool_target", "Clones that the pool aims for.", ["template"], targets)
     events = (([event], count) for event, count in status.counters.items())
-    yield _family("events_total", "The counters of `sandboxctl status`.", ["event"], events)
+    yield family("events_total", "The counters of `sandboxctl status`.", ["event"], events)
 
 
 def _limits(status: Status) -> Iterator[Metric]:
     gated = (([node.id], node.gated) for node in status.nodes)
-    yield _family("gate_waiting", "Commands that wait at the gate.", ["node"], gated)
+    yield family("gate_waiting", "Commands that wait at the gate.", ["node"], gated)
     for name, text, field in (
         ("density_limit", "The automatic limit.", "limit"),
         ("density_changes_total", "Changes of the automatic limit.", "changes"),
@@ -85,40 +104,62 @@ def _limits(status: Status) -> Iterator[Metric]:
         ("slowdown_target", "The most that it should be.", "target"),
     ):
         figures = [([node.id], getattr(node.auto, field)) for node in status.nodes if node.auto]
-        yield _family(name, text, ["node"], (sample for sample in figures if sample[1] is not None))
+        yield family(name, text, ["node"], (sample for sample in figures if sample[1] is not None))
+
+
+def _templates(status: Status, catalog: Catalog) -> Iterator[Metric]:
+    # `status` also knows of templates that are built, and whose sandboxes do not start.
+    states = {name: "queued" if it.queued else it.state for name, it in catalog.templates.items()}
+    counts = Counter(
+        (states | {it.name: "failed" for it in status.templates if it.state == "failed"}).values()
+    )
+    by_state = (([state], counts[state]) for state in ("cold", "queued", "building", "ready", "failed"))
+    yield family("templates", "Templates asked for since the daemon started.", ["state"], by_state)
+    failed = (([it.name], it.state == "failed") for it in status.templates)
+    yield family("template_failed", "Whether a template in use has failed.", ["template"], failed)
+    builds = _series(catalog.build_times)
+    yield _histograms("build_seconds", "Builds, with their pulls and waits.", "outcome", BOUNDS, builds)
+
+
+def _storage(status: Status, catalog: Catalog, store: Path) -> Iterator[Metric]:
+    cache = [(["used"], status.cache_used), (["budget"], status.cache_size)]
+    yield family("cache_bytes", "The cache of built templates.", ["of"], cache)
+    yield family("cache_images", "Built templates in the cache.", [], [((), len(catalog.cache.notes))])
+    space = []
+    with suppress(OSError):  # a store that is gone must not take the other figures with it
+        usage = shutil.disk_usage(store)
+        space = [(["total"], usage.total), (["free"], usage.free)]
+    yield family("store_bytes", "The store's file system.", ["of"], space)
 
 
 def _operations(observer: Observer) -> Iterator[Metric]:
-    def series(distributions: dict[str, Distribution]) -> list[tuple[object, list[int], float]]:
-        return [(name, each.counts, each.seconds) for name, each in distributions.items()]
-
     totals = observer.totals
     yield _histograms(
         "operation_seconds",
         "Durations of creates, commands and waits for a turn.",
         "kind",
         BOUNDS,
-        series(totals.durations),
+        _series(totals.durations),
     )
-    yield _histograms("create_stage_seconds", "Creates' stages.", "stage", BOUNDS, series(totals.stages))
+    yield _histograms("create_stage_seconds", "Creates' stages.", "stage", BOUNDS, _series(totals.stages))
     outcomes = (((kind, outcome or "done"), count) for (kind, outcome), count in totals.outcomes.items())
-    yield _family("operations_total", "Operations that have ended.", ["kind", "outcome"], outcomes)
+    yield family("operations_total", "Operations that have ended.", ["kind", "outcome"], outcomes)
     parts = (
         ((node, *part.partition("/")[::2]), seconds)
         for node, own in totals.parts.items()
         for part, seconds in own.items()
     )
-    yield _family("cause_seconds_total", "Commands' time by cause.", ["node", "cause", "detail"], parts)
+    yield family("cause_seconds_total", "Commands' time by cause.", ["node", "cause", "detail"], parts)
     waits = ((part.partition("/")[::2], seconds) for part, seconds in totals.waits.items())
-    yield _family("wait_seconds_total", "Creates' and turns' time by cause.", ["cause", "detail"], waits)
+    yield family("wait_seconds_total", "Creates' and turns' time by cause.", ["cause", "detail"], waits)
     dropped = [((), observer.history.dropped)]
-    yield _family("history_dropped_total", "Operations that the history could not store.", [], dropped)
+    yield family("history_dropped_total", "Operations that the history could not store.", [], dropped)
 
 
 def _probes(observer: Observer) -> Iterator[Metric]:
     up = observer.probes.counters is not None
-    yield _family("probes_up", "Whether the eBPF probes are counting.", [], [((), up)])
-    yield _family(
+    yield family("probes_up", "Whether the eBPF probes are counting.", [], [((), up)])
+    yield family(
         "probe_failures_total", "Failures of the probe process.", [], [((), observer.probes.failures)]
     )
     nodes = observer.latencies() if up else []
@@ -126,10 +167,8 @@ def _probes(observer: Observer) -> Iterator[Metric]:
     yield _histograms("run_queue_wait_seconds", "vCPUs' waits for a CPU.", "node", _PROBE_BOUNDS, waits)
     exits = [((node.node, reason), each) for node in nodes for reason, each in node.exits.items()]
     labels = ["node", "reason"]
-    yield _family("kvm_exits_total", "Exits.", labels, ((key, sum(each.counts)) for key, each in exits))
-    yield _family(
-        "kvm_exit_seconds_total", "Exits' handling.", labels, ((key, e.seconds) for key, e in exits)
-    )
+    yield family("kvm_exits_total", "Exits.", labels, ((key, sum(each.counts)) for key, each in exits))
+    yield family("kvm_exit_seconds_total", "Exits' handling.", labels, ((key, e.seconds) for key, e in exits))
 
 
 def _host(cgroup: Path | None) -> Iterator[Metric]:
@@ -138,11 +177,11 @@ def _host(cgroup: Path | None) -> Iterator[Metric]:
         with suppress(OSError):
             for line in Path("/proc/pressure", resource).read_text().splitlines():
                 stalls.append(((resource, line.split()[0]), int(line.rpartition("=")[2]) / 1e6))
-    yield _family("pressure_seconds_total", "The host's stall time.", ["resource", "extent"], stalls)
+    yield family("pressure_seconds_total", "The host's stall time.", ["resource", "extent"], stalls)
 
     host = psutil.virtual_memory()
     memory = {"host": host.total, "available": host.available, "daemon": psutil.Process().memory_info().rss}
     with suppress(OSError):
         if cgroup:
             memory["sandboxes"] = int((cgroup / "memory.current").read_text())
-    yield _family("memory_bytes", "Memory.", ["of"], (([of], size) for of, size in memory.items()))
+    yield family("memory_bytes", "Memory.", ["of"], (([of], size) for of, size in memory.items()))

@@ -16,6 +16,7 @@ from sandboxd.model.command import (
     ExecRequest,
     ExecResult,
     Output,
+    RunningCommand,
     StartRequest,
     TerminalSize,
 )
@@ -116,6 +117,9 @@ class LocalSandbox:
 
     async def kill(self, command_id: str) -> None:
         await self._lease.commands.kill(command_id)
+
+    def running(self) -> list[RunningCommand]:
+        return self._lease.commands.describe_running()
 
     def uncollected(self) -> dict[str, str]:
         return self._lease.commands.uncollected()

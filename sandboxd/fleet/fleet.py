@@ -10,8 +10,10 @@ from msgspec.structs import asdict
 from sandboxd.client import calls
 from sandboxd.client.calls import Call
 from sandboxd.engine.engine import Engine
+from sandboxd.engine.metrics import exposition
 from sandboxd.errors import CheckpointNotFound, Conflict, SandboxdError
 from sandboxd.fleet.membership import Membership
+from sandboxd.fleet.metrics import fleet_metrics
 from sandboxd.fleet.peer import Peer
 from sandboxd.fleet.templates import FleetTemplates
 from sandboxd.model.cases import CasesRequest, CasesResult
@@ -83,6 +85,9 @@ class Fleet:
         elsewhere = await self._ask_all(calls.remove_checkpoint(name))
         with suppress(*((CheckpointNotFound,) if elsewhere else ())):
             await self._engine.remove_checkpoint(name)
+
+    def metrics(self) -> bytes:
+        return self._engine.metrics() + exposition(fleet_metrics(self._peers))
 
     async def fleet_status(self) -> FleetStatus:
         await self._member.joined()

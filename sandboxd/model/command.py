@@ -92,6 +92,18 @@ class CommandProgress(Struct):
     cpu: float = 0.0
 
 
+class RunningCommand(Struct):
+    """`program` is only a name, since arguments may hold secrets. `running_for` is in seconds."""
+
+    id: str
+    program: str
+    running_for: float
+
+
+class RunningCommands(Struct):
+    commands: list[RunningCommand]
+
+
 class SignalRequest(Struct, forbid_unknown_fields=True):
     signal: Annotated[int, Meta(ge=1, le=64)]
 

@@ -106,7 +106,11 @@ def test_leases_are_made_listed_renewed_and_removed(ctl, client):
     assert "note=[red]\\x1b[2J\\nü" in table
     assert "note=[red]\\x1b[2J\\nü" in ctl("inspect", first).stdout.decode()
     ctl("renew", first, "--ttl", "2h")
-    assert json.loads(ctl("inspect", first, "--json").stdout)["ttl"] == 7200
+    job = client.get(first).start(["sleep", "654321"])
+    shown, text = json.loads(ctl("inspect", first, "--json").stdout), ctl("inspect", first).stdout.decode()
+    assert shown["ttl"] == 7200 and shown["memory_use"]["pss"] > 0
+    assert [(it["id"], it["program"]) for it in shown["commands"]] == [(job.id, "sleep")]
+    assert "sleep for" in text and "private" in text and "654321" not in text
 
     ended = ctl("rm", "missing", first, status=1)
     assert (ended.stdout.decode(), ended.stderr.count(b"\n")) == (f"{first}\n", 1)

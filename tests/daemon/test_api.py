@@ -40,7 +40,21 @@ def test_the_description_is_valid_and_every_route_but_health_needs_a_token(local
         let_in = [
             path for method, path in routes if ask(local_daemon, method.upper(), path, token=token)[0] != 401
         ]
-        assert let_in == ["/healthz"]
+        assert let_in == ["/healthz", "/readyz"]
+
+
+def test_a_draining_host_is_healthy_and_serves_its_leases_but_is_not_ready(local_daemon):
+    def answers():
+        return [ask(local_daemon, "GET", path, token=None)[0] for path in ("/healthz", "/readyz")]
+
+    with local_daemon.client() as client, client.create("python") as box:
+        assert answers() == [200, 200]
+        ask(local_daemon, "PUT", "/v1/admin/drain")
+        try:
+            assert answers() == [200, 503] and box.exec("true").ok
+        finally:
+            ask(local_daemon, "DELETE", "/v1/admin/drain")
+        assert answers() == [200, 200]
 
 
 def test_scopes(local_daemon):

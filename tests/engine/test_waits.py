@@ -16,7 +16,7 @@ from sandboxd.templates import oci
 
 
 def metric(memory, name, **labels):
-    families = text_string_to_metric_families(memory.engine.host.metrics().decode())
+    families = text_string_to_metric_families(memory.engine.metrics().decode())
     samples = (sample for family in families for sample in family.samples)
     return sum(
         s.value for s in samples if s.name == f"sandboxd_{name}" and labels.items() <= s.labels.items()
@@ -148,3 +148,23 @@ async def test_cases_behind_a_compile_wait_for_it_or_for_what_it_waits_for(memor
     await asyncio.gather(*runs, *(submit(memory, "broken") for _ in range(5)))
     waits = {cause: metric(memory, "wait_seconds_total", cause=cause) for cause in ("backlog", "compile")}
     assert waits == pytest.approx({"backlog": 5 * 1, "compile": 4 * 3}, rel=0.2)
+
+
+async def test_the_metrics_follow_builds_the_cache_the_store_and_a_drain(memory):
+    await register(memory, "good", "bad")
+    hold = memory.steps.hold("build", times=1)
+    await memory.engine.templates.prefetch(["good"])
+    await hold.reached()
+    assert metric(memory, "templates", state="building") == 1
+    hold.release()
+    await memory.settle()
+    memory.steps.fail("build", TemplateError("broken"))
+    with pytest.raises(TemplateError):
+        await memory.create(template="bad")
+    memory.free_disk = 5 << 30
+    memory.engine.host.drain(True)
+    assert [metric(memory, "templates", state=it) for it in ("building", "ready", "failed")] == [0, 2, 1]
+    assert [metric(memory, "build_seconds_count", outcome=it) for it in ("ready", "failed")] == [2, 1]
+    assert metric(memory, "cache_images") == 2 and metric(memory, "cache_bytes", of="used") > 0
+    assert (metric(memory, "store_bytes", of="free"), metric(memory, "draining")) == (5 << 30, 1)
+    memory.engine.host.drain(False)

@@ -429,3 +429,11 @@ def test_a_checkpoint_is_found_on_the_node_that_has_it(fleet, client):
     assert not folder.exists() and not twin.exists()
     with pytest.raises(CheckpointNotFound):
         client.remove_checkpoint("kept")
+
+
+def test_a_hosts_metrics_count_its_peers(fleet):
+    def metrics():
+        return http(fleet.nodes[0], "GET", "/metrics").text
+
+    wait_for(lambda: 'sandboxd_fleet_peers{state="up"} 2.0' in metrics())
+    assert "sandboxd_density " in metrics()

@@ -11,6 +11,9 @@ from click.testing import CliRunner
 from sandboxd.cli.labsweep import labsweep
 from sandboxd.cli.pod import pod
 from sandboxd.config import load_config
+from sandboxd.engine.metrics import exposition
+from sandboxd.fleet.metrics import fleet_metrics
+from sandboxd.fleet.peers import Peers
 from sandboxd.pod.settings import Facts, drop_ins
 from sandboxd.pod.share import Share
 from sandboxd.sweep.report import dropin
@@ -108,10 +111,11 @@ def test_alerts_and_panels_ask_for_metrics_that_exist(everything, local_daemon):
     )
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
         metrics = response.read().decode()
+    metrics += exposition(fleet_metrics(Peers(load_config(local_daemon.config), None, "one"))).decode()
     rules = everything["PrometheusRule", "sandboxd"]["spec"]["groups"][0]["rules"]
     panels = json.loads(everything["ConfigMap", "sandboxd-dashboard"]["data"]["sandboxd.json"])["panels"]
     asked = " ".join(query["expr"] for query in rules + [t for panel in panels for t in panel["targets"]])
-    names = {name.removesuffix("_bucket") for name in re.findall(r"sandboxd_\w+", asked)}
+    names = {re.sub("_(bucket|count)$", "", name) for name in re.findall(r"sandboxd_\w+", asked)}
     assert len(names) > 10 and names <= set(re.findall(r"# TYPE (\w+)", metrics))
     for events in re.findall(r'event=~?"([^"]+)"', asked):
         assert all(f'event="{event}"' in metrics for event in events.split("|"))

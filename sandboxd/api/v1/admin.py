@@ -14,8 +14,14 @@ routes = Routes()
 
 @routes.add("GET", "/healthz", "open", gives="text/plain")
 async def health() -> web.Response:
-    """Answer while the daemon serves. It is the one route that needs no token."""
+    """Answer while the daemon serves. It needs no token."""
     return web.Response(text="ok\n")
+
+
+@routes.add("GET", "/readyz", "open", gives="text/plain")
+async def ready(host: Host) -> web.Response:
+    """Answer 503 while the host drains. It needs no token."""
+    return web.Response(status=503, text="draining\n") if host.draining else web.Response(text="ok\n")
 
 
 @routes.add("GET", "/v1/status")
@@ -31,10 +37,10 @@ async def fleet_status(sandboxes: Sandboxes) -> FleetStatus:
 
 
 @routes.add("GET", "/metrics", gives="text/plain")
-async def metrics(host: Host) -> web.Response:
+async def metrics(sandboxes: Sandboxes) -> web.Response:
     """Give figures in Prometheus's text format."""
     return web.Response(
-        body=host.metrics(), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        body=sandboxes.metrics(), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
     )
 
 

@@ -13,6 +13,7 @@ from sandboxd.model.command import (
     ExecRequest,
     ExecResult,
     Output,
+    RunningCommands,
     SignalRequest,
     StartRequest,
     TerminalSize,
@@ -34,6 +35,12 @@ async def execute(box: Sandbox, body: ExecRequest, sink: Sink) -> ExecResult:
 async def start(box: Sandbox, body: StartRequest) -> CommandStarted:
     """Start a command in the background."""
     return CommandStarted(await box.start(body))
+
+
+@routes.add("GET", "/v1/sandboxes/{id}/commands")
+async def running(box: Sandbox) -> RunningCommands:
+    """List the commands that still run, without their arguments."""
+    return RunningCommands(box.running())
 
 
 @routes.add("GET", _COMMAND)

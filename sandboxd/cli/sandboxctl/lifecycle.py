@@ -3,14 +3,16 @@
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from datetime import datetime
 
 import click
+from msgspec.structs import asdict
 
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl import shared
 from sandboxd.cli.sandboxctl.shared import Pairs, connect
-from sandboxd.errors import NotFound
+from sandboxd.errors import InvalidRequest, NotFound, SandboxPaused
 from sandboxd.model.units import format_duration, format_size
 
 
@@ -108,10 +110,17 @@ def ls(labels: Pairs, quiet: bool, as_json: bool) -> None:
 @shared.id_argument
 @output.json_option
 def inspect(sandbox_id: str, as_json: bool) -> None:
-    """Show a sandbox's lease, placement and create time."""
-    info = connect().get(sandbox_id).info
+    """Show a sandbox's lease, placement, create time, memory and running commands."""
+    client = connect()
+    box = client.get(sandbox_id)
+    info, used, commands = box.info, None, None
+    # It may be paused or have just ended, and a daemon of the first release lists no commands.
+    with suppress(SandboxPaused, NotFound, InvalidRequest):
+        used = client.memory(sandbox_id)
+        commands = box.commands()
     if as_json:
-        return output.print_json(info)
+        return output.print_json({**asdict(info), "memory_use": used, "commands": commands})
+    running = [f"{it.program} for {format_duration(it.running_for)} (id {it.id})" for it in commands or ()]
     stages = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in info.stages.items())
     return output.print_fields(
         [
@@ -126,12 +135,17 @@ def inspect(sandbox_id: str, as_json: bool) -> None:
             ("Expires", f"{_moment(info.expires_at)} (in {_span(info.expires_at - time.time())})"),
             ("vCPUs", info.vcpus),
             ("Memory", format_size(info.memory)),
+            (
+                "Memory used",
+                used and f"{format_size(used.pss)} of the host's, {format_size(used.private)} private",
+            ),
             ("Node", info.node),
             ("Slot", info.slot),
             ("Process", f"{info.pid}, uid {info.uid}"),
             ("Cgroup", info.cgroup),
             ("Pool", "hit" if info.pool_hit else "miss"),
             ("Stages", stages),
+            *(("Running", line) for line in running or ["unknown" if commands is None else "nothing"]),
         ]
     )
 

@@ -37,6 +37,7 @@ from sandboxd.model.command import (
     ExecRequest,
     ExecResult,
     Output,
+    RunningCommand,
     StartRequest,
     TerminalSize,
 )
@@ -167,6 +168,10 @@ class Commands:
 
     async def progress(self, command_id: str) -> CommandProgress:
         return await self._lease.ask(self._link.describe(self._find(command_id).id))
+
+    def describe_running(self) -> list[RunningCommand]:
+        began = (command.began for command in self._known.values() if not command.ended)
+        return [RunningCommand(it.id, it.program, time.monotonic() - it.at) for it in began]
 
     def uncollected(self) -> dict[str, str]:
         return {c.id: c.began.program for c in self._known.values() if c.state is not State.DELIVERED}
