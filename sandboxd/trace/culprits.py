@@ -59,6 +59,11 @@ _CULPRITS = {
         "the daemon and its transport",
         "give it CPUs of its own with `host.reserved_cpus`, or pass less input and output",
     ),
+    "dispatch/gate": Culprit(
+        "host",
+        "other commands ahead at the gate",
+        "raise `gate.per_cpu` if CPUs are idle, or lower `density`",
+    ),
     "backlog": Culprit(
         "host",
         "other /run_code programs ahead in line",

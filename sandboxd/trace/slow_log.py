@@ -49,7 +49,8 @@ class SlowLog:
             node=operation.node,
             operation=operation.category,
             cause=cause_of(part),
-            culprit=culprit,
+            # Without a pid, so that entries can be counted by it.
+            culprit=culprit_of(part, HostProcess(operation.process)).name,
             suppressed=self._suppressed or None,
             **{f"{name}_usec": round(seconds * 1e6) for name, seconds in breakdown.items()},
         )

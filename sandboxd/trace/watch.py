@@ -86,9 +86,9 @@ class Watch:
                 )
             )
 
-    def begin(self, program: str, received: float) -> "Meter":
+    def begin(self, program: str, received: float, gated: float = 0.0) -> "Meter":
         """Call just before the command is sent. `received` is when its request came, by time.monotonic."""
-        return Meter(self, program, received)
+        return Meter(self, program, received, gated)
 
     def tree(self) -> Tree:
         if time.monotonic() >= self._tree_until:
@@ -147,10 +147,10 @@ class Span:
 class Meter:
     """One command. `answered` then `finish` end it with a result, and `abandon` without one."""
 
-    def __init__(self, watch: Watch, program: str, received: float) -> None:
+    def __init__(self, watch: Watch, program: str, received: float, gated: float) -> None:
         self._watch = watch
         self._program = program
-        self._received = received
+        self._received, self._gated = received, gated
         self._first, watch.used = not watch.used, True
         self._overlapped = bool(watch.meters)
         for other in watch.meters:
@@ -228,6 +228,9 @@ class Meter:
         self._watch.meters.discard(self)
         duration = time.monotonic() - self._received
         accounting.add_dispatch(self._parts, duration, self._window or 0.0, guest_seconds)
+        if self._gated:
+            self._parts["dispatch/gate"] = min(self._gated, self._parts["dispatch"])
+            self._parts["dispatch"] -= self._parts["dispatch/gate"]
         if info := self._watch.info:
             self._watch.record(
                 duration,

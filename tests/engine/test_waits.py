@@ -6,6 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from sandboxd.cli.sandboxctl.status import load_line
+from sandboxd.engine.density.gate import Gate
 from sandboxd.errors import HostOverloaded, TemplateError
 from sandboxd.model.checkpoint import CheckpointRequest
 from sandboxd.model.diagnosis import Selection
@@ -98,6 +99,23 @@ async def test_a_checkpoints_restore_is_not_an_empty_pool(memory):
     box = await memory.create(checkpoint="saved")
     assert round(box.info.stages["pool"]) == 3
     assert "checkpoint" in (await first_cause(memory, sandbox=box.id)).culprit
+
+
+async def test_a_wait_at_the_gate_is_not_the_daemons_slowness(memory, monkeypatch):
+    memory.configure("gate.enabled = true")
+    box, enter = await memory.create(), Gate.enter
+
+    async def late_turn(gate, ticket):
+        await asyncio.sleep(2)
+        await enter(gate, ticket)
+        ticket.waited = 2.0
+
+    monkeypatch.setattr(Gate, "enter", late_turn)
+    result = await memory.exec(box.id, "true")
+    assert round(result.timing["dispatch"]) == 2 and sum(result.timing.values()) == pytest.approx(
+        result.duration
+    )
+    assert "gate.per_cpu" in (await first_cause(memory, sandbox=box.id)).advice
 
 
 LANGUAGES = """

@@ -326,7 +326,7 @@ class Commands:
         gated: float = 0.0,
     ) -> Command:
         self._lease.note(began)
-        meter = self._watch.begin(began.program, began.at - gated)
+        meter = self._watch.begin(began.program, began.at - gated, gated)
         vcpus = self._terms.info.vcpus
         timeout = (
             Timeout(self._link, self._work, began, meter, deadline, vcpus, gated=gated) if deadline else None
