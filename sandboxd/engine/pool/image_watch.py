@@ -40,7 +40,8 @@ class ImageWatch:
         self.unusable: set[Path] = set()
         #: Images share a watch where they share a file.
         self._by_watch: dict[int, set[_Image]] = {}
-        self._own_move = 0
+        #: The cookies of a backend's renames whose second half is yet to be read.
+        self._own_moves: set[int] = set()
         self._scans = Background()
         self._inotify = inotify.Inotify()
         asyncio.get_running_loop().add_reader(self._inotify.descriptor, self._read_events)
@@ -114,13 +115,15 @@ class ImageWatch:
                 for image in self._images.values():
                     image.scan = image.scan or self._scans.start(self._scan(image))
             elif event.name.endswith(_PARTIAL):
-                self._own_move = event.cookie
+                if event.mask & inotify.MOVED_FROM:
+                    self._own_moves.add(event.cookie)
             elif event.mask & _CHANGES:
                 for image in list(self._by_watch.get(event.watch, ())):
                     self._judge(image, event)
+                self._own_moves.discard(event.cookie)
 
     def _judge(self, image: _Image, event: inotify.Event) -> None:
-        if event.cookie and event.cookie == self._own_move:
+        if event.cookie in self._own_moves:
             self._watch(image, f"{image.folder}/{event.name}")
         elif event.name not in _DESCRIPTIONS:
             self._report(image, event.name or "a file", rewritten=bool(event.mask & inotify.MODIFY))
