@@ -115,3 +115,19 @@ async def test_a_stall_of_the_daemon_does_not_let_a_slow_program_pass(memory, bo
 async def test_a_time_out_stands_if_the_sandbox_is_lost_to_its_kill(memory, box):
     memory.steps.fail("agent.KILL")
     assert (await memory.exec(box.id, "sleep 1000", timeout=5)).timed_out
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_a_stall_just_after_the_agent_was_asked_does_not_let_a_slow_program_pass(memory, box, turns):
+    def stall_soon(_):
+        memory.clock.after_turns(turns, lambda: memory.clock.stall(20))
+
+    memory.steps.on("agent.DESCRIBE", stall_soon)
+    assert (await memory.exec(box.id, "sleep 8", timeout=5)).timed_out
+
+
+async def test_a_stall_while_a_killed_commands_output_is_read_loses_no_sandbox(memory, box):
+    job = await box.start(StartRequest(command="head -c 3000000 /dev/zero; sleep 1000", timeout=5))
+    memory.steps.on("agent.READ", lambda _: memory.clock.stall(100))
+    await asyncio.sleep(200)
+    assert (await box.wait(job)).timed_out and (await memory.exec(box.id, "true")).ok

@@ -28,6 +28,8 @@ _OUTPUT_KEPT_HERE = KIB
 _KILLED = 128 + 9
 # How long a client has to resend the stdin that an earlier daemon did not finish sending.
 _RESEND_SECONDS = 30.0
+# A stall of the daemon, however long, uses up only one of them.
+_STEPS_OF_PATIENCE = 10
 
 
 def crashed_result() -> ExecResult:
@@ -314,8 +316,10 @@ class Command:
 
     async def _await_end(self) -> None:
         patience = self._link.patience
-        if not (await asyncio.wait([self.task], timeout=patience))[0]:
-            raise AgentSilent(f"a command still ran {format_duration(patience)} after its end")
+        for _ in range(_STEPS_OF_PATIENCE):
+            if (await asyncio.wait([self.task], timeout=patience / _STEPS_OF_PATIENCE))[0]:
+                return
+        raise AgentSilent(f"a command still ran {format_duration(patience)} after its end")
 
     def _shed_output(self) -> None:
         if not self.callers and self.output_size > _OUTPUT_KEPT_HERE:

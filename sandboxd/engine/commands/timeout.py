@@ -110,6 +110,7 @@ class Timeout:
 
     def judge_end(self, ended: Exit, progress: CommandProgress) -> Verdict | None:
         """For one that ended overdue with no verdict, as it can while the daemon is stalled or away."""
+        self._late = 0.0  # `ended.seconds` counts from the agent's own start
         deadline, taken = self._deadline, self._taken(self._meter.most_host_seconds())
         seconds = ended.seconds - excused(progress, ended.seconds - taken, self._vcpus)
         backstopped = ended.killed and ended.seconds >= deadline.backstop
