@@ -16,18 +16,19 @@ demo: ## Boot the test host, grade HumanEval in microVMs and find the cheapest d
 	@tools/testhost up
 	@$(AT_TESTHOST) tools/demo
 
+# Only the tests in virtual time are traced for coverage here, since tracing slows Python by two thirds.
 check: deps agent guest-assets ## Lint, types and the tests that need no test host
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict sandboxd tools/devtools bpf/loader.py
 	$(BIN)/lint-imports
+	$(BIN)/pytest -m "not host and not long" --ignore tests/engine
 	rm -rf $(COVERAGE_DATA)
-	$(COVERAGE) run -m pytest -m "not host and not long"
+	$(COVERAGE) run -m pytest -m "not long" tests/engine
 	$(COVERAGE) combine --quiet
-	@echo "Percent of lines run in the tests' own process; 'make coverage' adds the daemons and the tools:"
-	@for part in sandboxd/engine sandboxd; do echo "  $$part $$($(COVERAGE) report --format=total --include="$$part/*")"; done
+	$(COVERAGE) report --include='sandboxd/engine/*'
 
-coverage: deps agent guest-assets ## The tests of `check`, with the lines that their daemons and tools run too, by file
+coverage: deps agent guest-assets ## The tests of `check`, with the lines that their daemons and tools run too, by file; TESTS="..." picks a part
 	rm -rf $(COVERAGE_DATA)
 	COVERAGE_PROCESS_START=$(CURDIR)/pyproject.toml $(COVERAGE) run -m pytest -m "not host and not long" $(TESTS)
 	$(COVERAGE) combine --quiet
