@@ -52,8 +52,9 @@ def test_ruined_directories_and_accounts(client):
 
 def test_an_agent_without_descriptors(client):
     with client.create("python") as box:
-        assert box.exec(["prlimit", "--pid=1", "--nofile=0"]).ok
-        assert box.exec(["true"]).exit_code == 126
+        lowered = box.exec(["prlimit", "--pid=1", "--nofile=0"]).ok
+        assert lowered == (client.status().backend == "firecracker"), "bubblewrap's filter refuses it"
+        assert box.exec(["true"]).exit_code == (126 if lowered else 0)
 
 
 def test_a_frozen_cgroup(client):
