@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from sandboxd.api.budget import Budget
-from sandboxd.api.front import TRUSTED, WORK, Endpoint, Front
+from sandboxd.api.front import TRUSTED, WORK, Endpoint, Front, Wait
 from sandboxd.api.intake import SHARE, is_small
 from sandboxd.api.relay import relay
 from sandboxd.background import Background
@@ -16,9 +16,10 @@ from sandboxd.errors import InvalidRequest
 from sandboxd.model.fleet import ANY_NODE, MISDIRECTED, NODE_HEADER
 from sandboxd.service import Sandboxes
 
-#: By whether a request may wait for a new sandbox, and whether another host has passed it on. A request
-#: of one kind may be waiting for one of another kind to end, so they must not wait for the same memory.
-Budgets = defaultdict[tuple[bool, bool], Budget]
+#: By what a request may wait for, and whether another host has passed it on. A request of one kind may
+#: be waiting for one of another kind to end, so they must not wait for the same memory.
+Budgets = defaultdict[tuple[Wait, bool], Budget]
+_EIGHTHS: dict[Wait, int] = {"room": 4, "command": 3, "reader": 1}
 
 
 def make_app(
@@ -40,9 +41,10 @@ async def _within_budget(
     if is_small(request):
         return await _handle(sandboxes, front, endpoint, request)
     config = sandboxes.host.config
-    leases = endpoint.locate is None or endpoint.leases
-    budget = budgets[leases, config.fleet.enabled and NODE_HEADER in request.headers]
-    with budget.share(config.limits.request_memory // (4 if config.fleet.enabled else 2)) as request[SHARE]:
+    wait = endpoint.waits_for if endpoint.locate else "room"
+    budget = budgets[wait, config.fleet.enabled and NODE_HEADER in request.headers]
+    limit = config.limits.request_memory * _EIGHTHS[wait] // (16 if config.fleet.enabled else 8)
+    with budget.share(limit) as request[SHARE]:
         return await _handle(sandboxes, front, endpoint, request)
 
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from aiohttp import web
 
@@ -12,6 +13,8 @@ from sandboxd.config.schema import Tokens
 from sandboxd.service import OtherHost, Sandboxes
 
 Locate = Callable[[Sandboxes, web.Request], Awaitable[OtherHost | None]]
+#: Room for new sandboxes, the end of a command, or a command's reading of its stdin.
+Wait = Literal["room", "command", "reader"]
 #: Set for the Unix socket, whose file mode has done the checking.
 TRUSTED = web.AppKey("trusted", bool)
 #: For a front's own tasks, which end with the listener.
@@ -26,8 +29,8 @@ class Endpoint:
     serve: Callable[[Sandboxes, web.Request], Awaitable[web.StreamResponse]]
     #: For a call about one sandbox or one build. The request is served on the host that has it.
     locate: Locate | None = None
-    #: For a call with `locate` that may wait for new sandboxes, as any call without it may.
-    leases: bool = False
+    #: What a call with `locate` may wait for. Any other call may wait for room.
+    waits_for: Wait = "command"
 
 
 class Front(ABC):

@@ -193,3 +193,11 @@ def test_a_one_shot_that_is_too_long_takes_no_sandbox(client):
     with pytest.raises(LimitExceeded, match="arguments"):
         client.run(["echo", *["a" * 100_000] * 50])
     assert client.status().counters["creates"] == before
+
+
+def test_writes_that_a_command_never_reads_hold_up_no_exec(client):
+    with ThreadPoolExecutor() as threads, client.create() as box:
+        deaf = box.start("head -c 1 >began; sleep 600", keep_stdin=True)
+        threads.submit(deaf.write_stdin, bytes(6 * MIB))
+        wait_for(lambda: box.exec("test -s began").ok)
+        assert threads.submit(box.exec, "wc -c", stdin=bytes(MIB)).result(60).stdout == b"%d\n" % MIB

@@ -54,10 +54,11 @@ async def test_uncollected_results_are_kept_over_a_restart(memory, box):
 
 async def test_a_start_is_refused_rather_than_a_result_dropped(memory, box):
     jobs = []
-    with pytest.raises(LimitExceeded, match="nobody has waited for"):
+    with pytest.raises(LimitExceeded, match="nobody has waited for") as refusal:
         for _ in range(20):
             jobs.append(await box.start(StartRequest(command=LARGE)))
             await memory.settle()
+    assert refusal.value.origin == "sandbox"  # or code could escape its score by its output
     assert [len((await box.wait(job)).stderr) for job in jobs] == [4000000] * 9
     await box.start(StartRequest(command="true"))
 

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from sandboxd.api.auth import Scope, require
 from sandboxd.api.bodies import json_response
-from sandboxd.api.front import Endpoint, Locate
+from sandboxd.api.front import Endpoint, Locate, Wait
 from sandboxd.api.intake import decode, read_json
 from sandboxd.config.schema import Tokens
 from sandboxd.errors import InvalidRequest, SandboxCrashed, SandboxdError, SandboxLost
@@ -42,14 +42,14 @@ class Routes(list[Endpoint]):
         *paths: str,
         scope: Scope = "sandboxes",
         at: Locate | None = None,
-        leases: bool = False,
+        waits_for: Wait = "command",
     ) -> Callable[[Handler], Handler]:
         """`envd`'s calls have the scope `own`. An `open` handler checks its caller by itself."""
 
         def register(handler: Handler) -> Handler:
             for path in paths:
                 locate = _at_sandbox if scope == "own" or "{id}" in path else at
-                self.append(Endpoint(method, path, scope, handler, locate, leases))
+                self.append(Endpoint(method, path, scope, handler, locate, waits_for))
             return handler
 
         return register

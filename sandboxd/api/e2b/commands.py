@@ -119,14 +119,14 @@ async def list_processes(sandboxes: Sandboxes, request: web.Request) -> web.Stre
     return json_response({"processes": [{"pid": p.pid, "tag": p.tag, "config": p.config} for p in running]})
 
 
-@routes.add("POST", "/process.Process/SendInput", scope="own")
+@routes.add("POST", "/process.Process/SendInput", scope="own", waits_for="reader")
 async def send_input(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     body = await connect.read_unary(request, About)
     await _write(*await _find(sandboxes, request, body), body.input)
     return json_response({})
 
 
-@routes.add("POST", "/process.Process/StreamInput", scope="own")
+@routes.add("POST", "/process.Process/StreamInput", scope="own", waits_for="reader")
 async def stream_input(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     target = None
     async for message in connect.read_stream(request, StreamedInput):

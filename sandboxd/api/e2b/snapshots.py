@@ -42,7 +42,7 @@ async def pause(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespons
     return web.Response(status=204)
 
 
-@routes.add("POST", "/sandboxes/{id}/fork", leases=True)
+@routes.add("POST", "/sandboxes/{id}/fork", waits_for="room")
 async def fork(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     body, box = await _read(sandboxes, request)
     wanted = ForkRequest(count=body.count, ttl=body.timeout or DEFAULT_LIFETIME, timeout=WAIT)

@@ -55,7 +55,7 @@ async def output(box: Sandbox, command: str, stdout_offset: Offset = 0, stderr_o
     return await box.output(command, stdout_offset, stderr_offset)
 
 
-@routes.add("POST", f"{_COMMAND}/stdin", takes=BYTES)
+@routes.add("POST", f"{_COMMAND}/stdin", waits_for="reader", takes=BYTES)
 async def write_stdin(box: Sandbox, request: web.Request, command: str, close: bool = False) -> None:
     """Append the body to the stdin of a command that was started with `keep_stdin`."""
     await box.write_stdin(command, await read_bytes(request), close)

@@ -44,7 +44,7 @@ class V1Front(Front):
 
     def endpoints(self) -> Iterable[Endpoint]:
         for it in self._routes:
-            yield Endpoint(it.method, it.path, it.scope, it.serve, it.locate, it.leases)
+            yield Endpoint(it.method, it.path, it.scope, it.serve, it.locate, it.waits_for)
         yield Endpoint("*", "/{rest:(?s:.*)}", "open", _unknown)
 
     def authorise(self, request: web.Request, scope: Scope, tokens: Tokens) -> None:

@@ -16,7 +16,7 @@ from aiohttp import web
 
 from sandboxd.api.auth import Scope
 from sandboxd.api.bodies import json_response
-from sandboxd.api.front import Locate
+from sandboxd.api.front import Locate, Wait
 from sandboxd.api.intake import MOST_VALUES, decode, read_json
 from sandboxd.api.replies import output_response
 from sandboxd.errors import InvalidRequest
@@ -58,7 +58,7 @@ class Route:
     scope: Scope
     handler: Callable[..., Awaitable[Any]]
     locate: Locate | None
-    leases: bool
+    waits_for: Wait
     takes: str | None
     gives: str | None
 
@@ -123,7 +123,7 @@ class Routes(list[Route]):
         scope: Scope = "sandboxes",
         *,
         at: Locate | None = None,
-        leases: bool = False,
+        waits_for: Wait = "command",
         takes: str | None = None,
         gives: str | None = None,
     ) -> Callable[[Handler], Handler]:
@@ -131,7 +131,7 @@ class Routes(list[Route]):
 
         def register(handler: Handler) -> Handler:
             locate = at_sandbox if path.startswith("/v1/sandboxes/{id}") else at
-            self.append(Route(method, path, scope, handler, locate, leases, takes, gives))
+            self.append(Route(method, path, scope, handler, locate, waits_for, takes, gives))
             return handler
 
         return register

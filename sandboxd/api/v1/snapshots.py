@@ -14,7 +14,7 @@ from sandboxd.service import Sandbox, Sandboxes
 routes = Routes()
 
 
-@routes.add("POST", "/v1/sandboxes/{id}/fork", leases=True)
+@routes.add("POST", "/v1/sandboxes/{id}/fork", waits_for="room")
 async def fork(box: Sandbox, body: ForkRequest) -> SandboxList:
     """Lease copies that go on from the sandbox's memory, processes and disk."""
     return SandboxList(await box.fork(body))

@@ -294,9 +294,8 @@ class Commands:
             raise LimitExceeded(f"the sandbox has {_UNCOLLECTED} commands that nobody has waited for", hint)
         size = sum(it.output_size for it in self._known.values() if it.state is State.ENDED)
         if size > self._terms.info.memory // _UNCOLLECTED_SHARE:
-            raise LimitExceeded(
-                f"commands that nobody has waited for hold {format_size(size)} of output", hint
-            )
+            cause = f"commands that nobody has waited for hold {format_size(size)} of output"
+            raise LimitExceeded(cause, hint, origin="sandbox")
 
     def _launch(self, request: ExecRequest, deadline: Deadline | None) -> Launch:
         config, recipe = self._site.config, self._terms.recipe

@@ -35,10 +35,8 @@ class Reaper:
     async def hold(self, sandbox_id: str, image_key: str, node: int, limits: Limits) -> Slot:
         """A slot for a sandbox that is about to start. `reap` must follow."""
         # A resumed sandbox has its old id.
-        if reaping := self._reaping.get(sandbox_id):
-            await asyncio.wait([reaping])
-        if sandbox_id in self._holds:
-            await self.clear(sandbox_id)
+        while (reaping := self._reaping.get(sandbox_id)) or self._is_stuck(sandbox_id):
+            await (asyncio.wait([reaping]) if reaping else self.clear(sandbox_id))
         self._in_hand.add(sandbox_id)
         try:
             slot = await self._site.slots.acquire(node, limits)
@@ -74,6 +72,9 @@ class Reaper:
 
     async def close(self) -> None:
         await self._work.finish()
+
+    def _is_stuck(self, sandbox_id: str) -> bool:
+        return sandbox_id in self._holds and sandbox_id not in self._in_hand
 
     async def _reap(self, sandbox_id: str) -> SandboxdError | None:
         try:
