@@ -14,6 +14,7 @@ BENCHMARKS = {
     "recycle-slots": "recycle.slots",
     "timing-accuracy": "timing_accuracy",
     "blind-trial": "blind_trial",
+    "blind-trial-bubblewrap": "blind_trial_bubblewrap",
     "fair-timeouts": "fair_timeouts",
     "probe-cost": "probe_cost",
     "fork": "fork",
