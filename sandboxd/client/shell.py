@@ -16,6 +16,7 @@ from sandboxd.model.command import ExecResult
 
 # For the script's own work, which the sandbox's code can obstruct.
 _HOUSEKEEPING_SECONDS = 30.0
+_CANNOT_START = 126
 
 
 class ShellOptions(TypedDict, total=False):
@@ -60,7 +61,7 @@ class BaseShell:
             raise Conflict("the shell is running another line", "wait for it, or open a second shell")
         self._running = True
         try:
-            ready = await self._do("ready", timeout=_HOUSEKEEPING_SECONDS)
+            ready = await self._ready()
             return await self._send(line, options) if ready.ok else ready
         finally:
             self._running = False
@@ -69,6 +70,14 @@ class BaseShell:
     async def close(self) -> None:
         """End the shell and what it has started."""
         await self._do("close", timeout=_HOUSEKEEPING_SECONDS, cwd="/")
+
+    async def _ready(self) -> ExecResult:
+        ready = await self._do("ready", timeout=_HOUSEKEEPING_SECONDS)
+        if ready.exit_code != _CANNOT_START:
+            return ready
+        # A line may have removed the directory in which the shell started, and only a new shell needs that.
+        resumed = await self._do("resume", timeout=_HOUSEKEEPING_SECONDS, cwd="/")
+        return resumed if resumed.ok else ready
 
     async def _send(self, line: str, options: LineOptions) -> ExecResult:
         text = line.replace("\0", "") + "\n"  # bash would take it for a binary file
@@ -79,7 +88,7 @@ class BaseShell:
         finally:
             if result is None or result.timed_out:  # the next line would end this one too, but later
                 with suppress(SandboxdError):
-                    await self._do("ready", timeout=_HOUSEKEEPING_SECONDS)
+                    await self._ready()
 
     async def _do(self, verb: str, **options: Unpack[ExecOptions]) -> ExecResult:
         argv = ["/bin/sh", "-c", _script(), "sh", verb, self.name, self._streams]

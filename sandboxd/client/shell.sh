@@ -1,4 +1,4 @@
-# The sandbox's side of `box.shell()`. Usage: sh -c SCRIPT sh ready|send|close NAME merged|apart
+# The sandbox's side of `box.shell()`. Usage: sh -c SCRIPT sh ready|resume|send|close NAME merged|apart
 #
 # The shell is a background process that reads its lines from the FIFO `lines`, so it outlives a fork, a pause
 # and a restart of the daemon. Each line is an ordinary command, `send`, which lends the shell its stdout and
@@ -87,11 +87,13 @@ stop() {
 keeper= shell= earlier=
 { read -r keeper shell <"$folder/pids" && read -r earlier <"$folder/busy"; } 2>/dev/null
 case $1 in
-ready)
+ready | resume)
     if [ "$shell" ]; then
         [ -z "$earlier" ] && [ -p "$folder/lines" ] && [ -p "$folder/statuses" ] &&
             describe "$keeper" && describe "$shell" && [ "$state" != T ] && exit
         stop "${earlier:-$(echo /proc/[0-9]*)}"
+    elif [ "$1" = resume ]; then
+        exit 1
     fi
     start
     ;;

@@ -54,6 +54,16 @@ def test_the_streams_are_merged_in_order_unless_asked_apart(box, shell):
     assert (result.stdout, result.stderr) == (b"a\nc", b"b\n")
 
 
+def test_it_outlives_the_directory_in_which_it_started(box):
+    assert box.exec("mkdir /tmp/first").ok
+    with box.shell(cwd="/tmp/first") as shell:
+        assert said(shell, "cd /usr; a=1; rmdir /tmp/first") == (0, "")
+        assert said(shell, "echo $PWD $a") == (0, "/usr 1\n")
+        assert shell.run("sleep 777", timeout=0.2).timed_out
+        assert said(shell, "pwd -P; exit") == (0, "/usr\n")
+        assert said(shell, "pwd")[0] == 126
+
+
 ODD_LINES = [
     *("", "#", "echo 'open", 'echo "open', "echo $(open", "echo `open", "if true; then", "}", "a \\"),
     *("cat <<END", "cat", "read x", "break", "return", "echo \0 \ud800", "echo ${x:?}", "echo hi!!"),
