@@ -40,6 +40,7 @@ def run_cases(code: str, cases: Iterable[Case | bytes | str], options: CasesOpti
     fields = _fields(options, CasesOptions)
     fields["files"] = {path: as_bytes(data) for path, data in fields.get("files", {}).items()}
     listed = [_request(case if isinstance(case, Case) else Case(case)) for case in cases]
+    code = code.encode(errors="replace").decode()  # a model's text may hold lone surrogates
     body = encode({"code": code, "cases": listed, **fields})
     return Call("POST", "/v1/cases", CasesResult, body, overdue_after=24 * SLOW)
 

@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
-from sandboxd import AsyncClient, Client, FileNotFound, Sandbox, SandboxNotFound
+from sandboxd import AsyncClient, Case, Client, FileNotFound, Sandbox, SandboxNotFound
 from sandboxd.client import calls
 from tests.support.scripted import done
 from tests.support.waiting import wait_for
@@ -205,3 +205,13 @@ async def test_a_sandbox_that_ends_during_a_read_is_named_as_the_cause(either, c
     client.destroy(box.id)
     with pytest.raises(SandboxNotFound, match="destroyed"):
         await done(pieces)
+
+
+def test_a_lone_surrogate_in_the_code_of_cases_gets_a_verdict(client):
+    assert client.run_cases("echo '\ud800'", [Case(expected="?")], language="bash", timeout=60).passed == 1
+
+
+def test_a_missing_folder_is_not_found_even_where_an_earlier_copy_lies(client, tmp_path):
+    (tmp_path / "results").mkdir()
+    with client.create() as box, pytest.raises(FileNotFound):
+        box.copy_out("results", tmp_path)

@@ -90,6 +90,13 @@ def test_a_bad_archive_is_refused(tmp_path, data, said):
     assert os.listdir(tmp_path) == ["root"]
 
 
+@pytest.mark.parametrize("name", ["/".join(["d" * 200] * 25), "a/b/c"], ids=["long", "through a file"])
+def test_a_path_that_cannot_be_made_is_the_sandboxs_doing(tmp_path, name):
+    with pytest.raises(FileError, match="cannot be made here") as raised:
+        unpack([archive((FILE, "a", "x"), (FILE, name, "x"))], tmp_path / "root")
+    assert raised.value.origin == "sandbox"
+
+
 paths = st.lists(st.sampled_from(["a", "b", "a", ".", "..", "secret"]), min_size=1, max_size=3).map("/".join)
 names = st.lists(st.sampled_from("ab"), min_size=1, max_size=2).map("/".join)
 kinds = st.sampled_from([FILE, DIR, LINK, LINK, HARD])

@@ -28,6 +28,8 @@ def copy_out(sandbox: Sandbox, source: str, target: str, stop: threading.Event) 
         with open(target, "wb") as device:
             device.writelines(until(stop, sandbox.read_chunks(source)))
         return []
+    if not is_tree and _is_real_directory(path):
+        next(sandbox.read_chunks(source), None)  # a missing source is the sandbox's doing, not a clash
     _check_replaceable(path, is_tree)
     if is_tree:
         return _tree(sandbox, source, path, stop)

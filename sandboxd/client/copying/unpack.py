@@ -3,6 +3,7 @@
 tarfile only parses here. Its `extract` follows links, and Debian 12's has no filters.
 """
 
+import errno
 import io
 import os
 import shutil
@@ -47,6 +48,10 @@ def unpack(chunks: Iterable[bytes], root: Path) -> list[tuple[str, str]]:
         FileExistsError,
     ) as error:
         raise _refused(f"it is damaged ({error})") from None
+    except OSError as error:
+        if error.errno not in (errno.ENAMETOOLONG, errno.ENOTDIR):
+            raise
+        raise _refused(f"one of its paths cannot be made here ({error.strerror})") from None
     return tree.left_out
 
 
