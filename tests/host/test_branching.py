@@ -118,3 +118,11 @@ def test_freed_memory_goes_back_to_the_host(client):
         assert client.memory(box.id).private > 160 * MIB
         wait_for(lambda: client.memory(box.id).private < 60 * MIB, step=1)
         assert box.exec("dd if=/dev/zero of=/dev/null bs=160M count=1").ok, "and the guest can have it again"
+
+
+def test_a_fork_may_follow_a_kill_at_once(client):
+    with client.create("python") as box:
+        job = box.start("dd if=/dev/zero of=/dev/null bs=100M", timeout=600)
+        job.kill()
+        with box.fork(1) as (child,):
+            assert child.command(job.id).wait().exit_code == 137

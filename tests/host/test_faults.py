@@ -1,6 +1,7 @@
 """What the guest does to itself is a result. What happens to it is a typed error."""
 
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -38,8 +39,27 @@ def test_a_killed_vmm_is_an_error_and_never_a_result(testhost, client):
 def test_a_hung_vmm_is_an_error_within_the_deadline(testhost, client, impatient):
     with client.create("python") as box:
         testhost.run(f"kill -STOP {box.info.pid}")
-        with pytest.raises(SandboxLost, match="did not answer within 8 s"):
+        with pytest.raises(SandboxLost, match="did not answer within 8 s") as caught:
             box.exec(["true"])
+        assert caught.value.origin == "host"
+
+
+def test_code_that_stops_or_kills_the_agent_is_blamed_for_it(client, impatient):
+    # PTRACE_ATTACH stops it. With no address space, it cannot keep any output.
+    stop = "import ctypes, time; ctypes.CDLL(None).ptrace(16, 1, 0, 0); time.sleep(600)"
+    kill = "import resource; resource.prlimit(1, resource.RLIMIT_AS, (1, 1)); print('x' * 900000)"
+    with client.create("python") as box, pytest.raises(SandboxLost) as caught:
+        box.exec(["python3", "-S", "-c", stop])
+    assert (caught.value.origin, caught.value.retryable) == ("sandbox", False)
+    with client.create("python") as box:
+        assert box.exec(["python3", "-S", "-c", kill]).crashed
+
+
+def test_a_late_reader_does_not_time_out_a_lossless_command(client):
+    with client.create("python") as box:
+        job = box.start(["head", "-c", "200000", "/dev/zero"], lossless=True, max_output=65536, timeout=5)
+        time.sleep(7)
+        assert list(job.output())[-1].result.ok
 
 
 def test_broken_pool_members_are_never_handed_out(testhost, client):
