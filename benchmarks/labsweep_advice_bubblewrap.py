@@ -57,7 +57,7 @@ def run(bench: Bench) -> Report:
     tasks.write_text("".join(json.dumps(command) + "\n" for command in commands))
     labsweep = [Path(sys.executable).with_name("labsweep"), "run", *_SWEEP.split()]
     printed = subprocess.check_output(
-        [*labsweep, "--tasks", tasks, "-o", daemon.folder / "run"], env=daemon.env
+        [*labsweep, "--tasks", tasks, "-o", daemon.folder / "sweep"], env=daemon.env
     )
     (config,) = json.loads(printed)["configs"].values()
 
