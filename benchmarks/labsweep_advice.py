@@ -9,8 +9,8 @@ from tests.support.simulated_hosts import trial
 
 NATIVE = True
 
-# Not the seeds of the tests.
-_SEEDS = range(1000, 1040)
+# Not the seeds of the tests, nor any that the search was tuned on.
+_SEEDS = range(2000, 2024)
 
 
 def _take(seed: int) -> Row:

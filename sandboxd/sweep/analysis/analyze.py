@@ -61,7 +61,7 @@ def _config(name: str, measured: Sequence[Measured], run: Run | None, training: 
     levels = [cell.level() for cell in measured]
     cliff = find_cliff(levels, training.cliff_factor)
     kept_full = run is not None and run.plan.mode in ("closed", "open")
-    walls = {cell.density: cell.mean_wall() for cell in measured}
+    means = {cell.density: float(cell.durations().mean()) for cell in measured}
     usual: dict[str, str] = {}
     cells = []
     for cell, level in zip(measured, levels, strict=True):
@@ -70,7 +70,7 @@ def _config(name: str, measured: Sequence[Measured], run: Run | None, training: 
             if run
             else []
         )
-        pace = _pace(walls, cell.density) if run else None
+        pace = _pace(means, cell.density, cell.tail_think()) if run else None
         predict = partial(predict_step, density=cell.density, pace=pace, kept_full=kept_full)
         cells.append(_cell(cell, level, passes, usual, training, predict))
     picks = choices.choose(cells, cliff, training)
@@ -100,12 +100,12 @@ def _config(name: str, measured: Sequence[Measured], run: Run | None, training: 
     )
 
 
-def _pace(walls: dict[int, float], density: int) -> Pace:
-    """Between measured densities it is linear, as it is on a saturated host."""
+def _pace(means: dict[int, float], density: int, think: float) -> Pace:
+    """Linear between measured densities, as on a saturated host. The share `think` never speeds up."""
 
     def pace(running: Floats) -> Floats:
-        shares: Floats = np.interp(running, list(walls), list(walls.values())) / max(walls[density], 1e-12)
-        return np.minimum(1.0, shares)
+        shares: Floats = np.interp(running, list(means), list(means.values())) / max(means[density], 1e-12)
+        return think + (1 - think) * np.minimum(1.0, shares)
 
     return pace
 

@@ -53,6 +53,15 @@ class Measured:
     def mean_wall(self) -> float:
         return float(self.durations().mean() + self.seconds("think_us").mean())
 
+    def tail_think(self) -> float:
+        """The share of think time in the rollouts that end last."""
+        think = self.seconds("think_us")
+        if not think.any():
+            return 0.0
+        walls = self.durations() + think
+        last = np.argsort(walls)[rank(len(walls), TAIL_PERCENT) - 1 :]
+        return float(think[last].sum() / walls[last].sum())
+
     def numbering(self) -> tuple[Ints, Ints]:
         """Each row's round and repeat, from 0 without gaps."""
         repeats = _renumber(self.column("repeat"))

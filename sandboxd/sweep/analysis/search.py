@@ -10,6 +10,8 @@ from sandboxd.sweep.plan import Training
 
 # Past the grid, density grows by this factor for as long as each step up gains this much.
 _GROWTH, _WORTHWHILE_GAIN = 1.5, 0.02
+# Noise and part-filled hosts make small dips. A higher density must be this much worse to end the climb.
+_CLEARLY_WORSE = 1.25
 
 
 def next_to_measure(found: ConfigFindings, grid: Sequence[int], most: int, training: Training) -> int | None:
@@ -29,6 +31,19 @@ def next_to_measure(found: ConfigFindings, grid: Sequence[int], most: int, train
     for low, high in ((best, above if best < share else best), (below, best)):
         if between := [density for density in grid if low < density < high]:
             return between[len(between) // 2]
+    top, open_ended = found.cells[-1], most > grid[-1]
+    if len(sound(found.cells)) == len(measured):
+        if (
+            training.hosts
+            and open_ended
+            and share not in measured
+            and best < share <= min(most, 2 * top.density)
+        ):
+            return share  # the lowest density that needs a single wave
+        if top.density < share and (higher := [density for density in grid if density > top.density]):
+            worse, least = (badness(cell, training.aim)[0] for cell in (top, found.at(best)))
+            if worse < _CLEARLY_WORSE * least:
+                return higher[0]
     if best != measured[-1] or best >= min(most, share):
         return None
     now, before = (badness(found.at(density), training.aim)[0] for density in (best, below or best))
