@@ -198,7 +198,7 @@ class Cycle:
         targets = targets or [
             (self.one_shot, b"/v1/run"),
             *((self.rollout, request) for request in (b"/v1/sandboxes ", b"/exec", b"DELETE")),
-            *((self.files, request) for request in (b"PUT", b"GET")),
+            *((self.files, request) for request in (b"PUT", b"GET /v1")),
             *((self.background, request) for request in (b"/commands ", b"/commands/")),
             *(
                 [(self.fork, b"/fork"), (self.pause, b"/pause"), (self.pause, b"/resume")]
@@ -222,7 +222,9 @@ class Cycle:
 
     async def reply_that_never_ends(self):
         """Of the calls that the client expects to be answered at once."""
-        await self._spoiling("reply that never ends", 1e6, [(self.files, b"GET"), (self.rollout, b"DELETE")])
+        await self._spoiling(
+            "reply that never ends", 1e6, [(self.files, b"GET /v1"), (self.rollout, b"DELETE")]
+        )
 
     async def stalled_daemon(self):
         """While stdin is on its way. Now and then the stall outlasts the command's time-out."""

@@ -10,7 +10,7 @@ _HEAD = 120
 
 @dataclass
 class Fault:
-    """For the reply to the first request that has `request` in its first line.
+    """For the first reply to a request that has `request` in its first line.
 
     `share` of the reply's head, or over 1 of the rest, goes through. Then the reply stalls for `seconds`,
     or is cut where that is None.
@@ -60,7 +60,7 @@ class FaultyProxy:
             with suppress(ConnectionError):
                 while data := await from_caller.read(1 << 18):
                     if self.fault and self.fault.request in data[:200].partition(b"\r\n")[0]:
-                        fault, self.fault = self.fault, None
+                        fault = self.fault
                     to_daemon.write(data)
                     await to_daemon.drain()
 
@@ -68,7 +68,7 @@ class FaultyProxy:
             nonlocal fault
             with suppress(ConnectionError):
                 while data := await from_daemon.read(1 << 18):
-                    if now := fault:
+                    if (now := fault) and not now.struck:
                         fault, now.struck, position = None, True, now.position(len(data))
                         to_caller.write(data[:position])
                         if now.seconds is None:
