@@ -52,12 +52,12 @@ def line_chart(
         parts.append(_text(_LEFT + 4, y(level.value) - 5, level.name, "start", level.kind))
     for marker in densities:
         at = x(marker.value)
-        # The cliff's name goes to the right and the recommendation's to the left, so they never meet.
-        anchor = "start" if marker.kind == "cliff" or at < _LEFT + 40 else "end"
-        anchor = "middle" if at > _RIGHT - 40 and marker.kind == "cliff" else anchor
+        # The cliff's name has a row of its own, since the recommendation may lie on either side of it.
+        row = _TOP + 13 if marker.kind == "cliff" else _TOP - 9
+        beside, anchor = (at + 4, "start") if at < _LEFT + 100 else (at - 4, "end")
         parts += [
             _rule(marker.kind, at, _TOP - 4, at, _BOTTOM),
-            _text(at, _TOP - 9, marker.name, anchor, marker.kind),
+            _text(beside, row, marker.name, anchor, marker.kind),
         ]
     for line in lines:
         edge = [(d, ends[0]) for d, ends in line.band.items()] + [
