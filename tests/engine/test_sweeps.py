@@ -75,6 +75,9 @@ async def command(memory, key, then="", expected=(0, b"", False), **request):
     box = await used_sandbox(memory)
 
     async def check(result):
+        if result.truncated:  # a time-out stands, although the sandbox was then lost with its output
+            assert expected[2] and result.timed_out and box not in memory.engine.leases.live
+            return
         assert (result.exit_code, result.stdout, result.timed_out) == expected
         assert (await memory.exec(box, "cat log")).stdout == b"before\nonce\n"
 

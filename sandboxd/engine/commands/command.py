@@ -206,7 +206,7 @@ class Command:
             if self.verdict is not Verdict.TIMED_OUT:
                 raise
             # It had used up its time, whatever became of the sandbox after that.
-            self._output, duration = (b"", b""), time.monotonic() - self.began.at
+            self._output, self._truncated, duration = (b"", b""), True, time.monotonic() - self.began.at
             return ExecResult(exit_code=_KILLED, timed_out=True, duration=duration, timing_partial=True)
         finally:
             self.state = State.ENDED
