@@ -33,8 +33,8 @@ from sandboxd.fleet.wire import PATH, Answer, Holdings, Offer
 from sandboxd.model.command import ExecResult, RunRequest
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
 
-# Each move loses its place in line.
-_MOST_MOVES = 3
+# Each move loses its place in line, and stale reports can cause several at once. Later ones are spaced out.
+_QUICK_MOVES, _BETWEEN_MOVES = 3, 5.0
 # A fault may be the create's own, and must not be tried on the whole fleet.
 _MOST_FAULTS = 3
 _ABSENT = (DaemonUnavailable, NodeLost)
@@ -155,7 +155,8 @@ class Creates:
                 first,
                 request=structs.replace(request, timeout=left),
                 wait=choice.wait,
-                movable=moves < _MOST_MOVES,
+                movable=moves < _QUICK_MOVES,
+                movable_after=_BETWEEN_MOVES,
                 waited=waited,
             )
             try:

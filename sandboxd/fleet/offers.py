@@ -37,6 +37,7 @@ def wish_of(request: CreateRequest, count: int) -> Wish:
 class _Movable:
     wish: Wish
     since: float
+    not_before: float
     scope: asyncio.Timeout
     instead: str | None = None
 
@@ -96,10 +97,11 @@ class Offers:
 
     async def _create(self, offer: Offer, wish: Wish) -> tuple[list[Lease], str | None]:
         task = asyncio.current_task()
-        entry = _Movable(wish, time.monotonic() - offer.waited, asyncio.timeout(None))
+        now, delay = time.monotonic(), 0.0 if offer.movable else offer.movable_after
+        entry = _Movable(wish, now - offer.waited, now + (delay or 0.0), asyncio.timeout(None))
         try:
             async with entry.scope:
-                if offer.movable:
+                if delay is not None:
                     self._movable[task] = entry
                 leases = await self._engine.snapshots.create(offer.request, offer.count)
         except TimeoutError:
@@ -117,7 +119,7 @@ class Offers:
         now, stuck = time.monotonic(), set()
         # The last in line first: they have the longest wait ahead, and the least to lose.
         for task in islice(self._engine.admission.tasks_from_last(), _MOST_PASSED):
-            if (entry := self._movable.get(task)) is None:
+            if (entry := self._movable.get(task)) is None or now < entry.not_before:
                 continue
             wish, waited = entry.wish, now - entry.since
             kind = (wish.template, wish.count, waited >= PATIENCE)

@@ -49,6 +49,8 @@ class Offer(Struct, kw_only=True):
     count: Annotated[int, Meta(ge=1)]
     wait: bool
     movable: bool = False
+    #: For one that is not `movable` at once: the seconds in line after which it is.
+    movable_after: float | None = None
     waited: float = 0.0
     #: Run this in the sandbox, and destroy it.
     run: RunRequest | None = None

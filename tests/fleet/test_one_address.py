@@ -89,6 +89,15 @@ def test_one_address_fills_every_node_and_a_waiter_takes_room_anywhere(fleet, cl
     assert [box.id for box in client.list()] == [waiter.result().id]
 
 
+def test_a_waiter_that_has_used_up_its_quick_moves_is_still_handed_back(fleet, client):
+    full = fleet.nodes[0]
+    for _ in range(DENSITIES[0]):
+        on(full, client)
+    offer = {"request": {"timeout": 60}, "count": 1, "wait": True, "movable": False, "movable_after": 0.2}
+    answer = http(full, "POST", "/v1/peer/offers", ADMIN_TOKEN, json=offer).json()
+    assert answer["instead"] in ("node-1", "node-2")
+
+
 def test_groups_stay_together(fleet, client, admins):
     for key in ("a", "b"):
         boxes = [it.create("python", group=key) for it in admins[1:]]
