@@ -80,6 +80,7 @@ stop() {
     for _ in 1 2 3 4 5 6 7 8 9 10; do
         describe "$shell" && sleep 0.1 || break
     done
+    kill -STOP "$shell"
     kill_all_but "$1"
     kill -KILL "$keeper" "$shell"
 } 2>/dev/null
