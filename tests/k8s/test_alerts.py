@@ -8,6 +8,8 @@ import pytest
 from tests.support.helm import CHART, render
 from tools.devtools.debian import recipe_output
 
+pytestmark = pytest.mark.long
+
 #: For each alert, series of one host: the name and labels, its values when all is well, and when not.
 CASES = {
     "SandboxdDown": [("up", "", "1+0", "0+0")],
