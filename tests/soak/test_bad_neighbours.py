@@ -124,8 +124,8 @@ def test_a_full_disk_fails_loudly_and_damages_nothing(testhost, client):
                 cat /dev/zero >>{filler}; rm {filler}.spare""")
             with pytest.raises(HostOverloaded, match="too full to save"):
                 box.checkpoint("too-large")
-            with pytest.raises(HostOverloaded, match="is full"):
-                box.exec("dd if=/dev/zero of=big bs=1M count=1000 conv=fsync")
+            with pytest.raises(HostOverloaded, match="was full"):
+                box.exec("dd if=/dev/zero of=big bs=1M count=40 conv=fsync")
         finally:
             testhost.run(f"rm {filler}")
     assert not client.checkpoints()
