@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from sandboxd.api.docker.front import DockerFront
 from sandboxd.api.e2b.front import E2bFront
 from sandboxd.api.peer import peer_routes
 from sandboxd.api.run_code import RunCodeFront
@@ -26,6 +27,8 @@ async def serve(engine: Engine) -> AsyncIterator[None]:
             sandboxes, for_peers = Fleet(engine, member), peer_routes(member, engine.store)
         # V1Front is last, since it answers every path that is left.
         fronts = [RunCodeFront(), E2bFront(), V1Front(for_peers)]
-        await stack.enter_async_context(serving(sandboxes, fronts))
+        if engine.host.config.docker.enabled:
+            fronts.insert(0, DockerFront(shared=True))
+        await stack.enter_async_context(serving(sandboxes, fronts, DockerFront(shared=False)))
         engine.leases.open_for_renewal()
         yield

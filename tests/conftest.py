@@ -38,6 +38,15 @@ def local_daemon():
         yield daemon
 
 
+@pytest.fixture(scope="session")
+def docker(local_daemon):
+    """The `docker` CLI and docker-py, at the shared bubblewrap daemon."""
+    from tests.support.docker import Docker
+
+    with Docker(local_daemon.docker_host) as clients:
+        yield clients
+
+
 @pytest.fixture
 async def memory():
     """An engine on the in-memory backend, in virtual time. The test ends in a leak audit."""

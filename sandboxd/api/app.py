@@ -61,7 +61,8 @@ async def _handle(
         if scope != "open" and not request.app[TRUSTED]:
             front.authorise(request, scope, config.api.tokens)
         if endpoint.locate and (other := await endpoint.locate(sandboxes, request)):
-            return await relay(request, other, front.credentials(request, scope, config.api.tokens))
+            credentials = front.credentials(request, scope, config.api.tokens)
+            return await relay(request, other, front.target(request), credentials)
         return await endpoint.serve(sandboxes, request)
     except (HttpProcessingError, web.RequestPayloadError):
         return await front.refuse(request, scope, InvalidRequest("the request's body is broken"))

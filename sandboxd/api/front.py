@@ -47,6 +47,10 @@ class Front(ABC):
     @abstractmethod
     async def refuse(self, request: web.Request, scope: Scope, error: Exception) -> web.StreamResponse: ...
 
+    def target(self, request: web.Request) -> str:
+        """The path and query of this request at another host."""
+        return request.rel_url.raw_path_qs
+
     def credentials(self, request: web.Request, scope: Scope, tokens: Tokens) -> Mapping[str, str]:
         """The headers that authorise this request at another host."""
         return {"Authorization": f"Bearer {tokens.admin}"}

@@ -15,31 +15,35 @@ BACKLOG = 4096
 _MAX_SOCKET_PATH = 107
 
 
-def open_listeners(config: Config) -> tuple[socket.socket, socket.socket | None]:
-    """The Unix socket, and the TCP one if it is configured."""
+def open_listeners(config: Config) -> dict[str, socket.socket]:
+    """By name: "unix", and where they are configured, "docker" and "tcp"."""
     inherited = [socket.socket(fileno=descriptor) for descriptor in journal.inherited_descriptors()]
-    path, tcp = config.socket, None
-    unix = _take(inherited, str(path)) if path.is_socket() else None
+    paths = {"unix": (config.socket, "api.socket")}
+    if config.docker.enabled:
+        paths["docker"] = config.docker_socket, "docker.socket"
+    kept = {name: _take(inherited, str(path)) for name, (path, _) in paths.items() if path.is_socket()}
     if config.api.listen:
         family, address = _resolve(*config.api.listen)
-        tcp = _take(inherited, address)
-    for name, kept in (("unix", unix), ("tcp", tcp)):
-        if inherited and not kept:
+        kept["tcp"] = _take(inherited, address)
+    for name in ("unix", "docker", "tcp"):
+        if inherited and not kept.get(name):
             journal.notify(f"FDSTOREREMOVE=1\nFDNAME={name}")
     for stale in inherited:
         with stale, suppress(OSError):  # frees its port, although systemd may not have let go yet
             stale.shutdown(socket.SHUT_RDWR)
-    unix = unix or _keep("unix", _bind_unix(path))
-    if config.api.listen and not tcp:
+    sockets = {name: kept.get(name) or _keep(name, _bind_unix(*place)) for name, place in paths.items()}
+    if config.api.listen:
         try:
-            tcp = _keep("tcp", socket.create_server(address, family=family, backlog=BACKLOG))
+            sockets["tcp"] = kept["tcp"] or _keep(
+                "tcp", socket.create_server(address, family=family, backlog=BACKLOG)
+            )
         except OSError as error:
             cause = os.strerror(error.errno or 0)
             raise HostError(
                 f"cannot listen on port {config.api.listen[1]} of {config.api.listen[0]}: {cause}",
                 "change api.listen",
             ) from None
-    return unix, tcp
+    return sockets
 
 
 def _take(sockets: list[socket.socket], address: object) -> socket.socket | None:
@@ -63,14 +67,14 @@ def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple[str | in
     return family, address
 
 
-def _bind_unix(path: Path) -> socket.socket:
+def _bind_unix(path: Path, key: str) -> socket.socket:
     if len(bytes(path)) > _MAX_SOCKET_PATH:
-        raise ConfigError(f"{path} is too long for a socket", "shorten api.socket or runtime_dir")
+        raise ConfigError(f"{path} is too long for a socket", f"shorten {key} or runtime_dir")
     if path.is_socket():
         with socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
             if probe.connect_ex(str(path)) == 0:
-                raise HostError(f"something is listening on {path} already", "stop it, or change api.socket")
+                raise HostError(f"something is listening on {path} already", f"stop it, or change {key}")
         path.unlink()
     sock = socket.socket(socket.AF_UNIX)
     try:
@@ -83,5 +87,5 @@ def _bind_unix(path: Path) -> socket.socket:
         sock.listen(BACKLOG)
     except OSError as error:
         sock.close()
-        raise HostError(f"cannot listen on {path}: {error.strerror}", "change api.socket") from None
+        raise HostError(f"cannot listen on {path}: {error.strerror}", f"change {key}") from None
     return sock

@@ -16,7 +16,9 @@ _NOT_PASSED_ON = frozenset(
 )
 
 
-async def relay(request: web.Request, host: OtherHost, credentials: Mapping[str, str]) -> web.StreamResponse:
+async def relay(
+    request: web.Request, host: OtherHost, target: str, credentials: Mapping[str, str]
+) -> web.StreamResponse:
     """The caller has been authorised, and `credentials` replace its own."""
     dropped = _NOT_PASSED_ON | {name.lower() for name in credentials}
     headers = {name: value for name, value in request.headers.items() if name.lower() not in dropped}
@@ -27,7 +29,6 @@ async def relay(request: web.Request, host: OtherHost, credentials: Mapping[str,
         body = await read_bytes(request) if small or request.content.at_eof() else _Once(request)
     stream = None
     try:
-        target = request.rel_url.raw_path_qs
         async with host.exchange(request.method, target, headers, body, patient=True) as reply:
             kept = {name: it for name, it in reply.headers.items() if name.lower() not in _NOT_PASSED_ON}
             if reply.status == 204 or (reply.content_length is not None and reply.content_length <= _SMALL):

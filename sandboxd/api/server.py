@@ -28,12 +28,13 @@ _KEEP_FILE: dict[str, Any] = {"cleanup_socket": False} if sys.version_info >= (3
 
 
 @asynccontextmanager
-async def serving(sandboxes: Sandboxes, fronts: Sequence[Front]) -> AsyncIterator[None]:
+async def serving(sandboxes: Sandboxes, fronts: Sequence[Front], docker: Front) -> AsyncIterator[None]:
+    """`docker` has a socket to itself, and `fronts` share the others."""
     # aiohttp would log each malformed request with its bytes, which may hold a token.
     logging.getLogger("aiohttp").setLevel(logging.CRITICAL)
     api = sandboxes.host.config.api
     certificate = Certificate(api.tls_cert, api.tls_key) if api.tls_cert and api.tls_key else None
-    unix, tcp = open_listeners(sandboxes.host.config)
+    sockets = open_listeners(sandboxes.host.config)
     async with AsyncExitStack() as stack:
         runners: list[web.AppRunner] = []
         listeners: list[Connections] = []
@@ -41,9 +42,9 @@ async def serving(sandboxes: Sandboxes, fronts: Sequence[Front]) -> AsyncIterato
         stack.push_async_callback(lambda: asyncio.gather(*(runner.cleanup() for runner in runners)))
         stack.push_async_callback(_drain, sandboxes, fronts, listeners)
         output_memory = OutputMemory(sandboxes.host)
-        for sock in filter(None, (unix, tcp)):
+        for name, sock in sockets.items():
             runner = web.AppRunner(
-                make_app(sandboxes, fronts, budgets, trusted=sock is unix),
+                make_app(sandboxes, [docker] if name == "docker" else fronts, budgets, trusted=name != "tcp"),
                 handler_cancellation=True,
                 # aiohttp waits twice: before it cancels the requests, and after.
                 shutdown_timeout=_FINISH_SECONDS / 2,

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import is_dataclass
+from dataclasses import astuple, is_dataclass
 from typing import Any, get_type_hints
 
 from sandboxd.config.schema import RECIPE_KEYS, Config
@@ -33,16 +33,17 @@ def parse_config(table: dict[str, Any]) -> Config:
     if floor and ceiling and floor > ceiling:
         raise ConfigError(f"auto_density.floor is {floor}, above its ceiling of {ceiling}", "change either")
     tokens = config.api.tokens
-    if config.api.listen and not (tokens.admin or tokens.sandboxes or tokens.run_code):
+    if config.api.listen and not (tokens.admin or tokens.sandboxes or tokens.run_code or tokens.docker):
         raise ConfigError("api.listen is set without a token", "set api.tokens.admin or api.tokens.sandboxes")
     if tokens.admin and tokens.admin == tokens.sandboxes:
         raise ConfigError("api.tokens.admin and api.tokens.sandboxes are the same", "give each its own")
     if tokens.other_admin and tokens.other_admin == tokens.sandboxes:
         raise ConfigError("api.tokens.other_admin and api.tokens.sandboxes are the same", "give each its own")
-    if tokens.run_code and tokens.run_code in (tokens.admin, tokens.other_admin, tokens.sandboxes):
-        raise ConfigError(
-            "api.tokens.run_code is the same as another token", "give it its own: clients log it"
-        )
+    for name in ("run_code", "docker"):
+        if (token := getattr(tokens, name)) and astuple(tokens).count(token) > 1:
+            raise ConfigError(
+                f"api.tokens.{name} is the same as another token", "give it its own: clients log it"
+            )
     if bool(config.api.tls_cert) != bool(config.api.tls_key):
         raise ConfigError("only one of api.tls_cert and api.tls_key is set", "set both, or neither")
     if config.fleet.enabled and not (config.api.listen and tokens.admin):

@@ -10,7 +10,7 @@ from sandboxd.config import values as v
 from sandboxd.config.languages import read_languages
 from sandboxd.model.command import MAX_OUTPUT_LIMIT
 from sandboxd.model.ids import node_tag
-from sandboxd.model.network import Destination
+from sandboxd.model.network import Destination, Network
 from sandboxd.model.template import MAX_VCPUS, MIN_DISK, MIN_MEMORY, Recipe
 from sandboxd.model.topology import Placement
 from sandboxd.model.units import GIB, KIB, MIB, TIB, parse_size
@@ -28,6 +28,7 @@ class Tokens:
     other_admin: Annotated[str | None, v.token] = field(default=None, repr=False)
     sandboxes: Annotated[str | None, v.token] = field(default=None, repr=False)
     run_code: Annotated[str | None, v.token] = field(default=None, repr=False)
+    docker: Annotated[str | None, v.path_token] = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -181,6 +182,16 @@ class E2b:
 
 
 @dataclass(frozen=True)
+class Docker:
+    enabled: Annotated[bool, v.flag] = True
+    #: None is `docker.sock` in the runtime directory.
+    socket: Annotated[Path | None, v.path] = None
+    network: Annotated[Network, v.policy] = "internet"
+    max_life: Duration = 86400.0
+    log_size: Annotated[int, v.size(MIB, TIB)] = 32 * MIB
+
+
+@dataclass(frozen=True)
 class Config:
     backend: Annotated[str, v.one_of("firecracker", "bubblewrap")] = "firecracker"
     density: Annotated[int | Literal["auto"] | None, v.density] = None
@@ -206,6 +217,7 @@ class Config:
     trace: Trace = Trace()
     run_code: RunCode = field(default_factory=RunCode)
     e2b: E2b = E2b()
+    docker: Docker = Docker()
     templates: dict[str, Recipe] = field(default_factory=dict)
     #: The merged TOML that this was read from, for overrides to be laid over.
     source: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
@@ -213,6 +225,10 @@ class Config:
     @property
     def socket(self) -> Path:
         return self.api.socket or self.runtime_dir / "sandboxd.sock"
+
+    @property
+    def docker_socket(self) -> Path:
+        return self.docker.socket or self.runtime_dir / "docker.sock"
 
 
 RECIPE_KEYS: dict[str, v.Reader] = {
@@ -245,6 +261,8 @@ NEEDS_RESTART = (
     "api.tls_cert",
     "api.tls_key",
     "api.tls_ca",
+    "docker.enabled",
+    "docker.socket",
     "fleet",
     "host.reserved_cpus",
     "host.first_uid",

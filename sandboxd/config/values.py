@@ -144,6 +144,12 @@ def token(value: object) -> str:
     return value
 
 
+def path_token(value: object) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", token(value)):
+        raise ValueError("the token goes in a URL's path; use only letters, digits, '-' and '_'")
+    return token(value)
+
+
 def command(value: object) -> str | list[str] | None:
     if isinstance(value, list):
         return [text(word) for word in value] or None

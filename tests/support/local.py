@@ -46,6 +46,7 @@ class LocalDaemon:
         self.log = self.folder / "log"
         self.token = None
         self.url = f"unix://{self.folder}/run/sandboxd.sock"
+        self.docker_host = f"unix://{self.folder}/run/docker.sock"
         port = free_port()
         self.tcp_url = f"http://127.0.0.1:{port}"
         self.process = self.holder = None

@@ -28,6 +28,7 @@ class Host:
         assert exports.returncode == 0, exports.stderr
         variables = dict(line.removeprefix("export ").split("=", 1) for line in exports.stdout.splitlines())
         self.url, self.token = variables["SANDBOXD_URL"], variables["SANDBOXD_TOKEN"]
+        self.docker_host = variables["DOCKER_HOST"]
         self.env = {**os.environ, **variables}
 
     def client(self, **options):

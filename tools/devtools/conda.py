@@ -48,6 +48,11 @@ PINS = (
         "0ecaf7feef2caa0eb0d9f7fb5054c40a54d269167020ec870f8697617361e8a4",
         ("etcd",),
     ),
+    Pin(
+        "docker-cli-29.5.2-h280c20c_0.conda",
+        "6b952a650bc9e75b03146765cad68dae96c2adc05b29485ce677bdf430826c86",
+        ("docker",),
+    ),
 )
 
 

@@ -24,6 +24,7 @@ listen = "0.0.0.0:{API_PORT}"
 [api.tokens]
 admin = "{host.token}"
 run_code = "{host.run_code_token}"
+docker = "{host.docker_token}"
 [timeouts]
 boot = "5m"
 restore = "60s"

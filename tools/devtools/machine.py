@@ -58,6 +58,10 @@ class Machine:
     def run_code_token(self) -> str:
         return hashlib.sha256(self.token.encode()).hexdigest()[:48]
 
+    @property
+    def docker_token(self) -> str:
+        return hashlib.sha256(b"docker" + self.token.encode()).hexdigest()[:48]
+
     def variables(self) -> dict[str, str]:
         """What points each kind of client at it."""
         return {
@@ -67,6 +71,7 @@ class Machine:
             "E2B_API_URL": self.url,
             "E2B_SANDBOX_URL": self.url,
             "E2B_API_KEY": f"e2b_{self.token}",
+            "DOCKER_HOST": f"tcp://127.0.0.1:{self.api_port}/docker/{self.docker_token}",
         }
 
     def __str__(self) -> str:

@@ -30,7 +30,7 @@ firecracker:
   sha256: ""
 
 tokens:
-  # A Secret with the key `admin`, and optionally `sandboxes` and `run_code`. Empty, the chart makes one.
+  # A Secret with the key `admin`, and optionally `sandboxes`, `run_code` and `docker`. Empty, the chart makes one.
   existingSecret: ""
 
 tls:

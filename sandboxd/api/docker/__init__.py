@@ -1,0 +1,1 @@
+"""Docker's Engine API, for the `docker` CLI and docker-py. See docs/docker.md."""

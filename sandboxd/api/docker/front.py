@@ -1,0 +1,74 @@
+"""The routes together, with Docker's forms of versions, credentials and failures."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+
+from aiohttp import web
+
+from sandboxd.api.auth import Scope, matches
+from sandboxd.api.bodies import json_response
+from sandboxd.api.docker import system
+from sandboxd.api.docker.calls import API_VERSION, OLDEST_API_VERSION, Handler, unsupported
+from sandboxd.api.front import Endpoint, Front
+from sandboxd.background import as_error
+from sandboxd.config.schema import Tokens
+from sandboxd.errors import InvalidRequest, Unauthorized
+from sandboxd.model.text import sendable
+from sandboxd.service import Sandboxes
+
+_ROUTES = [
+    *system.routes,
+]
+_VERSION = r"/{version:(?:v[0-9]{1,4}\.[0-9]{1,4}/)?}"
+
+
+class DockerFront(Front):
+    """On a socket of its own, or on the `shared` listeners under /docker/TOKEN.
+
+    A path in DOCKER_HOST is the one credential that both clients send with no other set-up.
+    """
+
+    def __init__(self, *, shared: bool) -> None:
+        self._prefix = "/docker/{token}" if shared else ""
+
+    def endpoints(self) -> Iterable[Endpoint]:
+        for route in (*_ROUTES, Endpoint("*", "/{rest:.*}", "sandboxes", _unknown)):
+            path = self._prefix + _VERSION + route.path.removeprefix("/")
+            yield replace(route, path=path, serve=partial(_in_known_version, route.serve))
+
+    def authorise(self, request: web.Request, scope: Scope, tokens: Tokens) -> None:
+        bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        from_peer = matches(bearer, tokens.admin) or matches(bearer, tokens.other_admin)
+        if not (from_peer or matches(request.match_info["token"], tokens.docker)):
+            raise Unauthorized(
+                "the token is wrong",
+                "set DOCKER_HOST to tcp://HOST:PORT/docker/TOKEN, with the value of api.tokens.docker",
+            )
+
+    def target(self, request: web.Request) -> str:
+        path = request.rel_url.raw_path_qs
+        return "/docker/-/" + path.split("/", self._prefix.count("/") + 1)[-1]
+
+    async def refuse(self, request: web.Request, scope: Scope, error: Exception) -> web.StreamResponse:
+        failure = as_error(error)
+        return json_response({"message": sendable(str(failure))}, failure.status)
+
+
+async def _in_known_version(serve: Handler, sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    asked = request.match_info["version"].strip("v/") or API_VERSION
+    if not _numbers(OLDEST_API_VERSION) <= _numbers(asked) <= _numbers(API_VERSION):
+        raise InvalidRequest(
+            f"client version {asked} is not between {OLDEST_API_VERSION} and {API_VERSION}",
+            "unset DOCKER_API_VERSION, and the client picks one",
+        )
+    return await serve(sandboxes, request)
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")]
+
+
+async def _unknown(_: Sandboxes, request: web.Request) -> web.StreamResponse:
+    call = f"{request.method} /{request.match_info['rest']}"
+    raise unsupported(f"the Docker call {call}", "docs/docker.md lists those that it does")
