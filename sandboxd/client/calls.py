@@ -31,7 +31,15 @@ Policy = str | Sequence[str]
 BYTES = "application/octet-stream"
 
 
-class CreateOptions(TypedDict, total=False):
+class SizeOptions(TypedDict, total=False):
+    """In place of the template's. `memory` and `disk` are bytes."""
+
+    vcpus: int | None
+    memory: int | None
+    disk: int | None
+
+
+class CreateOptions(SizeOptions, total=False):
     #: Seconds that the lease lasts without renewal.
     ttl: float | None
     labels: Labels | None
@@ -74,7 +82,7 @@ class ExecOptions(TypedDict, total=False):
     stack_limit: int | None
 
 
-class RunOptions(ExecOptions, total=False):
+class RunOptions(ExecOptions, SizeOptions, total=False):
     template: str | None
     image: str | None
     labels: Labels | None

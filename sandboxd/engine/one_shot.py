@@ -29,6 +29,9 @@ def sandbox_for(run: RunRequest, config: Config) -> CreateRequest:
         labels=run.labels,
         ttl=deadline.backstop + config.leases.ttl,
         idempotency_key=run.id,
+        vcpus=run.vcpus,
+        memory=run.memory,
+        disk=run.disk,
     )
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from sandboxd.model.sandbox import Labels, RequestId, Seconds
+from sandboxd.model.sandbox import DiskSize, Labels, MemorySize, RequestId, Seconds, Vcpus
 from sandboxd.model.text import Argument, Name, VariableName
 from sandboxd.model.units import MIB, TIB
 
@@ -52,6 +52,10 @@ class RunRequest(ExecRequest, kw_only=True):
     template: Name = "python"
     image: Name | None = None
     labels: Labels = {}
+    #: As in a create.
+    vcpus: Vcpus | None = None
+    memory: MemorySize | None = None
+    disk: DiskSize | None = None
 
 
 class TerminalSize(Struct, forbid_unknown_fields=True):

@@ -6,7 +6,16 @@ from msgspec import Meta, Struct
 
 from sandboxd.model.network import Network
 from sandboxd.model.text import Argument, Name, VariableName
+from sandboxd.model.units import MIB, TIB
 
+# Below these sizes the guest kernel does not boot, or ext4 has no room for its own tables.
+MIN_MEMORY = 128 * MIB
+MIN_DISK = 16 * MIB
+MAX_VCPUS = 32  # Firecracker's limit
+
+Vcpus = Annotated[int, Meta(ge=1, le=MAX_VCPUS)]
+MemorySize = Annotated[int, Meta(ge=MIN_MEMORY, le=8 * TIB)]
+DiskSize = Annotated[int, Meta(ge=MIN_DISK, le=8 * TIB)]
 LabelKey = Annotated[str, Meta(min_length=1, max_length=128, pattern=r"^[^=]+$")]
 Labels = Annotated[dict[LabelKey, Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)]
 #: A duration of up to a year, which keeps timers and sums finite.
@@ -31,6 +40,16 @@ class CreateRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fie
     #: In a fleet, creates with the same key go to the same host.
     group: Annotated[str, Meta(max_length=1024)] | None = None
     idempotency_key: RequestId | None = None
+    #: In place of the template's. `memory` and `disk` are bytes, rounded up to whole MiB.
+    vcpus: Vcpus | None = None
+    memory: MemorySize | None = None
+    disk: DiskSize | None = None
+
+    @property
+    def size(self) -> dict[str, int]:
+        """The fields of the template's recipe that this create replaces."""
+        asked = (("vcpus", self.vcpus, 1), ("memory", self.memory, MIB), ("disk", self.disk, MIB))
+        return {name: value + -value % unit for name, value, unit in asked if value}
 
 
 class GroupRequest(CreateRequest, kw_only=True):
@@ -51,7 +70,8 @@ class SandboxInfo(Struct, kw_only=True):
     `stages` holds the seconds of the create: `template` (finding it), `admission` and `pool` (the wait for
     a clone), with `pull`, `build` and `network` where it waited for those. Then comes what making the clone
     took: `slot`, `spawn`, `load`, `handshake` and `warm`. After a pool hit those were spent ahead of the
-    request. After a miss they overlap `pool`. A fork's `capture` is its parent's pause.
+    request. After a miss they overlap `pool`. `mount`, which is part of `pool`, gave a blank clone its image.
+    A fork's `capture` is its parent's pause.
     """
 
     id: str

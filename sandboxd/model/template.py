@@ -9,15 +9,16 @@ from sandboxd.errors import InvalidRequest
 from sandboxd.model.command import CommandLine
 from sandboxd.model.network import Network
 from sandboxd.model.reference import DIGEST, parse_reference
+from sandboxd.model.sandbox import MAX_VCPUS as MAX_VCPUS
+from sandboxd.model.sandbox import MIN_DISK as MIN_DISK
+from sandboxd.model.sandbox import MIN_MEMORY as MIN_MEMORY
 from sandboxd.model.text import Argument, Name, VariableName
 from sandboxd.model.units import GIB, MIB, TIB, format_size
 
-# Below these sizes the guest kernel does not boot, or ext4 has no room for its own tables.
-MIN_MEMORY = 128 * MIB
-MIN_DISK = 16 * MIB
-MAX_VCPUS = 32  # Firecracker's limit
 #: Templates in one import or prefetch request.
 MAX_BATCH = 10_000
+# Not a field of its own, which the first release's client would refuse in a list of templates.
+_AS_LAYER = "#layer"
 
 #: `cold` is registered and not in the cache, so its next use builds it.
 State = Literal["cold", "building", "ready", "failed"]
@@ -30,6 +31,7 @@ class Step(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
 
     It may `run` a command, or `copy` files: the digest of an uploaded tar archive, plain or gzip, which the
     image's `tar` unpacks in the working directory. Its `env`, `user` and `workdir` are then for it alone.
+    With `#layer` after the digest, the archive is laid on the root as an image's layer, with no `tar`.
     A step that does neither sets them for all later steps, and for the template's sandboxes.
     In `env`, $NAME and ${NAME} are the values so far, and $$ is $. A relative `workdir` starts at the last.
     """
@@ -39,6 +41,18 @@ class Step(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
     env: dict[VariableName, Argument] = {}
     user: Argument = ""
     workdir: Argument = ""
+
+    @classmethod
+    def of_layer(cls, upload: str) -> "Step":
+        return cls(copy=upload + _AS_LAYER)
+
+    @property
+    def upload(self) -> str | None:
+        return self.copy and self.copy.removesuffix(_AS_LAYER)
+
+    @property
+    def is_layer(self) -> bool:
+        return self.copy != self.upload
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
@@ -82,7 +96,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
     @property
     def uploads(self) -> set[str]:
-        named = (self.rootfs, self.image_upload, *(step.copy for step in self.steps))
+        named = (self.rootfs, self.image_upload, *(step.upload for step in self.steps))
         return {name for name in named if name and re.fullmatch(DIGEST, name)}
 
 
@@ -174,7 +188,7 @@ def check_template(name: str, recipe: Recipe) -> None:
                 f"step {number} of template {name!r} has an empty `run`, or `copy` beside it",
                 "give each step one thing to do",
             )
-        if step.copy is not None and not re.fullmatch(DIGEST, step.copy):
+        if step.upload is not None and not re.fullmatch(DIGEST, step.upload):
             raise InvalidRequest(
                 f"step {number} of template {name!r} cannot copy {step.copy!r}",
                 "upload a tar archive and give its digest",

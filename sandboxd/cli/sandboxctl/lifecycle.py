@@ -24,6 +24,7 @@ from sandboxd.model.units import format_duration, format_size
 )
 @shared.template_option
 @shared.image_option
+@shared.size_options
 @click.option("--count", type=click.IntRange(min=1), metavar="N", help="Lease a group: all N or none.")
 @click.option("--ttl", type=shared.TTL, help="How long the lease lasts. Default: leases.ttl.")
 @shared.label_option
@@ -36,6 +37,9 @@ from sandboxd.model.units import format_duration, format_size
 def create(
     template: str,
     image: str | None,
+    vcpus: int | None,
+    memory: int | None,
+    disk: int | None,
     count: int | None,
     ttl: float | None,
     labels: Pairs,
@@ -61,6 +65,9 @@ def create(
         checkpoint=checkpoint,
         image=image,
         group=key,
+        vcpus=vcpus,
+        memory=memory,
+        disk=disk,
     )
     infos = [sandbox.info for sandbox in group]
     output.show(infos if count else infos[0], as_json, lambda _: _print_ids(info.id for info in infos))

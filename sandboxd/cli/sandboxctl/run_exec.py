@@ -66,6 +66,7 @@ _command_options = output.together(
 )
 @shared.template_option
 @shared.image_option
+@shared.size_options
 @shared.label_option
 @shared.network_option
 @shared.wait_option
@@ -73,6 +74,9 @@ _command_options = output.together(
 def run(
     template: str,
     image: str | None,
+    vcpus: int | None,
+    memory: int | None,
+    disk: int | None,
     labels: Pairs,
     network: str | list[str] | None,
     wait: float | None,
@@ -80,7 +84,15 @@ def run(
 ) -> NoReturn:
     """Run a command in a new sandbox, then destroy it."""
     with connect().create(
-        template, image=image, labels=dict(labels), network=network, timeout=wait, ttl=HELD_TTL
+        template,
+        image=image,
+        labels=dict(labels),
+        network=network,
+        timeout=wait,
+        ttl=HELD_TTL,
+        vcpus=vcpus,
+        memory=memory,
+        disk=disk,
     ) as sandbox:
         _run_in(sandbox, **command)
 

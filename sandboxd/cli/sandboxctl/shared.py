@@ -8,6 +8,7 @@ import click
 
 from sandboxd.cli import output
 from sandboxd.client.sync import Client
+from sandboxd.model.sandbox import MAX_VCPUS
 from sandboxd.model.units import parse_duration
 
 Pairs = tuple[tuple[str, str], ...]
@@ -25,6 +26,11 @@ id_argument = click.argument("sandbox_id", metavar="ID")
 ttl_option = click.option("--ttl", type=TTL, help="How long the lease lasts.")
 image_option = click.option(
     "--image", metavar="REF", help="In place of a template, where the host allows its registry."
+)
+size_options = output.together(
+    click.option("--vcpus", type=click.IntRange(1, MAX_VCPUS), help="Default: the template's."),
+    click.option("--memory", type=output.SIZE, help="Default: the template's."),
+    click.option("--disk", type=output.SIZE, help="Room for what it writes. Default: the template's."),
 )
 network_option = click.option(
     "--network", type=POLICY, help="none (the default), internet, or a list like 192.0.2.7:443,dns."
