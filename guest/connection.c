@@ -10,6 +10,7 @@
 #include "files.h"
 #include "loop.h"
 #include "prepare.h"
+#include "streams.h"
 #include "waiters.h"
 #include "wire.h"
 
@@ -31,6 +32,7 @@ static void disconnect(void)
 	buffer_consume(&requests, buffer_size(&requests));
 	buffer_consume(&replies, buffer_size(&replies));
 	waiters_forget();
+	streams_forget_requests();
 }
 
 static bool greet(struct request *r)
@@ -47,6 +49,7 @@ static bool greet(struct request *r)
 		link_id = id;
 		highest_serial = 0;
 		files_close_all();
+		streams_close_all();
 	}
 	reply_begin(r->serial);
 	buffer_append(&replies, greeting, sizeof greeting);
@@ -64,6 +67,7 @@ static void handle_quiesce(struct request *r)
 	if (!r->repeated) {
 		commands_release_all();
 		files_close_all();
+		streams_close_all();
 		commands_tidy();
 		prepare_for_snapshot();
 	}
@@ -92,6 +96,10 @@ static void dispatch(uint32_t kind, struct request *r)
 		[RESIZE] = handle_resize,
 		[DESCRIBE] = handle_describe,
 		[START_WITH_STACK] = handle_start_with_stack,
+		[CONNECT] = handle_connect,
+		[SEND] = handle_send,
+		[RECEIVE] = handle_receive,
+		[CLOSE] = handle_close,
 	};
 
 	r->repeated = r->serial <= highest_serial;

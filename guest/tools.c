@@ -60,7 +60,7 @@ static void copy(int from, int to)
 		;
 }
 
-/* Joins stdin and stdout to a local port, until the server has finished sending. */
+/* For the first release's client. Joins stdin and stdout to a local port, until the server has finished sending. */
 static void bridge(uint16_t port)
 {
 	struct sockaddr_in v4 = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {0}};

@@ -128,6 +128,13 @@ class SandboxPaused(Conflict):
     code = "sandbox_paused"
 
 
+class PortClosed(Conflict):
+    """No server in the sandbox took the connection."""
+
+    code = "port_closed"
+    origin: Origin = "sandbox"
+
+
 class LimitExceeded(SandboxdError):
     """The request is over one of the stated limits."""
 

@@ -64,6 +64,19 @@ class Submission:
         return hashlib.sha256(encode(self.labels) + encode(self.program)).hexdigest()
 
 
+class Stream(Protocol):
+    """Bytes both ways, for one reader and one writer. A broken one raises OSError or SandboxdError."""
+
+    async def read(self) -> bytes:
+        """Empty once the other end has finished sending."""
+
+    async def write(self, data: bytes) -> None:
+        """Waits for room."""
+
+    async def write_eof(self) -> None: ...
+    def close(self) -> None: ...
+
+
 class OtherHost(Protocol):
     """Where a request must go whole, so that a front's own state stays beside the sandbox or the build."""
 
@@ -96,6 +109,9 @@ class Sandbox(Protocol):
     async def write_file(
         self, path: str, data: AsyncIterable[bytes], mode: int | None = None, user: str | None = None
     ) -> FileWritten: ...
+    async def connect(self, port: int) -> Stream:
+        """To a TCP port on the sandbox's loopback, under any network policy. Raises PortClosed."""
+
     async def run(self, request: ExecRequest, sink: Sink | None = None) -> ExecResult: ...
     async def start(self, request: StartRequest) -> str: ...
     async def wait(self, command_id: str, sink: Sink | None = None) -> ExecResult: ...

@@ -156,5 +156,6 @@ int main(void)
 	}
 	commands_release_all();
 	files_close_all();
+	streams_close_all();
 	return 0;
 }

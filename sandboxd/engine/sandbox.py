@@ -23,7 +23,7 @@ from sandboxd.model.command import (
 from sandboxd.model.network import Network
 from sandboxd.model.sandbox import FileWritten, MemoryUse, SandboxInfo
 from sandboxd.model.template import Recipe
-from sandboxd.service import Sandbox, Sink
+from sandboxd.service import Sandbox, Sink, Stream
 
 T = TypeVar("T")
 A = TypeVarTuple("A")
@@ -87,6 +87,9 @@ class LocalSandbox:
         self, path: str, data: AsyncIterable[bytes], mode: int | None = None, user: str | None = None
     ) -> FileWritten:
         return await self._lease.write_file(path, data, mode, user)
+
+    async def connect(self, port: int) -> Stream:
+        return await self._lease.streams.connect(port)
 
     async def run(self, request: ExecRequest, sink: Sink | None = None) -> ExecResult:
         return await _unless_crashed(lambda: self._lease.commands.run(request, sink), crashed_result())

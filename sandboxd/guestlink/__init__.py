@@ -6,6 +6,7 @@ from sandboxd.guestlink.dial import dial_unix, dial_vsock
 from sandboxd.guestlink.files import GuestFile
 from sandboxd.guestlink.kept import KeptStream
 from sandboxd.guestlink.link import GuestLink
+from sandboxd.guestlink.refusals import OldAgent
 
 __all__ = [
     "PIECE",
@@ -15,6 +16,7 @@ __all__ = [
     "GuestLink",
     "KeptStream",
     "Launch",
+    "OldAgent",
     "Outcome",
     "dial_unix",
     "dial_vsock",

@@ -16,6 +16,7 @@ from sandboxd.guestlink.channel import Channel
 from sandboxd.guestlink.commands import Chunk, Launch, Outcome
 from sandboxd.guestlink.dial import Dial
 from sandboxd.guestlink.kept import KeptStream
+from sandboxd.guestlink.streams import GuestStream, open_stream
 from sandboxd.guestlink.wire import Kind, Refusal
 from sandboxd.model.command import CommandProgress
 
@@ -162,6 +163,11 @@ class GuestLink:
 
     async def open_file(self, path: str) -> files.GuestFile:
         return await files.open_file(self._channel, path)
+
+    async def connect(self, port: int) -> GuestStream:
+        """To a TCP port on the sandbox's loopback."""
+        explain = partial(refusals.about_port, port=port)
+        return await open_stream(self._channel, Kind.CONNECT, wire.encode_port(port), explain)
 
     def drop_connection(self) -> None:
         """Abort the socket. Pending calls carry on over a new one."""

@@ -10,6 +10,7 @@ from sandboxd.errors import (
     InvalidRequest,
     LimitExceeded,
     Origin,
+    PortClosed,
     SandboxdError,
     SandboxLost,
 )
@@ -17,9 +18,13 @@ from sandboxd.guestlink.commands import Launch
 from sandboxd.guestlink.wire import Reason, Refusal
 
 
+class OldAgent(InvalidRequest):
+    """The agent does not know this kind of request."""
+
+
 def unexpected(refusal: Refusal) -> SandboxdError:
     if refusal == Refusal(Reason.MALFORMED, errno.ENOSYS):
-        return InvalidRequest(
+        return OldAgent(
             "the sandbox began under an older sandboxd, whose agent cannot do this", "use a new sandbox"
         )
     return SandboxLost(f"the sandbox's agent refused a request ({refusal.reason.name}: {refusal.cause})")
@@ -100,3 +105,11 @@ def about_file(refusal: Refusal, verb: str, path: str, user: str = "") -> Sandbo
     if verb == "read" and refusal.errno in (errno.ENOENT, errno.ENOTDIR):
         return FileNotFound(f"the sandbox has no file {path!r}", "check the path")
     return FileError(f"cannot {verb} {path!r}: {refusal.cause}")
+
+
+def about_port(refusal: Refusal, port: int) -> SandboxdError:
+    if refusal.reason is not Reason.STREAM_FAILED:
+        return unexpected(refusal)
+    if refusal.errno == errno.ECONNREFUSED:
+        return PortClosed(f"nothing listens on port {port} of the sandbox (Connection refused)")
+    return PortClosed(f"cannot connect to port {port} of the sandbox: {refusal.cause}")

@@ -68,6 +68,10 @@ class Kind(IntEnum):
     RESIZE = 18
     DESCRIBE = 19
     START_WITH_STACK = 20
+    CONNECT = 24
+    SEND = 25
+    RECEIVE = 26
+    CLOSE = 27
     OK = 128
     REFUSED = 129
 
@@ -84,6 +88,7 @@ class Reason(IntEnum):
     NOT_REGULAR = 9
     PREPARE_FAILED = 10
     TOO_MUCH_MEMORY = 11
+    STREAM_FAILED = 15
 
 
 class Garbage(Exception):
@@ -324,3 +329,7 @@ def decode_file_open(body: bytes) -> tuple[int, int, bytes]:
 
 def encode_file_read(handle: int, offset: int) -> bytes:
     return _U64_PAIR.pack(handle, offset)
+
+
+def encode_port(port: int) -> bytes:
+    return _U32.pack(port)

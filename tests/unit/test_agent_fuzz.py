@@ -74,7 +74,11 @@ def valid_request(rng, serial):
             body = wire.encode_file_open(handle, pick(PATHS))
         case Kind.FILE_READ:
             body = wire.encode_file_read(handle, offset())
-        case Kind.FILE_CLOSE:
+        case Kind.CONNECT:
+            body = wire.encode_serial(handle) + wire.encode_port(pick(EDGES[:11]))
+        case Kind.SEND | Kind.RECEIVE:
+            body = wire.encode_file_read(handle, offset()) + data
+        case Kind.FILE_CLOSE | Kind.CLOSE:
             body = wire.encode_serial(handle)
         case Kind.QUIESCE if rng.random() < 0.8:
             kind, body = Kind.PING, b""
@@ -112,7 +116,7 @@ def records(rng):
         serial += 1
         kind, body = valid_request(rng, serial)
         if rng.random() < 0.02:
-            kind = rng.choice([*range(21), 2**31])
+            kind = rng.choice([*range(32), 2**31])
         body = mutate(rng, body) if rng.random() < 0.4 else body
         return wire.frame(kind, serial if rng.random() < 0.95 else rng.randrange(serial), body)
 

@@ -85,12 +85,12 @@ class Commands:
         self._hold: tuple[asyncio.Event, asyncio.Event] | None = None
         #: Handed out by an earlier daemon. The agent is asked for them only if a caller comes back.
         self._dormant: dict[str, tuple[Began, Verdict | None]] = {}
-        #: When a command last began or ended.
+        #: When a command last began or ended, or a stream closed.
         self.quiet_since = time.monotonic()
 
     async def run(self, request: ExecRequest, sink: Sink | None = None) -> ExecResult:
         timeout = request.timeout or self._site.config.commands.timeout
-        await self._may_start()
+        await self.may_start()
         command = await self._join(request.id, request) if request.id else None
         # A wall-clock time-out would have to count the wait.
         if command is None and self._gate.rule.enabled and not request.wall_clock:
@@ -118,7 +118,7 @@ class Commands:
         ticket = Ticket(terms.info.node, group, partial(demand_of, self._watch))
         await self._gate.enter(ticket)
         try:
-            await self._may_start()
+            await self.may_start()
             # A resent request may have waited beside this one.
             command = self._lookup(request.id) if request.id else None
             command = command or self._run_now(request, timeout, ticket.waited)
@@ -129,7 +129,7 @@ class Commands:
         return command
 
     async def start(self, request: StartRequest) -> str:
-        await self._may_start()
+        await self.may_start()
         if request.id and (command := await self._join(request.id, request)):
             return command.id
         self._check_uncollected()
@@ -193,6 +193,9 @@ class Commands:
     def running(self) -> int:
         return self._running
 
+    def note_activity(self) -> None:
+        self.quiet_since = time.monotonic()
+
     @asynccontextmanager
     async def held_back(self) -> AsyncIterator[asyncio.Event]:
         """No command starts in here. The event is set once one is waiting."""
@@ -203,7 +206,7 @@ class Commands:
             self._hold = None
             over.set()
 
-    async def _may_start(self) -> None:
+    async def may_start(self) -> None:
         await self._lease.thawed()
         while self._hold:
             wanted, over = self._hold

@@ -8,9 +8,11 @@ from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 from sandboxd.backends.base import Backend
+from sandboxd.background import Background
 from sandboxd.engine.commands.recorder import Transcript
 from sandboxd.engine.commands.table import Commands
 from sandboxd.engine.launches import guest_path, guest_user
+from sandboxd.engine.leases.streams import Streams
 from sandboxd.engine.networks import Networks
 from sandboxd.engine.pool.clones import Clone
 from sandboxd.engine.pool.disk import Disk
@@ -39,6 +41,7 @@ class Lease:
         *,
         networks: Networks,
         disk: Disk,
+        work: Background,
         renewable: asyncio.Event,
         make_commands: Callable[["Lease", Leased, Clone, Transcript | None], Commands],
         explain_silence: Callable[[Clone, SandboxLost], Awaitable[SandboxdError]],
@@ -51,6 +54,7 @@ class Lease:
         self.clone = clone
         self.exit_reason: SandboxdError | None = None
         self.commands = make_commands(self, terms, clone, transcript)
+        self.streams = Streams(clone.machine.link, self.commands, work, self.ask)
         #: What fronts keep about the sandbox.
         self.front_state: dict[object, object] = {}
         self.ballooning = asyncio.Lock()

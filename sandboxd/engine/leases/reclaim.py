@@ -57,7 +57,7 @@ class Reclaim:
             self._turns.release()
 
     def _undisturbed(self, lease: Lease) -> bool:
-        return not (lease.exit_reason or lease.is_frozen or lease.commands.running)
+        return not (lease.exit_reason or lease.is_frozen or lease.commands.running or lease.streams.count)
 
     async def _squeeze(self, lease: Lease) -> None:
         before = private_memory(lease.info.pid)

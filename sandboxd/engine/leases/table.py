@@ -78,6 +78,7 @@ class Leases:
             Lease,
             networks=networks,
             disk=disk,
+            work=work,
             renewable=self._renewable,
             make_commands=partial(Commands, site, work, counters, gate, contention),
             explain_silence=clones.explain_silence,
