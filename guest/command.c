@@ -24,7 +24,7 @@
 #include "terminal.h"
 #include "waiters.h"
 
-enum { THEN_WAIT = 1, MORE_STDIN = 2, LOSSLESS = 4 };
+enum { THEN_WAIT = 1, MORE_STDIN = 2, LOSSLESS = 4, LEND_OVERLAY = 8 };
 #define APPEND UINT64_MAX
 
 struct launch {
@@ -237,6 +237,7 @@ static void start(struct command *c, struct launch *l)
 	c->backstop_ns = l->backstop_ns ? c->started_ns + l->backstop_ns : 0;
 	s->verdict = (struct verdict){0};
 	s->terminal = l->rows;
+	s->lend_overlay = l->flags & LEND_OVERLAY;
 	c->pid = (s->terminal ? connect_terminal : connect_stdio)(c, l) && assign_tree(c, s) ? spawn(s) : -1;
 	c->first_pid = MAX(c->pid, 0);
 	c->verdict = s->verdict;

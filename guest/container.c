@@ -18,6 +18,7 @@
 #include "fs.h"
 #include "loop.h"
 #include "machine.h"
+#include "overlay.h"
 
 #define ID_COUNT 65536
 #define KEEP_CAPABILITIES (1 << 2) /* SECBIT_NO_SETUID_FIXUP */
@@ -52,6 +53,7 @@ static void mount_layers(uint64_t disk_bytes, uid_t first_id)
 		fatal("cannot give the writable layer to uid %u", first_id);
 	must_mount("overlay", "/sandbox", "overlay", MS_NODEV,
 		   first_id ? LAYERS ",redirect_dir=on" : LAYERS ",userxattr");
+	overlay_keep("/scratch/upper", "/sandbox");
 }
 
 /* Leaves /link behind, so that nothing in the sandbox can replace the socket that the daemon dials. */

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "blame.h"
+#include "etc.h"
 #include "fatal.h"
 #include "fs.h"
 #include "user.h"
@@ -161,6 +162,7 @@ static struct verdict continue_write(struct transfer *t, const char *data, size_
 		/* The mode comes last, because writing and chown both clear set-user-id bits. */
 		if (fchmod(t->fd, t->mode) < 0 || rename(t->draft, t->target) < 0)
 			return failed(errno);
+		etc_note_written(t->target);
 		close(t->fd);
 		t->fd = -1;
 	}

@@ -15,6 +15,7 @@
 #include "fatal.h"
 #include "fs.h"
 #include "machine.h"
+#include "overlay.h"
 #include "user.h"
 
 #define PORT 1024
@@ -74,6 +75,7 @@ static void mount_layers(void)
 	mkdir("/scratch/work", 0755);
 	must_mount("overlay", "/sandbox", "overlay", 0,
 		   "lowerdir=/lower,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on,volatile");
+	overlay_keep("/scratch/upper", "/sandbox");
 }
 
 static void switch_root(void)

@@ -16,6 +16,7 @@
 #include "blame.h"
 #include "budget.h"
 #include "mark.h"
+#include "overlay.h"
 #include "vfork.h"
 
 #define DEFAULT_PATH "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -168,8 +169,10 @@ static int child(void *argument)
 		dup2(s->stdio[fd], fd);
 	if (s->terminal)
 		ioctl(STDIN_FILENO, TIOCSCTTY, 0);
+	if (s->lend_overlay)
+		overlay_lend();
 	/* Close-on-exec acts only after the agent resumes, and would keep closed pipes in its epoll set. */
-	syscall(NR_CLOSE_RANGE, 3, ~0U, 0);
+	syscall(NR_CLOSE_RANGE, s->lend_overlay ? AFTER_LENT : 3, ~0U, 0);
 	limit_stack(s->stack_limit);
 	take_user_and_directory(s);
 	sigprocmask(SIG_SETMASK, &no_signals, NULL);

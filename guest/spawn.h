@@ -11,6 +11,7 @@ struct spawn {
 	struct user user;
 	int stdio[3];
 	bool terminal; /* stdio is one, and becomes its controlling terminal */
+	bool lend_overlay; /* see overlay.h */
 	int cgroup; /* a directory, or -1 to use `mark` */
 	uint64_t mark;
 	uint64_t stack_limit; /* zero is the agent's own */

@@ -13,6 +13,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "changes.h"
 #include "fatal.h"
 #include "fs.h"
 
@@ -98,6 +99,8 @@ void run_tool(int argc, char **argv)
 		set_network(!strcmp(argv[2], "up"));
 	else if (argc == 3 && !strcmp(argv[1], "--connect"))
 		bridge(atoi(argv[2]));
+	else if (argc == 2 && !strcmp(argv[1], "--changes"))
+		write_changes();
 	else
 		return;
 	exit(0);

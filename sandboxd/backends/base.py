@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -132,6 +132,9 @@ class Backend(Protocol):
 
     def attach(self, process: Process) -> Machine:
         """Take over a sandbox that an earlier daemon launched."""
+
+    def changes(self, machine: Machine) -> AsyncGenerator[bytes, None]:
+        """What the sandbox has changed in its files, as an OCI layer. It raises rather than end short."""
 
     async def clean(self, sandbox_id: str) -> None:
         """Delete whatever a sandbox left, now that its process is gone. Safe to repeat."""

@@ -107,6 +107,10 @@ class AsyncSandbox(BaseSandbox[AsyncCommand], Awaiting):
         """Stream a file of any size."""
         return self._client._transport.receive(calls.read(self.id, path))
 
+    def changes(self) -> AsyncIterator[bytes]:
+        """Stream what it has changed in its files, as the tar of an OCI layer."""
+        return self._client._transport.receive(calls.changes(self.id))
+
     async def copy_in(
         self, source: calls.PathLike, target: calls.PathLike = ".", *, user: str | None = None
     ) -> LeftOut:

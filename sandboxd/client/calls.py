@@ -315,6 +315,11 @@ def read(sandbox_id: str, path: PathLike) -> Call[bytes]:
     return Call("GET", where, bytes, checks=(get(sandbox_id), Call("GET", f"{where}&check=true", bytes)))
 
 
+def changes(sandbox_id: str) -> Call[bytes]:
+    where = f"{_sandbox(sandbox_id)}/changes"
+    return Call("GET", where, bytes, checks=(get(sandbox_id), Call("GET", f"{where}?check=true", bytes)))
+
+
 def fork(sandbox_id: str, count: int, options: ForkOptions) -> Call[SandboxList]:
     body = {"count": count, **_fields(options, ForkOptions)}
     return leasing(f"{_sandbox(sandbox_id)}/fork", SandboxList, body)

@@ -66,6 +66,10 @@ class Sandbox(BaseSandbox[Command], Blocking):
         """Stream a file of any size."""
         return iterate(self._client._transport.receive(calls.read(self.id, path)))
 
+    def changes(self) -> Iterator[bytes]:
+        """Stream what it has changed in its files, as the tar of an OCI layer."""
+        return iterate(self._client._transport.receive(calls.changes(self.id)))
+
     def copy_in(
         self, source: calls.PathLike, target: calls.PathLike = ".", *, user: str | None = None
     ) -> LeftOut:

@@ -83,6 +83,9 @@ class LocalSandbox:
     def read_file(self, path: str) -> AsyncGenerator[bytes, None]:
         return self._lease.read_file(path)
 
+    def changes(self) -> AsyncGenerator[bytes, None]:
+        return self._lease.changes()
+
     async def write_file(
         self, path: str, data: AsyncIterable[bytes], mode: int | None = None, user: str | None = None
     ) -> FileWritten:

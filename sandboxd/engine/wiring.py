@@ -103,6 +103,7 @@ async def run_engine(path: Path, site: Site, backend: Backend, topology: Topolog
     infos = [saved.info for saved in paused.entries.values()]
     leases = Leases(
         site,
+        backend,
         clones,
         admission,
         networks,

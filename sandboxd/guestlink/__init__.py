@@ -1,5 +1,6 @@
 """The host's side of the guest agent's protocol, which docs/guest-agent.md describes."""
 
+from sandboxd.guestlink.changes import read_changes
 from sandboxd.guestlink.channel import AgentSilent
 from sandboxd.guestlink.commands import PIECE, Exit, Launch, Outcome
 from sandboxd.guestlink.dial import dial_unix, dial_vsock
@@ -20,4 +21,5 @@ __all__ = [
     "Outcome",
     "dial_unix",
     "dial_vsock",
+    "read_changes",
 ]

@@ -29,6 +29,8 @@ class Launch:
     terminal: tuple[int, int] | None = None
     #: Bytes, as `ulimit -Ss` sets it. Zero is the usual 8 MiB.
     stack_limit: int = 0
+    #: For the agent's own tool, which reads the root's overlay through descriptors 3 and 4.
+    lend_overlay: bool = False
     #: These are the template's own, so only the sandbox's code can have made them unusable.
     default_cwd: bool = False
     default_user: bool = False

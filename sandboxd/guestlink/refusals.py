@@ -22,11 +22,15 @@ class OldAgent(InvalidRequest):
     """The agent does not know this kind of request."""
 
 
+def agent_too_old() -> OldAgent:
+    return OldAgent(
+        "the sandbox began under an older sandboxd, whose agent cannot do this", "use a new sandbox"
+    )
+
+
 def unexpected(refusal: Refusal) -> SandboxdError:
     if refusal == Refusal(Reason.MALFORMED, errno.ENOSYS):
-        return OldAgent(
-            "the sandbox began under an older sandboxd, whose agent cannot do this", "use a new sandbox"
-        )
+        return agent_too_old()
     return SandboxLost(f"the sandbox's agent refused a request ({refusal.reason.name}: {refusal.cause})")
 
 

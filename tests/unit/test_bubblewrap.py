@@ -1,7 +1,9 @@
 """The bubblewrap backend, with real namespaces and a private launcher."""
 
+import io
 import os
 import shutil
+import tarfile
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +14,7 @@ import pytest
 from sandboxd.backends.bubblewrap.backend import BubblewrapBackend
 from sandboxd.backends.bubblewrap.command import SOCKET_NAME, bubblewrap_command
 from sandboxd.errors import HostError, TemplateError
-from sandboxd.guestlink import GuestLink, dial_unix
+from sandboxd.guestlink import GuestLink, dial_unix, read_changes
 from sandboxd.host.launcher.client import HOLDER_VARIABLE, open_launcher
 from tests.unit import agent_rig
 from tests.unit.agent_rig import AGENT, RECIPE, launch, out, pieces, read_file, run
@@ -153,5 +155,11 @@ async def test_an_ordinary_user_can_run_one_on_an_empty_image(rig):
         await link.write_file("/workspace/f", pieces(b"data"))
         assert await read_file(link, "/workspace/f") == b"data"
         assert b"runs as PID 1" in (await run(link, ["/program"])).stderr
+        layer = io.BytesIO(b"".join([piece async for piece in read_changes(link)]))
+        with tarfile.open(fileobj=layer) as archive:
+            file = archive.getmember("workspace/f")
+            assert (file.uid, archive.extractfile(file).read()) == (0, b"data")
+            assert "program" not in archive.getnames()
+            assert not any("xattr" in key for member in archive for key in member.pax_headers)
         link.close()
         await process.stop()

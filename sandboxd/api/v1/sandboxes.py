@@ -1,5 +1,6 @@
 """Routes for leases and files."""
 
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated
 
@@ -118,9 +119,17 @@ async def read_file(box: Sandbox, request: web.Request, path: str, check: bool =
 
     With `check`, the file is read to its end and none of it is sent.
     """
-    if check:
-        async with aclosing(box.read_file(path)) as pieces:
-            async for _ in pieces:
-                pass
-        return web.Response(content_type=BYTES)
-    return await file_response(request, box.read_file(path))
+    return await (_checked(box.read_file(path)) if check else file_response(request, box.read_file(path)))
+
+
+@routes.add("GET", "/v1/sandboxes/{id}/changes", gives=BYTES)
+async def read_changes(box: Sandbox, request: web.Request, check: bool = False) -> web.StreamResponse:
+    """What it has changed in its files, as the tar of an OCI layer. `check` is as for reading a file."""
+    return await (_checked(box.changes()) if check else file_response(request, box.changes()))
+
+
+async def _checked(pieces: AsyncGenerator[bytes, None]) -> web.StreamResponse:
+    async with aclosing(pieces):
+        async for _ in pieces:
+            pass
+    return web.Response(content_type=BYTES)

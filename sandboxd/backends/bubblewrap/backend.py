@@ -5,16 +5,18 @@ import os
 import re
 import signal
 import subprocess
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from pathlib import Path
 
 from sandboxd.backends.base import Build, Capabilities, Image, Machine, Site, Stages
 from sandboxd.backends.bubblewrap.command import SOCKET_NAME, bubblewrap_command
 from sandboxd.backends.bubblewrap.ids import choose_first_id, shift_owners
 from sandboxd.backends.bubblewrap.init import Init
+from sandboxd.backends.bubblewrap.markers import hiding_folders
 from sandboxd.backends.bubblewrap.strays import Strays
 from sandboxd.errors import HostError, InvalidRequest, SandboxLost
-from sandboxd.guestlink import GuestLink
+from sandboxd.guestlink import GuestLink, read_changes
 from sandboxd.host.files import names_in, remove_tree
 from sandboxd.host.launcher.client import Process
 from sandboxd.host.programs import find_program
@@ -106,6 +108,16 @@ class BubblewrapBackend:
     def attach(self, process: Process) -> Machine:
         init = self._inits.setdefault(process.name, Init(f"{self._jails}/{process.name}/{SOCKET_NAME}"))
         return Machine(process, GuestLink(init.dial, patience=self._site.config.timeouts.guest))
+
+    async def changes(self, machine: Machine) -> AsyncGenerator[bytes, None]:
+        hiding = []
+        if self._first_id is not None:
+            init = self._inits[machine.process.name]
+            await machine.link.ping()  # dialling tells its pid
+            hiding = await asyncio.to_thread(hiding_folders, init.pid)
+        async with aclosing(read_changes(machine.link, hiding)) as pieces:
+            async for piece in pieces:
+                yield piece
 
     async def clean(self, sandbox_id: str) -> None:
         if init := self._inits.pop(sandbox_id, None):

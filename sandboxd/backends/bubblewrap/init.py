@@ -15,6 +15,8 @@ _CREDENTIALS = struct.Struct("iII")
 class Init:
     def __init__(self, socket_path: str) -> None:
         self._dial = dial_unix(socket_path)
+        #: Known once it has been dialled.
+        self.pid = 0
         self._pidfd: int | None = None
         self._stopped = False
 
@@ -22,9 +24,10 @@ class Init:
         sock = await self._dial()
         if self._pidfd is None and not self._stopped:
             credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            self.pid = _CREDENTIALS.unpack(credentials)[0]
             # It may be gone already, or outside this process's PID namespace.
             with suppress(OSError):
-                self._pidfd = os.pidfd_open(_CREDENTIALS.unpack(credentials)[0])
+                self._pidfd = os.pidfd_open(self.pid)
         return sock
 
     async def stop(self) -> None:

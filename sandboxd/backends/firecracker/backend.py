@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from sandboxd.backends.firecracker.guest_kernel import GuestKernel
 from sandboxd.backends.firecracker.own_copy import OwnCopy
 from sandboxd.background import to_its_end
 from sandboxd.errors import HostError, SandboxLost
-from sandboxd.guestlink import GuestLink, dial_vsock
+from sandboxd.guestlink import GuestLink, dial_vsock, read_changes
 from sandboxd.host.facts import cpu_facts
 from sandboxd.host.files import file_digest, file_identity, names_in
 from sandboxd.host.install.versions import firecracker_version, guest_kernel_version, known_fault, numbers
@@ -162,6 +162,9 @@ class FirecrackerBackend:
     def attach(self, process: Process) -> Machine:
         link = self._link(self._jail(process.name), self._site.config.timeouts.guest)
         return Machine(process, link, vcpu_threads(process.pid))
+
+    def changes(self, machine: Machine) -> AsyncGenerator[bytes, None]:
+        return read_changes(machine.link)
 
     async def clean(self, sandbox_id: str) -> None:
         if launched := self._launched.pop(sandbox_id, None):

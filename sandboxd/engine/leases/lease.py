@@ -4,7 +4,7 @@ import asyncio
 import copy
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import TypeVar
 
 from sandboxd.backends.base import Backend
@@ -39,6 +39,7 @@ class Lease:
         clone: Clone,
         transcript: Transcript | None,
         *,
+        backend: Backend,
         networks: Networks,
         disk: Disk,
         work: Background,
@@ -58,7 +59,7 @@ class Lease:
         #: What fronts keep about the sandbox.
         self.front_state: dict[object, object] = {}
         self.ballooning = asyncio.Lock()
-        self._record, self._transcript = record, transcript
+        self._record, self._transcript, self._backend = record, transcript, backend
         self._networks, self._disk, self._renewable = networks, disk, renewable
         self._explain_silence, self._on_end = explain_silence, on_end
         self._rewiring = asyncio.Lock()
@@ -219,6 +220,14 @@ class Lease:
                 yield piece
         finally:
             file.close()
+
+    async def changes(self) -> AsyncGenerator[bytes, None]:
+        await self.thawed()
+        async with aclosing(self._backend.changes(self.clone.machine)) as pieces:
+            while piece := await self.ask(anext(pieces, b"")):
+                yield piece
+        # Its writes may have been lost with no error to the guest.
+        self.check_disk()
 
     def _path(self, path: str) -> str:
         if not path:

@@ -9,7 +9,7 @@ from functools import partial
 
 import msgspec
 
-from sandboxd.backends.base import Site
+from sandboxd.backends.base import Backend, Site
 from sandboxd.background import Background
 from sandboxd.engine import records
 from sandboxd.engine.admission.ledger import Grant, Need
@@ -48,6 +48,7 @@ class Leases:
     def __init__(
         self,
         site: Site,
+        backend: Backend,
         clones: Clones,
         admission: Admission,
         networks: Networks,
@@ -76,6 +77,7 @@ class Leases:
         self._renewable = asyncio.Event()
         self._new_lease = partial(
             Lease,
+            backend=backend,
             networks=networks,
             disk=disk,
             work=work,

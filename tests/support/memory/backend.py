@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 from sandboxd.backends.base import Capabilities, Machine, Site
 from sandboxd.engine.wiring import run_engine
 from sandboxd.errors import HostError, SandboxLost
-from sandboxd.guestlink import GuestLink
+from sandboxd.guestlink import GuestLink, read_changes
 from sandboxd.guestlink.dial import dial_unix
 from sandboxd.host.launcher.client import HOLDER_VARIABLE, open_launcher
 from sandboxd.host.slots import Slots
@@ -98,6 +98,9 @@ class MemoryBackend:
             return sock
 
         return Machine(process, GuestLink(dial, patience=self.site.config.timeouts.guest))
+
+    def changes(self, machine):
+        return read_changes(machine.link)
 
     async def clean(self, sandbox_id):
         await self._steps.at("clean", sandbox_id)

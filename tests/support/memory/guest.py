@@ -20,7 +20,7 @@ _APPEND = (1 << 64) - 1
 _THEN_WAIT, _MORE_STDIN, _LOSSLESS = 1, 2, 4
 _SIGNALS_IGNORED = {0, 17, 18, 19, 23, 28}
 _HANDLERS = {kind.value: kind.name for kind in Kind}
-_SAVED = ("files", "commands", "hostname", "started", "_link", "_highest", "_reading", "_writing")
+_SAVED = ("files", "lower", "commands", "hostname", "started", "_link", "_highest", "_reading", "_writing")
 
 
 class _Refused(Exception):
@@ -48,6 +48,8 @@ class Guest:
         self.name, self.hostname, self.balloon = name, "", 0
         #: Bytes by absolute path.
         self.files = {}
+        #: The files as its image has them.
+        self.lower = {}
         #: By id, until they are released.
         self.commands = {}
         #: How many commands it has started.

@@ -3,7 +3,7 @@
 Statements are parted by `;`, and may end in `>FILE`, `>>FILE` or `>&2`. `$NAME` is expanded, quoted or not.
 There are `echo`, `cat [FILE]`, `wc -c`, `sha256sum`, `head -c N /dev/zero`, `sleep`, `exit`,
 `true`, `false`, `hostname`, and `reboot`, which crashes the guest. `python3` does nothing, for the
-template's warm-up. Any other program gives 127.
+template's warm-up, and the agent's `--changes` gives a layer. Any other program gives 127.
 A command is plain data, so a copy of a guest carries it on.
 """
 
@@ -12,6 +12,8 @@ import posixpath
 import shlex
 from collections import deque
 from string import Template
+
+from tests.support.images import entry, tar
 
 PIPE = 64 << 10
 
@@ -129,6 +131,9 @@ class Command:
                 pass
             case ["false"] | ["cat", _]:
                 self.exit_code = 1
+            case ["/proc/self/exe", "--changes"]:
+                changed = sorted(guest.files.items() - guest.lower.items())
+                output = tar(*(entry(path.lstrip("/"), data) for path, data in changed))
             case ["reboot", *_]:
                 raise Crash
             case _:

@@ -1,0 +1,11 @@
+/* Writes a POSIX (pax) archive to stdout. Any failure ends the process. */
+#pragma once
+#include <stddef.h>
+#include <sys/stat.h>
+
+/* For the entry that is written next. `name` must not hold '='. */
+void pax_xattr(const char *name, const char *value, size_t size);
+/* `type` is from <tar.h>. A regular file's `status->st_size` bytes must follow, by `pax_content`. */
+void pax_entry(const char *path, char type, const struct stat *status, const char *link);
+void pax_content(const char *path, int fd, off_t size);
+void pax_end(void);
