@@ -68,10 +68,10 @@ class SandboxInfo(Struct, kw_only=True):
     """A leased sandbox.
 
     `stages` holds the seconds of the create: `template` (finding it), `admission` and `pool` (the wait for
-    a clone), with `pull`, `build` and `network` where it waited for those. Then comes what making the clone
-    took: `slot`, `spawn`, `load`, `handshake` and `warm`. After a pool hit those were spent ahead of the
-    request. After a miss they overlap `pool`. `mount`, which is part of `pool`, gave a blank clone its image.
-    A fork's `capture` is its parent's pause.
+    a clone), with `pull`, `convert`, `build` and `network` where it waited for those. Then comes what making
+    the clone took: `slot`, `spawn`, `load`, `handshake` and `warm`. After a pool hit those were spent ahead
+    of the request. After a miss they overlap `pool`. `mount`, which is part of `pool`, gave a blank clone its
+    image. A fork's `capture` is its parent's pause.
     """
 
     id: str

@@ -76,6 +76,9 @@ _CULPRITS = {
         "host", "finding the template in the cache", "move `store` to a faster disk, or give it a `pool`"
     ),
     "pull": Culprit("host", "pulling the template's image", f"{_PREFETCH}, or keep a registry nearby"),
+    "convert": Culprit(
+        "host", "converting the image's layers", f"{_PREFETCH}, or build your images on a shared base"
+    ),
     "build": Culprit(
         "host", "the template's build", f"{_PREFETCH}, and raise `images.cache_size` if it was built before"
     ),

@@ -88,7 +88,7 @@ class Observer:
     ) -> None:
         stages, seconds = by_cause(waits), sum(waits.values())
         # A request that was refused outright waited for nothing.
-        if error.retryable or stages.keys() & {"pull", "build"}:
+        if error.retryable or stages.keys() & {"pull", "convert", "build"}:
             self._record(
                 Operation(
                     kind="create",

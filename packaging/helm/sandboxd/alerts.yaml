@@ -56,7 +56,7 @@ groups:
           summary: "The store on {{ $labels.host }} has under 5% free. Remove checkpoints, or lower images.cache_size."
       - alert: SandboxdCreatesWaitForBuilds
         expr: |
-          sum by (host) (rate(sandboxd_wait_seconds_total{$RELEASE, cause=~"pull|build"}[10m])) > 1
+          sum by (host) (rate(sandboxd_wait_seconds_total{$RELEASE, cause=~"pull|convert|build"}[10m])) > 1
         for: 30m
         labels: {severity: warning}
         annotations:

@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl import shared
+from sandboxd.cli.sandboxctl.progress import showing_build
 from sandboxd.cli.sandboxctl.shared import Pairs, connect
 from sandboxd.errors import InvalidRequest, NotFound, SandboxPaused
 from sandboxd.model.units import format_duration, format_size
@@ -54,21 +55,23 @@ def create(
 
     It lasts until `rm`, or until its lease runs out. `renew` extends the lease.
     """
-    group = connect().create_group(
-        template,
-        count or 1,
-        ttl=ttl,
-        labels=dict(labels),
-        env=dict(env),
-        timeout=wait,
-        network=network,
-        checkpoint=checkpoint,
-        image=image,
-        group=key,
-        vcpus=vcpus,
-        memory=memory,
-        disk=disk,
-    )
+    client = connect()
+    with showing_build(client, None if checkpoint else image or template):
+        group = client.create_group(
+            template,
+            count or 1,
+            ttl=ttl,
+            labels=dict(labels),
+            env=dict(env),
+            timeout=wait,
+            network=network,
+            checkpoint=checkpoint,
+            image=image,
+            group=key,
+            vcpus=vcpus,
+            memory=memory,
+            disk=disk,
+        )
     infos = [sandbox.info for sandbox in group]
     output.show(infos if count else infos[0], as_json, lambda _: _print_ids(info.id for info in infos))
 

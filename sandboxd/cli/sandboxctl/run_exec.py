@@ -10,6 +10,7 @@ import msgspec
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl import shared
 from sandboxd.cli.sandboxctl.attach import attach
+from sandboxd.cli.sandboxctl.progress import showing_build
 from sandboxd.cli.sandboxctl.shared import Pairs, connect
 from sandboxd.client.calls import ExecOptions
 from sandboxd.client.sync import Sandbox
@@ -83,17 +84,21 @@ def run(
     **command: Any,
 ) -> NoReturn:
     """Run a command in a new sandbox, then destroy it."""
-    with connect().create(
-        template,
-        image=image,
-        labels=dict(labels),
-        network=network,
-        timeout=wait,
-        ttl=HELD_TTL,
-        vcpus=vcpus,
-        memory=memory,
-        disk=disk,
-    ) as sandbox:
+    client = connect()
+    # A script takes stderr for the command's own.
+    with showing_build(client, (image or template) if sys.stderr.isatty() else None):
+        sandbox = client.create(
+            template,
+            image=image,
+            labels=dict(labels),
+            network=network,
+            timeout=wait,
+            ttl=HELD_TTL,
+            vcpus=vcpus,
+            memory=memory,
+            disk=disk,
+        )
+    with sandbox:
         _run_in(sandbox, **command)
 
 

@@ -15,6 +15,7 @@ import click
 
 from sandboxd.cli import output
 from sandboxd.cli.sandboxctl.attach import killed_on_error, stream_output
+from sandboxd.cli.sandboxctl.progress import showing_build
 from sandboxd.cli.sandboxctl.run_exec import HELD_TTL, OWN_FAILURE
 from sandboxd.cli.sandboxctl.shared import Pairs, connect, process_options
 from sandboxd.client.calls import CHUNK
@@ -48,7 +49,8 @@ def shell(
         raise InvalidRequest("a shell needs a terminal", "for a script, use `sandboxctl exec` or `run`")
     with ExitStack() as stack:
         if sandbox_id is None:
-            sandbox = stack.enter_context(connect().create(template or "python", ttl=HELD_TTL))
+            with showing_build(client := connect(), template := template or "python"):
+                sandbox = stack.enter_context(client.create(template, ttl=HELD_TTL))
         else:
             sandbox = connect().get(sandbox_id)
         variables = {"TERM": os.environ.get("TERM") or "xterm", **dict(env)}

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,17 +10,15 @@ import click
 from msgspec.structs import replace
 
 from sandboxd.cli import output
+from sandboxd.cli.sandboxctl.progress import follow_build
 from sandboxd.cli.sandboxctl.shared import POLICY, connect
 from sandboxd.cli.sandboxctl.template_list import read_template_list
-from sandboxd.client import calls
 from sandboxd.client.calls import CHUNK
 from sandboxd.client.images import LocalImage, is_local
 from sandboxd.client.sync import Client
 from sandboxd.errors import TemplateError
 from sandboxd.model.template import Recipe, TemplateInfo, check_template
 from sandboxd.model.units import format_size
-
-_POLL = 0.1
 
 
 @output.group(
@@ -109,7 +106,7 @@ def build(
         recipe = replace(recipe, rootfs=digest)
     info = client.build_template(name, recipe, wait=False)
     if not no_wait:
-        info = _follow(client, info)
+        info = follow_build(client, info)
     output.show(info, as_json, lambda info: print_templates([info]))
 
 
@@ -174,18 +171,6 @@ def _with_progress(chunks: Iterator[bytes], size: int, what: str) -> Iterator[by
     label = f"uploading {format_size(size) if size else what}"
     with click.progressbar(chunks, -(-size // CHUNK) or None, label, file=sys.stderr) as bar:
         yield from bar
-
-
-def _follow(client: Client, info: TemplateInfo) -> TemplateInfo:
-    began = time.monotonic()
-    shown = None
-    while not calls.built(info):
-        if info.detail and info.detail != shown:
-            output.note(f"[{time.monotonic() - began:.1f} s] {info.detail}")
-            shown = info.detail
-        time.sleep(_POLL)
-        info = client.template(info.name)
-    return info
 
 
 @template.command(

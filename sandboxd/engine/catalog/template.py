@@ -14,6 +14,8 @@ from sandboxd.trace.stopwatch import Stopwatch
 
 _FIRST_BACK_OFF = 10.0
 LONGEST_BACK_OFF = 600.0
+#: What a build's time goes to, by the first word of its step.
+_PARTS = {"looking": "pull", "fetching": "pull", "converting": "convert", "waiting": "build/queue"}
 
 
 @dataclass(eq=False)
@@ -60,8 +62,10 @@ class Template:
 
     def begin_step(self, step: str) -> None:
         self.detail = step
-        pulls = step.startswith(("looking up", "fetching")) and not self.recipe.image_upload
-        self.stopwatch.switch("pull" if pulls else "build/queue" if step.startswith("waiting") else "build")
+        part = _PARTS.get(step.partition(" ")[0], "build")
+        # An upload is on this host already, so reading it waits for nothing but its conversion.
+        local = self.recipe.rootfs or self.recipe.image_upload
+        self.stopwatch.switch("convert" if part == "pull" and local else part)
 
     def fail(self, error: SandboxdError, *, for_good: bool) -> None:
         """A build that the host or the registry let down is tried again by the next create."""
