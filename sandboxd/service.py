@@ -30,7 +30,7 @@ from sandboxd.model.program import Program, ProgramResult, Source
 from sandboxd.model.recording import Recorded, RecordRequest
 from sandboxd.model.sandbox import CreateRequest, FileWritten, MemoryUse, SandboxInfo
 from sandboxd.model.status import OverrideRequest, Status
-from sandboxd.model.template import Imported, Recipe, TemplateInfo
+from sandboxd.model.template import Imported, LoadedImage, Recipe, TemplateInfo
 from sandboxd.model.topology import Topology
 
 T = TypeVar("T")
@@ -140,6 +140,12 @@ class Templates(Protocol):
     async def prefetch(self, names: list[str]) -> list[TemplateInfo]: ...
     async def remove(self, name: str) -> None: ...
     async def upload(self, archive: AsyncIterable[bytes]) -> str: ...
+    async def missing_uploads(self, digests: list[str]) -> list[str]:
+        """The others count as just uploaded."""
+
+    async def load_images(self, archive: AsyncIterable[bytes]) -> list[LoadedImage]:
+        """Upload every image of an OCI or `docker save` archive. They share their blobs with all others."""
+
     async def build(self, name: str, recipe: Recipe) -> TemplateInfo: ...
     async def follow_build(self, name: str, on_step: Callable[[str], None]) -> str | None:
         """Wait for the build that has just been started, and give its error."""

@@ -3,16 +3,17 @@
 import os
 import re
 import tarfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from sandboxd.client.calls import CHUNK, Call, PathLike, encode
-from sandboxd.errors import InvalidRequest
-from sandboxd.model.layout import INDEX, Descriptor, Index, Manifest, choose_image
+from sandboxd.client.calls import Call, PathLike, encode
+from sandboxd.errors import InvalidRequest, TemplateError
+from sandboxd.model.layout import INDEX, MANIFEST_TYPE, Descriptor, Index, digest_of
 from sandboxd.model.template import MAX_BATCH, Imported, Recipe, TemplateList
+from sandboxd.saved_images import Layout, SavedImage, file_chunks
 
 _TRANSPORT = re.compile(r"(?:oci|oci-archive|docker-archive):([^:]+)(?::(.*))?", re.DOTALL)
 _LAYOUT_MARK = b'{"imageLayoutVersion":"1.0.0"}'
@@ -37,36 +38,19 @@ class LocalImage:
         """A tar archive. Of a layout it holds the one image alone, and always the same bytes."""
         try:
             if self.path.is_dir():
-                return _tar(self._layout_files())
+                return _as_archive(Layout(self.path).image(self.name))
             self.path.stat()
         except OSError as error:
             raise InvalidRequest(
                 f"cannot read {error.filename}: {error.strerror}", "give a whole OCI layout or image archive"
             ) from None
-        except (ValueError, msgspec.DecodeError) as error:
-            raise InvalidRequest(f"cannot use {self.path}: {error}") from None
-        return _read(self.path)
+        except TemplateError as error:
+            raise InvalidRequest(f"cannot use {self.path}: {error.message}", error.hint) from None
+        return file_chunks(self.path)
 
     def in_upload(self, digest: str) -> str:
         """A recipe's `image`."""
         return f"{digest}#{self.name}" if self.name and not self.path.is_dir() else digest
-
-    def _layout_files(self) -> dict[str, bytes | Path]:
-        image = choose_image(msgspec.json.decode((self.path / INDEX).read_bytes(), type=Index), self.name)
-        files: dict[str, bytes | Path] = {
-            "oci-layout": _LAYOUT_MARK,
-            INDEX: msgspec.json.encode(Index([image])),
-        }
-        pending: list[Descriptor] = [image]
-        while pending:
-            if (blob := pending.pop().path) not in files:
-                manifest = msgspec.json.decode(data := (self.path / blob).read_bytes(), type=Manifest)
-                files[blob] = data
-                # A layout often holds only some of the platforms that it lists.
-                pending += [it for it in manifest.manifests or () if (self.path / it.path).exists()]
-                for part in filter(None, (manifest.config, *(manifest.layers or ()))):
-                    files[part.path] = (self.path / part.path).resolve(strict=True)
-        return files
 
 
 def is_local(source: str) -> bool:
@@ -96,18 +80,20 @@ def prefetch(templates: Sequence[str], images: Sequence[str]) -> Call[TemplateLi
     return Call("POST", "/v1/prefetch", TemplateList, encode(body))
 
 
-def _read(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        while chunk := file.read(CHUNK):
-            yield chunk
-
-
-def _tar(files: Mapping[str, bytes | Path]) -> Iterator[bytes]:
-    for name, content in files.items():
-        entry = tarfile.TarInfo(name)
-        entry.size = len(content) if isinstance(content, bytes) else content.stat().st_size
-        yield entry.tobuf()
-        yield from [content] if isinstance(content, bytes) else _read(content)
-        if padding := -entry.size % tarfile.BLOCKSIZE:
-            yield bytes(padding)
+def _as_archive(image: SavedImage) -> Iterator[bytes]:
+    manifest = Descriptor(digest_of(image.manifest), len(image.manifest), MANIFEST_TYPE)
+    index = msgspec.json.encode(Index([manifest]))
+    for name, data in (("oci-layout", _LAYOUT_MARK), (INDEX, index), (manifest.path, image.manifest)):
+        yield from _member(name, len(data), [data])
+    for part in image.parts:
+        yield from _member(Descriptor(part.digest, part.size).path, part.size, part.chunks())
     yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _member(name: str, size: int, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    entry = tarfile.TarInfo(name)
+    entry.size = size
+    yield entry.tobuf()
+    yield from chunks
+    if padding := -size % tarfile.BLOCKSIZE:
+        yield bytes(padding)

@@ -2,13 +2,14 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncIterable, Callable
 
 from sandboxd.engine.admission.ledger import Ledger, Need
 from sandboxd.engine.catalog.catalog import Catalog
 from sandboxd.engine.catalog.template import Template
 from sandboxd.engine.pool.pool import Pool
-from sandboxd.model.template import Recipe, TemplateInfo
+from sandboxd.model.template import LoadedImage, Recipe, TemplateInfo
+from sandboxd.templates.sources.uploads import making_room, split_archive
 from sandboxd.templates.store import Store
 
 _LOOK_EVERY = 0.2
@@ -40,12 +41,13 @@ class LocalTemplates:
         return await self._infos(await self._catalog.prefetch(names))
 
     async def upload(self, archive: AsyncIterable[bytes]) -> str:
-        async def chunks() -> AsyncIterator[bytes]:
-            async for chunk in archive:
-                await self._catalog.cache.keep_disk_free()
-                yield chunk
+        return await self._store.add_root(making_room(archive, self._catalog.cache.keep_disk_free))
 
-        return await self._store.add_root(chunks())
+    async def missing_uploads(self, digests: list[str]) -> list[str]:
+        return await asyncio.to_thread(lambda: list(filter(self._store.lacks, digests)))
+
+    async def load_images(self, archive: AsyncIterable[bytes]) -> list[LoadedImage]:
+        return await split_archive(self._store, archive, self._catalog.cache.keep_disk_free)
 
     async def build(self, name: str, recipe: Recipe) -> TemplateInfo:
         return self._info(self._catalog.put(name, recipe))

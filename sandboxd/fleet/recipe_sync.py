@@ -155,14 +155,14 @@ class RecipeSync:
         for name, recipe in recipes.items():
             with suppress(HostError):
                 await self.install(name)
-            await self.uploads.fetch(recipe.uploads)
+            await self.uploads.fetch(recipe)
 
     async def install(self, name: str) -> None:
         """Before a template's use. Raises if this host cannot have the fleet's newest version."""
         if change := self._pending.get(name):
             with suppress(msgspec.DecodeError):
                 if recipe := _decoder.decode(change.recipe):
-                    await self.uploads.fetch(recipe.uploads)
+                    await self.uploads.fetch(recipe)
             await self._store([name])
             if name in self._pending and name in self._refused:
                 raise HostError(
@@ -191,7 +191,7 @@ class RecipeSync:
         for name, change in self._pending.items():
             with suppress(msgspec.DecodeError):
                 recipe = _decoder.decode(change.recipe)
-                if not (recipe and self.uploads.missing(recipe.uploads)):
+                if not (recipe and self.uploads.missing(recipe)):
                     names.append(name)
         return names
 

@@ -18,7 +18,8 @@ _STATES = ("cold", "failed", "building", "ready")
 class FleetTemplates:
     def __init__(self, local: LocalTemplates, member: Membership, *, alone: bool) -> None:
         self._local, self._member, self._recipes, self._alone = local, member, member.recipes, alone
-        self.upload = local.upload
+        self.upload, self.load_images = local.upload, local.load_images
+        self.missing_uploads = local.missing_uploads
 
     async def describe_all(self) -> list[TemplateInfo]:
         """Each as it is on the host that has got furthest with it, with the counts of all hosts."""

@@ -1,8 +1,7 @@
-"""Copy the archives that recipes name from the hosts that have them."""
+"""Copy the uploads that recipes need from the hosts that have them."""
 
 import asyncio
 import random
-from collections.abc import Iterable
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
@@ -10,6 +9,7 @@ from sandboxd.engine.engine import Engine
 from sandboxd.errors import DaemonUnavailable, NodeLost
 from sandboxd.fleet.peers import Peers
 from sandboxd.fleet.wire import PATH
+from sandboxd.model.template import Recipe
 
 
 class Uploads:
@@ -18,20 +18,29 @@ class Uploads:
         self._peers = peers
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    def missing(self, digests: Iterable[str]) -> list[str]:
-        return [digest for digest in digests if not self._engine.store.root(digest).exists()]
+    def missing(self, recipe: Recipe) -> set[str]:
+        return {digest for digest in self._engine.store.uploads_of(recipe) if not self._has(digest)}
 
-    async def fetch(self, digests: Iterable[str]) -> None:
+    async def fetch(self, recipe: Recipe) -> None:
         """Those that no host within reach has stay missing."""
-        for digest in self.missing(digests):
-            async with self._turns.setdefault(digest, asyncio.Lock()):
-                peers = self._peers.up()
-                for peer in random.sample(peers, len(peers)):
-                    if not self.missing([digest]):
-                        break
-                    with suppress(DaemonUnavailable, NodeLost):
-                        async with peer.exchange(
-                            "GET", f"{PATH}/roots/{digest}", {}, None, patient=False
-                        ) as response:
-                            if response.status == 200:  # it is stored under the digest of what arrives
-                                await self._engine.templates.upload(response.content.iter_any())
+        tried: set[str] = set()
+        while wanted := self.missing(recipe) - tried:  # a manifest that has arrived names more
+            tried |= wanted
+            for digest in wanted:
+                async with self._turns.setdefault(digest, asyncio.Lock()):
+                    await self._fetch(digest)
+
+    def _has(self, digest: str) -> bool:
+        return self._engine.store.root(digest).exists()
+
+    async def _fetch(self, digest: str) -> None:
+        peers = self._peers.up()
+        for peer in random.sample(peers, len(peers)):
+            if self._has(digest):
+                return
+            with suppress(DaemonUnavailable, NodeLost):
+                async with peer.exchange(
+                    "GET", f"{PATH}/roots/{digest}", {}, None, patient=False
+                ) as response:
+                    if response.status == 200:  # it is stored under the digest of what arrives
+                        await self._engine.templates.upload(response.content.iter_any())

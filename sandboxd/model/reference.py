@@ -38,11 +38,14 @@ class Reference:
 
     @property
     def on_loopback(self) -> bool:
-        host = re.sub(r":[0-9]+$", "", self.registry).strip("[]")
-        try:
-            return host == "localhost" or ipaddress.ip_address(host).is_loopback
-        except ValueError:
-            return False
+        return is_loopback(re.sub(r":[0-9]+$", "", self.registry).strip("[]"))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def parse_reference(text: str) -> Reference:

@@ -58,8 +58,9 @@ class Step(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
 class Recipe(Struct, frozen=True, kw_only=True):
     """How to make a template. Its files come from `image` or from `rootfs`.
 
-    `image` is a name in a registry, or the digest of an uploaded OCI or `docker save` archive, with `#NAME`
-    after it if that holds several images. `digest` pins a registry's image; the first build fills it in.
+    `image` is a name in a registry, or the digest of an upload: an OCI manifest whose config and layers are
+    uploads too, or an OCI or `docker save` archive, with `#NAME` after it if that holds several images.
+    `digest` pins a registry's image; the first build fills it in.
     `rootfs` is a tar archive: a path in the config file, or the digest of an upload in the API.
     `setup` runs in a sandbox, as root until a step names a user. Only its changes to files are kept.
     A string there is a shell line. `setup_network` is what it may reach, as `network` is in a create.
@@ -91,7 +92,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
     @property
     def image_upload(self) -> str | None:
-        """The digest of the archive that holds `image`, unless a registry does."""
+        """The digest of the upload that holds `image`, unless a registry does."""
         return self.image.partition("#")[0] if self.image.startswith("sha256:") else None
 
     @property
@@ -148,6 +149,25 @@ class TemplateList(Struct):
 
 class RootUploaded(Struct):
     digest: str
+
+
+class RootsQuery(Struct, forbid_unknown_fields=True):
+    """Ask which of an image's blobs have yet to be uploaded."""
+
+    digests: Annotated[
+        list[Annotated[str, Meta(pattern=f"^{DIGEST}$", max_length=71)]], Meta(max_length=4096)
+    ]
+
+
+class MissingRoots(Struct):
+    digests: list[str]
+
+
+class LoadedImage(Struct):
+    """One image of an archive. `image` is for a recipe."""
+
+    names: list[str]
+    image: str
 
 
 def is_template_name(name: str) -> bool:

@@ -10,16 +10,13 @@ import msgspec
 
 from sandboxd.errors import InvalidRequest, TemplateError
 from sandboxd.model.layout import INDEX, Index, choose_image
+from sandboxd.model.layout import BadImage as BadImage
 from sandboxd.model.reference import parse_reference
 from sandboxd.model.units import MIB
 
 _LAYOUT_FILE = re.compile(r"index\.json|oci-layout|blobs/sha256/[0-9a-f]{64}")
 _SAVED_LIST = "manifest.json"
 _LARGEST_LIST = 16 * MIB
-
-
-class BadImage(TemplateError):
-    """No build could succeed from these bytes."""
 
 
 class _Saved(msgspec.Struct):

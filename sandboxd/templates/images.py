@@ -6,6 +6,7 @@ import posixpath
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -26,6 +27,11 @@ class Defaults(msgspec.Struct, frozen=True):
     env: dict[str, str] = {}
     workdir: str = ""
     user: str = ""
+    volumes: list[str] = []
+    #: The image's own `config` object, with Docker's names.
+    config: dict[str, Any] = {}
+    #: The digest of the image's config, which Docker shows as its id.
+    id: str = ""
 
 
 def image_key(recipe: Recipe, root_digest: str, fingerprint: str) -> str:

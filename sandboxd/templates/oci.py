@@ -162,7 +162,7 @@ def _read_layout(name: str, layout: Path) -> tuple[list[Path], _ImageConfig]:
     try:
         image = choose_image(msgspec.json.decode((layout / INDEX).read_bytes(), type=Index), "")
         manifest = msgspec.json.decode((layout / image.path).read_bytes(), type=Manifest)
-        if not (manifest.config and manifest.layers):
+        if not manifest.layers:
             raise ValueError("it has no layers")
         config = msgspec.json.decode((layout / manifest.config.path).read_bytes(), type=_ImageConfig)
     except (ValueError, msgspec.DecodeError) as error:

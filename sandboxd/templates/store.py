@@ -1,7 +1,7 @@
 """The store's layout. Recipes and roots are the user's data; images are a cache that can be rebuilt.
 
 recipes/            templates made through the API, and pins
-roots/DIGEST.tar    uploads: root files, image archives, and files that set-up steps copy
+roots/DIGEST.tar    uploads, tar or not: root files, images and their blobs, and files that set-up steps copy
 images/KEY/         built templates, each with a note, published by rename
 work/               whatever is half made or half deleted
 """
@@ -18,8 +18,18 @@ from pathlib import Path
 import msgspec
 
 from sandboxd.errors import HostError, TemplateError
-from sandboxd.host.files import file_digest, file_identity, names_in, own_folder, sync_tree, write_atomically
+from sandboxd.host.files import (
+    file_digest,
+    file_identity,
+    names_in,
+    own_folder,
+    sync_files,
+    sync_tree,
+    write_atomically,
+)
 from sandboxd.host.stamps import Stamp, stamp
+from sandboxd.model.layout import LARGEST_JSON, BadImage, Manifest, read_manifest
+from sandboxd.model.template import Recipe
 from sandboxd.templates.images import Defaults
 from sandboxd.templates.recipes import Recipes
 from sandboxd.templates.work import WorkFolder
@@ -63,6 +73,7 @@ class Store:
         self.recipes = Recipes(own_folder(path / "recipes"))
         self.work = WorkFolder(path / "work")
         self._digests: dict[str, str] = {}
+        self._damaged: set[str] = set()
         self._hashing = asyncio.Lock()
 
     async def add_root(self, chunks: AsyncIterable[bytes]) -> str:
@@ -72,10 +83,11 @@ class Store:
                 async for chunk in chunks:
                     digest.update(chunk)
                     await asyncio.to_thread(file.write, chunk)
-            await asyncio.to_thread(sync_tree, work)
+            await asyncio.to_thread(sync_files, work)
             name = DIGEST_PREFIX + digest.hexdigest()
             own_folder(self._roots)
             (work / "root.tar").replace(self.root(name))
+        self._damaged.discard(name)
         return name
 
     def root(self, rootfs: str) -> Path:
@@ -90,6 +102,25 @@ class Store:
         except FileNotFoundError:
             return False
         return True
+
+    def lacks(self, digest: str) -> bool:
+        """Whether an upload has to be sent, or sent again. If not, it counts as fresh again."""
+        return digest in self._damaged or not self.claim_root(digest)
+
+    def manifest(self, upload: str) -> Manifest | None:
+        """If the upload is an image's manifest, rather than a whole archive. Blocks."""
+        with suppress(FileNotFoundError, BadImage), self.root(upload).open("rb") as file:
+            if file.peek().lstrip().startswith(b"{"):
+                found = read_manifest("the upload", file.read(LARGEST_JSON))
+                return found if isinstance(found, Manifest) else None
+        return None
+
+    def uploads_of(self, recipe: Recipe) -> set[str]:
+        """All that it needs. An image's blobs are known once its manifest is here. Blocks."""
+        uploads, image = recipe.uploads, recipe.image_upload
+        if image and image in uploads and (manifest := self.manifest(image)):
+            uploads |= {part.digest for part in (manifest.config, *manifest.layers)}
+        return uploads
 
     def roots(self, older_than: float) -> set[str]:
         """Blocks."""
@@ -113,7 +144,14 @@ class Store:
         if (identity := file_identity(path)) not in self._digests:
             self._digests[identity] = DIGEST_PREFIX + await asyncio.to_thread(file_digest, path)
         if self._digests[identity] != upload:
-            raise TemplateError(f"the upload {path} is damaged", "upload it again", origin="host")
+            raise self.found_damaged(upload)
+
+    def found_damaged(self, root: str) -> TemplateError:
+        """The error for root files that do not match their digest."""
+        if not root.startswith(DIGEST_PREFIX):
+            return TemplateError(f"{root} changed while it was read", "try again", origin="host")
+        self._damaged.add(root)
+        return TemplateError(f"the upload {self.root(root)} is damaged", "upload it again", origin="host")
 
     async def root_digest(self, rootfs: str) -> str:
         path = self.root(rootfs)

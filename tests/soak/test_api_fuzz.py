@@ -19,6 +19,9 @@ HEADERS = {"Authorization": f"Bearer {ADMIN_TOKEN}"}
 
 def test_no_request_ends_in_a_500(start_daemon, tmp_path, monkeypatch):
     # A made-up image name must not lead the daemon to any registry.
+    (tmp_path / ".config/containers").mkdir(parents=True)
+    (tmp_path / ".config/containers/policy.json").write_text('{"default": [{"type": "reject"}]}')
+    monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "skopeo").write_text("#!/bin/sh\necho no registry here >&2\nexit 1\n")
     (tmp_path / "skopeo").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")

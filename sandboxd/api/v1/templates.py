@@ -12,9 +12,11 @@ from sandboxd.model.reference import parse_reference
 from sandboxd.model.template import (
     Imported,
     ImportRequest,
+    MissingRoots,
     PrefetchRequest,
     Recipe,
     RecipeRequest,
+    RootsQuery,
     RootUploaded,
     TemplateInfo,
     TemplateList,
@@ -69,5 +71,11 @@ async def remove_template(templates: Templates, name: str) -> None:
 
 @routes.add("POST", "/v1/roots", "admin", takes=BYTES)
 async def upload_root(templates: Templates, request: web.Request) -> RootUploaded:
-    """Store a tar archive for a recipe's `rootfs`, `image` or `copy`. Unused, it is kept for an hour."""
+    """Store a recipe's `rootfs`, `image` or `copy`, or an image's blob. Unused, it is kept for an hour."""
     return RootUploaded(await templates.upload(request.content.iter_any()))
+
+
+@routes.add("POST", "/v1/roots/missing", "admin")
+async def missing_roots(templates: Templates, body: RootsQuery) -> MissingRoots:
+    """Which of these blobs have yet to be uploaded. The others are kept for another hour at least."""
+    return MissingRoots(await templates.missing_uploads(body.digests))

@@ -60,7 +60,7 @@ class Register:
         # Any other path would let a caller read the host's archives.
         path = recipe.rootfs and not re.fullmatch(DIGEST, recipe.rootfs)
         missing = [recipe.rootfs] if path and not in_use(recipe.rootfs) else []
-        missing += [upload for upload in recipe.uploads if not self._store.claim_root(upload)]
+        missing += [upload for upload in self._store.uploads_of(recipe) if not self._store.claim_root(upload)]
         if missing:
             raise InvalidRequest(
                 f"the daemon has no files {missing[0]!r}",
@@ -109,7 +109,10 @@ class Register:
                     await asyncio.sleep(0)
 
     async def discard_image(self, loaded: Mapping[str, Template], template: Template) -> bool:
-        """Delete the upload that holds a template's image, unless another recipe or a stored one names it."""
+        """Delete the upload that holds a template's image, unless another recipe or a stored one names it.
+
+        A manifest's blobs are left to the sweep, since an upload under way may count on them.
+        """
         if upload := template.recipe.image_upload:
             async with self.writing:
                 named = await self._named_uploads(loaded, template)
@@ -126,7 +129,8 @@ class Register:
             stored = self._read_all()
             if any(template.error for template in stored):
                 return None
-            return set().union(*(t.recipe.uploads for t in (*stored, *others) if t is not but))
+            recipes = (template.recipe for template in (*stored, *others) if template is not but)
+            return {upload for recipe in recipes for upload in self._store.uploads_of(recipe)}
 
         return await asyncio.to_thread(gather)
 

@@ -1,0 +1,226 @@
+"""Images in registries: their manifests, and their layers through mirrors, cuts and rate limits."""
+
+import asyncio
+import itertools
+import random
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from sandboxd.backends.base import Site
+from sandboxd.errors import HostOverloaded, TemplateError
+from sandboxd.model.layout import (
+    LARGEST_JSON,
+    MANIFEST_TYPE,
+    BadImage,
+    Descriptor,
+    Manifest,
+    choose_platform,
+    digest_of,
+    read_manifest,
+)
+from sandboxd.model.reference import Reference
+from sandboxd.model.units import format_duration
+from sandboxd.templates.blobs import Blob
+from sandboxd.templates.images import Defaults
+from sandboxd.templates.sources import policy
+from sandboxd.templates.sources.contents import (
+    Chunks,
+    Contents,
+    check_config_size,
+    layer_name,
+    read_config,
+    verified,
+)
+from sandboxd.templates.sources.locations import Location, locations
+from sandboxd.templates.sources.recent import Recent
+from sandboxd.templates.sources.registries import Failure, Registries, read_body
+from sandboxd.templates.work import WorkFolder
+
+_MANIFEST_TYPES = (
+    MANIFEST_TYPE,
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+)
+_PAUSES = (0.2, 1.0)
+# A longer Retry-After is left to the caller, whose create has a time-out of its own.
+_LONGEST_PAUSE = 30.0
+_DEEPEST_INDEX = 4
+_CONFIRMS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class _Image:
+    digest: str
+    manifest: Manifest
+    defaults: Defaults
+    diff_ids: list[str]
+
+
+class _Attempts:
+    """Tries each location in turn, and after a pause those again whose failure may pass."""
+
+    def __init__(self, what: str, places: list[Location]) -> None:
+        self._what, self._places = what, places
+        self._failures: dict[Location, Failure] = {}
+        self._left = list(places)
+        self._pauses = iter(_PAUSES)
+
+    @property
+    def location(self) -> Location:
+        return self._left[0]
+
+    def made_progress(self) -> None:
+        self._pauses = iter(_PAUSES)
+
+    async def failed(self, failure: Failure) -> None:
+        """Returns when it is time for the next try. Raises if there is none."""
+        self._failures[self._left.pop(0)] = failure
+        if self._left:
+            return None
+        last = self._failures[self._places[-1]]
+        causes = (f" (the mirror {it.registry}: {self._failures[it].cause})" for it in self._places[:-1])
+        message = f"cannot pull {self._what}: {last.cause}{''.join(causes)}"
+        self._left = [place for place in self._places if self._failures[place].passing]
+        if not self._left:
+            raise TemplateError(message, last.fix) from None
+        asked = max(self._failures[place].retry_after for place in self._left)
+        if (pause := next(self._pauses, None)) is not None and asked <= _LONGEST_PAUSE:
+            return await asyncio.sleep(max(asked, pause * random.uniform(0.75, 1.25)))
+        if not last.passing:  # the registry's own word counts, whatever ails a mirror
+            raise TemplateError(message, last.fix) from None
+        fix = f"try again in {format_duration(asked)}" if asked > 0 else "check the registry, and try again"
+        raise HostOverloaded(message, fix) from None
+
+
+class Pulls:
+    def __init__(self, site: Site, work: WorkFolder) -> None:
+        self._site, self._work = site, work
+        self._registries = Registries(site)
+        #: By REPOSITORY@DIGEST, as is the next. An `open` mostly follows its `resolve` at once.
+        self._images: Recent[str, _Image] = Recent(256)
+        self._confirmed: Recent[str, bool] = Recent(16384)
+        self._confirming = asyncio.Semaphore(_CONFIRMS_AT_ONCE)
+
+    async def close(self) -> None:
+        await self._registries.close()
+
+    async def resolve(self, reference: Reference) -> str:
+        await asyncio.to_thread(policy.required_signatures, reference, reference.digest)
+        places = await asyncio.to_thread(locations, reference)
+        return (await self._image(str(reference), reference, places)).digest
+
+    async def open(self, reference: Reference, digest: str | None) -> Contents:
+        name, digest = str(reference), digest or await self.resolve(reference)
+        required = await asyncio.to_thread(policy.required_signatures, reference, digest)
+        places = await asyncio.to_thread(locations, pinned := replace(reference, digest=digest))
+        image = self._images.get(str(pinned)) or await self._image(name, pinned, places)
+        if required:
+            async with self._in_time(name), self._work.workspace() as work:
+                await policy.check_signatures(self._site, reference, digest, image.manifest, required, work)
+        blobs = []
+        for number, layer, diff_id in zip(itertools.count(1), image.manifest.layers, image.diff_ids):
+            about = layer_name(number, layer.digest, name), reference, layer, places
+            read, confirm = partial(self._read, *about), partial(self._confirm, *about)
+            blobs.append(Blob(layer.digest, read, diff_id, layer.size, confirm))
+        return Contents(blobs, image.defaults)
+
+    async def _image(self, name: str, reference: Reference, places: list[Location]) -> _Image:
+        async with self._in_time(name):
+            data = await self._manifest(name, reference.digest or reference.tag or "", places)
+            if image := self._images.get(reference.at(digest := digest_of(data))):
+                return image
+            for _ in range(_DEEPEST_INDEX):
+                if isinstance(manifest := read_manifest(name, data), Manifest):
+                    break
+                data = await self._manifest(name, choose_platform(name, manifest).digest, places)
+            else:
+                raise BadImage(f"the indexes of {name} lead only to other indexes")
+            check_config_size(name, manifest.config.size)
+            chunks = self._read(f"the config of {name}", reference, manifest.config, places)
+            config = b"".join([chunk async for chunk in chunks])
+        image = _Image(digest, manifest, *read_config(name, config, len(manifest.layers)))
+        return self._images.put(reference.at(digest), image)
+
+    async def _manifest(self, name: str, version: str, places: list[Location]) -> bytes:
+        """`version` is a tag or a digest."""
+        attempts, accept = _Attempts(name, places), {"Accept": ", ".join(_MANIFEST_TYPES)}
+        while True:
+            try:
+                request = self._registries.request("GET", attempts.location, f"manifests/{version}", accept)
+                async with request as response:
+                    data = await read_body(response, LARGEST_JSON)
+                if ":" in version and digest_of(data) != version:
+                    raise Failure("its manifest is damaged, and does not match its digest", "push it again")
+                return data
+            except Failure as failure:
+                await attempts.failed(failure)
+
+    async def _read(
+        self, what: str, reference: Reference, blob: Descriptor, places: list[Location]
+    ) -> Chunks:
+        def damaged(why: str) -> BadImage:
+            return BadImage(f"{what} is damaged or cut short: {why}", "push it again")
+
+        began = asyncio.get_running_loop().time()
+        download = self._download(_Attempts(what, places), blob)
+        async with aclosing(verified(download, blob.digest, blob.size, damaged)) as chunks:
+            while True:
+                async with self._in_time(what, began):  # not around the yield, which runs the reader's code
+                    chunk = await anext(chunks, None)
+                if chunk is None:
+                    break
+                yield chunk
+        self._confirmed.put(reference.at(blob.digest), True)
+
+    async def _download(self, attempts: _Attempts, blob: Descriptor) -> Chunks:
+        """Only ever from the registry: a foreign layer's own URLs could lead anywhere."""
+        have = 0
+        while True:
+            wanted = {"Range": f"bytes={have}-"} if have else {}
+            try:
+                request = self._registries.request("GET", attempts.location, f"blobs/{blob.digest}", wanted)
+                async with request as response:
+                    position = have if response.status == 206 else 0  # a registry may ignore the range
+                    async for chunk in response.content.iter_any():
+                        if (position := position + len(chunk)) > have:
+                            attempts.made_progress()
+                            yield chunk[have - position :]
+                            have = position
+                return
+            except Failure as failure:
+                if have == blob.size > 0:
+                    return
+                await attempts.failed(failure)
+
+    async def _confirm(
+        self, what: str, reference: Reference, blob: Descriptor, places: list[Location]
+    ) -> None:
+        async with self._confirming, self._in_time(what):
+            if not self._confirmed.get(reference.at(blob.digest)):
+                await self._look_for(_Attempts(what, places), f"blobs/{blob.digest}")
+                self._confirmed.put(reference.at(blob.digest), True)
+
+    async def _look_for(self, attempts: _Attempts, path: str) -> None:
+        with suppress(Failure):
+            async with self._registries.request("HEAD", attempts.location, path, {}):
+                return
+        while True:  # not every registry answers a HEAD, and a refused one does not say why
+            try:
+                async with self._registries.request("GET", attempts.location, path, {"Range": "bytes=0-0"}):
+                    return
+            except Failure as failure:
+                await attempts.failed(failure)
+
+    @asynccontextmanager
+    async def _in_time(self, what: str, began: float | None = None) -> AsyncIterator[None]:
+        patience = self._site.config.timeouts.pull
+        try:
+            async with asyncio.timeout_at((began or asyncio.get_running_loop().time()) + patience):
+                yield
+        except TimeoutError:
+            raise HostOverloaded(
+                f"fetching {what} took over {format_duration(patience)}", "try again, or raise timeouts.pull"
+            ) from None

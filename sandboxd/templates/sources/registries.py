@@ -1,0 +1,286 @@
+"""One request to a registry: its scheme, its login, its redirects, and what a refusal means."""
+
+import asyncio
+import os
+import re
+import ssl
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+
+import aiohttp
+import msgspec
+from aiohttp import ClientResponse
+from msgspec import Struct
+from yarl import URL
+
+from sandboxd.backends.base import Site
+from sandboxd.model.units import MIB, format_size
+from sandboxd.templates.sources.credentials import find_credentials
+from sandboxd.templates.sources.locations import Location, proxy, tls
+from sandboxd.templates.sources.recent import Recent
+from sandboxd.version import __version__
+
+_HOSTS = {"docker.io": "registry-1.docker.io"}
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MOST_REDIRECTS = 10
+_PASSING = (408, 429, 500, 502, 503, 504)
+# An expired login gets 403 from some registries, and a private repository 404 from others.
+_MAYBE_STALE = (401, 403, 404)
+_PARAMETER = re.compile(r'(\w+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,]*))')
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=15, sock_read=120)
+_LOG_IN = "check the name, and `docker login` as the daemon's user or images.auth_file"
+_REMEMBERED = 1024
+
+
+@dataclass
+class Failure(Exception):
+    """A `passing` one may be gone at the next try, which the registry wants `retry_after` seconds later."""
+
+    cause: str
+    fix: str | None = None
+    passing: bool = False
+    retry_after: float = 0.0
+
+
+@dataclass
+class _Host:
+    """What a registry has shown of itself, which saves the next repository two round trips."""
+
+    scheme: str = "https"
+    challenge: str = ""
+
+
+@dataclass
+class _Access:
+    """To one repository."""
+
+    authorization: str | None = None
+    logging_in: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class _Token(Struct):
+    token: str | None = None
+    access_token: str | None = None
+
+
+class _Complaint(Struct):
+    code: str = ""
+    message: str = ""
+
+
+class _Complaints(Struct):
+    errors: list[_Complaint]
+
+
+class Registries:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._session: aiohttp.ClientSession | None = None
+        self._hosts: Recent[tuple[str, bool], _Host] = Recent(_REMEMBERED)
+        self._access: Recent[Location, _Access] = Recent(_REMEMBERED)
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    @asynccontextmanager
+    async def request(
+        self, method: str, location: Location, path: str, headers: Mapping[str, str]
+    ) -> AsyncIterator[ClientResponse]:
+        """A good reply from under /v2/REPOSITORY/. Raises Failure, also where its body is cut."""
+        try:
+            async with await self._authorized(method, location, path, headers) as response:
+                if response.status not in (200, 206):
+                    raise await _refusal(response)
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _broken(error) from None
+
+    async def _authorized(
+        self, method: str, location: Location, path: str, headers: Mapping[str, str]
+    ) -> ClientResponse:
+        key = location.registry, location.insecure
+        host = self._hosts.get(key) or self._hosts.put(key, _Host())
+        access = self._access.get(location) or self._access.put(location, _Access())
+        context = await asyncio.to_thread(tls, location)
+        used, fresh = access.authorization, bool(host.challenge and not access.authorization)
+        while True:
+            if fresh:
+                async with access.logging_in:  # layers that fail together share one new token
+                    if access.authorization == used:
+                        access.authorization = await self._log_in(location, host.challenge, context)
+                used = access.authorization
+            response, origin = await self._first_hop(method, location, host, path, headers, used, context)
+            # Whoever a registry redirects to has no say in where its credentials go.
+            ours = response.url.origin() == origin
+            challenge = _challenge(response) if ours and response.status == 401 else ""
+            stale = ours and response.status in _MAYBE_STALE and host.challenge
+            if fresh or not (challenge or stale):
+                host.challenge = challenge or host.challenge
+                return response
+            response.release()
+            host.challenge, fresh = challenge or host.challenge, True
+
+    async def _first_hop(
+        self,
+        method: str,
+        location: Location,
+        host: _Host,
+        path: str,
+        headers: Mapping[str, str],
+        authorization: str | None,
+        context: ssl.SSLContext | bool,
+    ) -> tuple[ClientResponse, URL]:
+        """Only a try shows whether an insecure registry speaks TLS."""
+        address = f"{_HOSTS.get(location.registry, location.registry)}/v2/{location.repository}/{path}"
+        schemes = ["https", "http"] if location.insecure else ["https"]
+        schemes.sort(key=lambda scheme: scheme != host.scheme)
+        while True:
+            url = _url(f"{(scheme := schemes.pop(0))}://{address}")
+            try:
+                response = await self._follow(method, url, headers, authorization, context)
+            except (
+                aiohttp.ClientConnectorError,
+                aiohttp.ConnectionTimeoutError,
+                aiohttp.ClientHttpProxyError,
+            ):
+                if not schemes:
+                    raise
+            else:
+                host.scheme = scheme
+                return response, url.origin()
+
+    async def _follow(
+        self,
+        method: str,
+        url: URL,
+        headers: Mapping[str, str],
+        authorization: str | None,
+        context: ssl.SSLContext | bool,
+        form: Mapping[str, str] | None = None,
+    ) -> ClientResponse:
+        """Redirects are followed here, since each hop has its own proxy."""
+        self._session = self._session or _new_session()
+        origin = url.origin()
+        for _ in range(_MOST_REDIRECTS):
+            secret = {"Authorization": authorization} if authorization and url.origin() == origin else {}
+            response = await self._session.request(
+                method,
+                url,
+                headers={**headers, **secret},
+                data=form,
+                ssl=context,
+                proxy=proxy(url),
+                allow_redirects=False,
+            )
+            if form or response.status not in _REDIRECTS or "Location" not in response.headers:
+                return response
+            response.release()
+            url = _url(response.headers["Location"], url)
+        raise Failure("the registry redirects without end")
+
+    async def _log_in(self, location: Location, challenge: str, context: ssl.SSLContext | bool) -> str | None:
+        """The Authorization header that answers a challenge."""
+        credentials = await asyncio.to_thread(find_credentials, location, self._site.config.images.auth_file)
+        basic = credentials.basic if credentials and credentials.user else None
+        if not challenge.lower().startswith("bearer"):
+            return basic
+        said = {name.lower(): quoted or bare for name, quoted, bare in _PARAMETER.findall(challenge)}
+        realm = _url(said.get("realm", ""))
+        if credentials and realm.scheme != "https" and not location.insecure:
+            raise Failure(f"the registry wants its credentials sent to {realm.origin()}, without TLS")
+        asked = {"scope": f"repository:{location.repository}:pull"}
+        asked |= {"service": said["service"]} if "service" in said else {}
+        if credentials and credentials.identity_token:
+            asked |= {"grant_type": "refresh_token", "refresh_token": credentials.identity_token}
+            sent = self._follow("POST", realm, {}, None, context, asked | {"client_id": "sandboxd"})
+        else:
+            asked |= {"account": credentials.user} if credentials else {}
+            sent = self._follow("GET", realm.update_query(asked), {}, basic, context)
+        async with await sent as response:
+            if response.status != 200:
+                raise await _refusal(response)
+            with suppress(msgspec.DecodeError, ValueError):
+                answer = msgspec.json.decode(await read_body(response, MIB), type=_Token)
+                if re.fullmatch("[!-~]+", token := answer.token or answer.access_token or ""):
+                    return f"Bearer {token}"
+        raise Failure(f"{realm.origin()} gave no token")
+
+
+async def read_body(response: ClientResponse, limit: int) -> bytes:
+    body = bytearray()
+    async for chunk in response.content.iter_any():
+        body += chunk
+        if len(body) > limit:
+            raise Failure(f"the registry's reply is over {format_size(limit)}")
+    return bytes(body)
+
+
+def _new_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers={"User-Agent": f"sandboxd/{__version__}", "Accept-Encoding": "identity"},
+        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=_TIMEOUT,
+        auto_decompress=False,
+        read_bufsize=MIB,
+        max_field_size=64 << 10,  # a signed URL can be long
+    )
+
+
+def _url(text: str, base: URL | None = None) -> URL:
+    """Left as it is written, since quoting it anew would break a signed one."""
+    with suppress(ValueError):
+        url = (base or URL()).join(URL(text, encoded=True))
+        if url.scheme in ("http", "https") and url.host and url.port and text.isascii():
+            return url.with_user(None)
+    raise Failure(f"{text.partition('?')[0][:200]!r} is no address on the web")
+
+
+def _challenge(response: ClientResponse) -> str:
+    offered = response.headers.getall("WWW-Authenticate", [])
+    return min(offered, key=lambda it: not it.lower().startswith("bearer"), default="")
+
+
+async def _refusal(response: ClientResponse) -> Failure:
+    cause = f"{response.url.host} answered {response.status} {response.reason or ''}".rstrip()
+    with suppress(Failure, msgspec.DecodeError, ValueError, RecursionError):
+        errors = msgspec.json.decode(await read_body(response, MIB), type=_Complaints).errors
+        cause += ": " + ", ".join(it.message or it.code for it in errors)
+    cause = "".join(it if it.isprintable() else " " for it in cause[:400])
+    if response.status in _PASSING:
+        return Failure(cause, passing=True, retry_after=_seconds(response.headers.get("Retry-After", "0")))
+    return Failure(cause, _LOG_IN if response.status in (401, 403) else None)
+
+
+def _seconds(retry_after: str) -> float:
+    with suppress(ValueError, OverflowError):
+        if retry_after.isdecimal():
+            return float(retry_after[:9])
+        return parsedate_to_datetime(retry_after).timestamp() - time.time()
+    return 0.0
+
+
+def _broken(error: Exception) -> Failure:
+    """Never the error's own text where that holds a URL, which may be signed or have a proxy's password."""
+    match error:
+        case aiohttp.ClientConnectorCertificateError():
+            cause = getattr(error.certificate_error, "verify_message", "it is not valid")
+            fix = "put its authority's certificate in /etc/containers/certs.d/REGISTRY/ca.crt"
+            return Failure(f"the certificate of {error.host} is not trusted: {cause}", fix)
+        case aiohttp.ClientSSLError():
+            fix = "if it has no TLS, mark it `insecure` in /etc/containers/registries.conf"
+            return Failure(f"no TLS connection to {error.host}: {error.strerror}", fix)
+        case aiohttp.ClientConnectorError():
+            cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror or "it hung up"
+            return Failure(f"cannot reach {error.host}:{error.port}: {cause.lower()}", passing=True)
+        case aiohttp.ClientHttpProxyError():
+            return Failure(f"the proxy answered {error.status}", passing=error.status in _PASSING)
+        case aiohttp.InvalidURL():
+            return Failure("the address of the registry or of its proxy is not valid")
+        case TimeoutError():
+            return Failure("the registry does not answer", passing=True)
+    return Failure("the connection to the registry was cut", passing=True)
