@@ -17,11 +17,6 @@
 #define BATCH (64 << 10)
 #define EXTENDED 'x'
 
-struct ustar {
-	char name[100], mode[8], uid[8], gid[8], size[12], mtime[12], checksum[8], type, link[100];
-	char magic[6], version[2], user[32], group[32], major[8], minor[8], prefix[155], unused[12];
-};
-
 static struct buffer output, records;
 
 static void flush(size_t at_least)
@@ -89,16 +84,23 @@ static void put_time(char *field, size_t width, struct timespec time)
 		add_record("", "mtime", text, sprintf(text, "%s%lu.%09ld", before_1970 ? "-" : "", seconds, fraction));
 }
 
-static void write_header(struct ustar *header)
+unsigned pax_checksum(const struct ustar *header)
 {
+	struct ustar blank = *header;
 	unsigned sum = 0;
 
+	memset(blank.checksum, ' ', sizeof blank.checksum);
+	for (size_t i = 0; i < BLOCK; i++)
+		sum += ((unsigned char *)&blank)[i];
+	return sum;
+}
+
+static void write_header(struct ustar *header)
+{
 	memcpy(header->magic, TMAGIC, TMAGLEN);
 	memcpy(header->version, TVERSION, TVERSLEN);
 	memset(header->checksum, ' ', sizeof header->checksum);
-	for (size_t i = 0; i < BLOCK; i++)
-		sum += ((unsigned char *)header)[i];
-	put_octal(header->checksum, sizeof header->checksum - 1, sum);
+	put_octal(header->checksum, sizeof header->checksum - 1, pax_checksum(header));
 	buffer_append(&output, header, BLOCK);
 }
 

@@ -3,6 +3,12 @@
 #include <stddef.h>
 #include <sys/stat.h>
 
+struct ustar {
+	char name[100], mode[8], uid[8], gid[8], size[12], mtime[12], checksum[8], type, link[100];
+	char magic[6], version[2], user[32], group[32], major[8], minor[8], prefix[155], unused[12];
+};
+
+unsigned pax_checksum(const struct ustar *header);
 /* For the entry that is written next. `name` must not hold '='. */
 void pax_xattr(const char *name, const char *value, size_t size);
 /* `type` is from <tar.h>. A regular file's `status->st_size` bytes must follow, by `pax_content`. */

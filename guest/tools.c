@@ -7,15 +7,19 @@
 #include <net/if.h>
 #include <net/route.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include "archives.h"
 #include "changes.h"
 #include "fatal.h"
 #include "fs.h"
+#include "processes.h"
 
 /* sandboxd/host/net/firewall.py has these too. */
 #define ADDRESS "169.254.0.2"
@@ -93,6 +97,30 @@ static void bridge(uint16_t port)
 	kill(sender, SIGKILL);
 }
 
+static bool runs_agent(const char *program)
+{
+	struct stat ours, theirs;
+
+	return stat("/proc/self/exe", &ours) == 0 && stat(program, &theirs) == 0 &&
+	       ours.st_dev == theirs.st_dev && ours.st_ino == theirs.st_ino;
+}
+
+/* Spares the agent's other tools. All are stopped first, since a fork could outrun the walk. */
+static void signal_all(int number)
+{
+	char program[32];
+
+	errno = EPERM;
+	if (!runs_agent("/proc/1/exe"))
+		fatal("this is no sandbox");
+	processes_init();
+	kill(-1, SIGSTOP);
+	for (pid_t pid = processes_first(); pid; pid = processes_next()) {
+		sprintf(program, "/proc/%d/exe", pid);
+		kill(pid, runs_agent(program) ? SIGCONT : number);
+	}
+}
+
 void run_tool(int argc, char **argv)
 {
 	if (argc == 3 && !strcmp(argv[1], "--network"))
@@ -101,6 +129,12 @@ void run_tool(int argc, char **argv)
 		bridge(atoi(argv[2]));
 	else if (argc == 2 && !strcmp(argv[1], "--changes"))
 		write_changes();
+	else if (argc == 4 && !strcmp(argv[1], "--pack"))
+		pack(argv[2], argv[3]);
+	else if (argc == 6 && !strcmp(argv[1], "--unpack"))
+		unpack(argv[2], argv[3], atoi(argv[4]), atoi(argv[5]));
+	else if (argc == 3 && !strcmp(argv[1], "--signal-all"))
+		signal_all(atoi(argv[2]));
 	else
 		return;
 	exit(0);

@@ -115,6 +115,26 @@ class Sandbox(Protocol):
     async def connect(self, port: int) -> Stream:
         """To a TCP port on the sandbox's loopback, under any network policy. Raises PortClosed."""
 
+    def read_archive(self, path: str, name: str) -> AsyncGenerator[bytes, None]:
+        """A tar of `path` and all below it, under `name`. It raises rather than end short."""
+
+    async def write_archive(
+        self,
+        folder: str,
+        data: AsyncIterable[bytes],
+        *,
+        owner: str | None = None,
+        make: bool = False,
+        strict: bool = False,
+    ) -> None:
+        """Unpack a tar, plain or compressed, with its own owners or for `owner`. `make` makes the folder.
+
+        With `strict`, no folder replaces a file, nor a file a folder.
+        """
+
+    async def signal_all(self, number: int) -> None:
+        """SIGKILL, SIGSTOP or SIGCONT, to every process."""
+
     async def run(self, request: ExecRequest, sink: Sink | None = None) -> ExecResult: ...
     async def start(self, request: StartRequest) -> str: ...
     async def wait(self, command_id: str, sink: Sink | None = None) -> ExecResult: ...

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Mapping
 from typing import TypeVar, TypeVarTuple, cast
 
+from sandboxd.engine import tools
 from sandboxd.engine.commands.command import crashed_result
 from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.leases.table import Leases
@@ -93,6 +94,23 @@ class LocalSandbox:
 
     async def connect(self, port: int) -> Stream:
         return await self._lease.streams.connect(port)
+
+    def read_archive(self, path: str, name: str) -> AsyncGenerator[bytes, None]:
+        return tools.pack(self._lease.commands, path, name)
+
+    async def write_archive(
+        self,
+        folder: str,
+        data: AsyncIterable[bytes],
+        *,
+        owner: str | None = None,
+        make: bool = False,
+        strict: bool = False,
+    ) -> None:
+        await tools.unpack(self._lease.commands, folder, data, owner, make, strict)
+
+    async def signal_all(self, number: int) -> None:
+        await tools.signal_all(self._lease.commands, number)
 
     async def run(self, request: ExecRequest, sink: Sink | None = None) -> ExecResult:
         return await _unless_crashed(lambda: self._lease.commands.run(request, sink), crashed_result())
