@@ -17,6 +17,7 @@ from pathlib import Path
 
 import msgspec
 
+from sandboxd.background import to_its_end
 from sandboxd.errors import HostError, TemplateError
 from sandboxd.host.files import (
     file_digest,
@@ -39,6 +40,17 @@ _NOTE = "note.json"
 _NOTE_VERSION = 1
 
 
+class LayerNote(msgspec.Struct, kw_only=True):
+    """What stacking a converted layer takes. The flags are those of its index's summary."""
+
+    diff_id: str
+    #: Of the blobs that have been read, and gave this layer.
+    names: list[str]
+    empty: bool
+    opaque: bool
+    depends: bool
+
+
 class Note(msgspec.Struct, kw_only=True):
     """What is known of a built image. `template` is the one that it was built for."""
 
@@ -47,6 +59,7 @@ class Note(msgspec.Struct, kw_only=True):
     size: int
     defaults: Defaults
     files: dict[str, Stamp] = {}
+    layer: LayerNote | None = None
 
 
 @contextmanager
@@ -206,6 +219,11 @@ class Store:
         note.files = await asyncio.to_thread(stamp, folder)
         (folder / _NOTE).write_bytes(msgspec.json.encode(note))
         await asyncio.to_thread(sync_tree, folder)
+
+    async def amend(self, key: str, note: Note) -> None:
+        """Replace a published image's note."""
+        data = msgspec.json.encode(note)
+        await to_its_end(lambda: write_atomically(self.image(key) / _NOTE, data, durable=True))
 
     def publish(self, folder: Path, key: str) -> None:
         folder.rename(own_folder(self._images) / key)
