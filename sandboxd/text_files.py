@@ -25,8 +25,6 @@ logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # it calls an empty fil
 
 def read_text(path: Path) -> str:
     """Plain or gzip, in Unicode or else Windows-1252. Line endings are left as they are."""
-    from bs4.dammit import UnicodeDammit  # slow to import
-
     try:
         data = path.read_bytes()
         data = gzip.decompress(data) if data.startswith(_GZIP) else data
@@ -36,6 +34,12 @@ def read_text(path: Path) -> str:
         raise InvalidRequest(f"cannot read {path}: {error.strerror}", "check the path") from None
     if data.startswith(_WORKBOOKS):
         raise InvalidRequest(f"{path} is a workbook or an archive, not text", "save or unpack it as text")
+    return decode_text(data)
+
+
+def decode_text(data: bytes) -> str:
+    from bs4.dammit import UnicodeDammit  # slow to import
+
     # The first of these that fits is taken. Detectors that weigh the text misread short UTF-8 files.
     encodings = [json.detect_encoding(data), "windows-1252", "latin-1"]
     return UnicodeDammit(data, user_encodings=encodings).unicode_markup or ""

@@ -1,0 +1,1 @@
+"""Read Dockerfiles and .dockerignore files. Nothing here runs a step; engine/images/ does."""
