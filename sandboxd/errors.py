@@ -86,6 +86,10 @@ class TemplateNotFound(NotFound):
     code = "template_not_found"
 
 
+class ImageNotFound(NotFound):
+    code = "image_not_found"
+
+
 class CheckpointNotFound(NotFound):
     code = "checkpoint_not_found"
 

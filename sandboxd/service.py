@@ -1,7 +1,15 @@
 """`Sandboxes`: all that a front may ask for. The engine serves it for one host, and the fleet for many."""
 
 import hashlib
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Mapping,
+    Sequence,
+)
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,6 +33,7 @@ from sandboxd.model.command import (
 )
 from sandboxd.model.diagnosis import Activity, Diagnosis, Latency, Operations, Selection
 from sandboxd.model.fleet import FleetDiagnosis, FleetStatus
+from sandboxd.model.image import BuildRequest, ContainerImage, ImageConfig
 from sandboxd.model.network import Network
 from sandboxd.model.program import Program, ProgramResult, Source
 from sandboxd.model.recording import Recorded, RecordRequest
@@ -39,6 +48,8 @@ Body = bytes | AsyncIterable[bytes] | None
 #: Takes a command's "stdout" and then its "stderr", which leave the guest only as fast as it takes them.
 #: A result whose output went to a sink has none. A call may also leave its sink unused.
 Sink = Callable[[str, AsyncIterator[bytes]], Awaitable[None]]
+#: Is told how a long call is getting on. The call goes no faster than this takes the text.
+Progress = Callable[[str], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -174,6 +185,36 @@ class Templates(Protocol):
         """The host that takes this template's builds. None is this one."""
 
 
+class Images(Protocol):
+    """Container images, by a name, an id or the start of an id. A template's name is an image's too."""
+
+    async def find(self, name: str) -> ContainerImage: ...
+    async def describe_all(self) -> list[ContainerImage]: ...
+    async def pull(self, name: str, progress: Progress) -> ContainerImage: ...
+    async def load(self, archive: AsyncIterable[bytes]) -> list[str]:
+        """Gives the images' names, or the id of one that has none."""
+
+    async def build(
+        self,
+        request: BuildRequest,
+        context: AsyncIterable[bytes],
+        log: Progress,
+        *,
+        any_registry: bool = False,
+    ) -> Recipe:
+        """`context` is a tar archive. The recipe is not stored. `any_registry` is an admin's right."""
+
+    async def commit(self, sandbox_id: str, config: ImageConfig, changes: Sequence[str]) -> Recipe:
+        """The files of one of this host's sandboxes. `changes` are a Dockerfile's lines, for `config`."""
+
+    async def add(self, recipe: Recipe, names: Sequence[str]) -> ContainerImage:
+        """Keep what `build` or `commit` gave. Each name leaves the image that had it."""
+
+    async def tag(self, name: str, new_name: str) -> None: ...
+    async def remove(self, name: str, *, force: bool = False) -> list[str]:
+        """Gives the names that went, and then the id if the image went with them."""
+
+
 class Host(Protocol):
     """The daemon that a request has reached, for its operator."""
 
@@ -205,6 +246,8 @@ class Sandboxes(Protocol):
     def host(self) -> Host: ...
     @property
     def templates(self) -> Templates: ...
+    @property
+    def images(self) -> Images: ...
     @property
     def here(self) -> "Sandboxes":
         """This host alone, for a request that must not be passed on."""

@@ -8,9 +8,11 @@ from typing import Annotated, Any, Literal, get_args
 
 from sandboxd.config import values as v
 from sandboxd.config.languages import read_languages
+from sandboxd.errors import Forbidden
 from sandboxd.model.command import MAX_OUTPUT_LIMIT
 from sandboxd.model.ids import node_tag
 from sandboxd.model.network import Destination, Network
+from sandboxd.model.reference import Reference
 from sandboxd.model.template import MAX_VCPUS, MIN_DISK, MIN_MEMORY, Recipe
 from sandboxd.model.topology import Placement
 from sandboxd.model.units import GIB, KIB, MIB, TIB, parse_size
@@ -105,6 +107,18 @@ class Images:
     vcpus: Annotated[int, v.whole(1, MAX_VCPUS)] = 1
     memory: Annotated[int, v.whole_mib(MIN_MEMORY, 8 * TIB)] = GIB
     disk: Annotated[int, v.whole_mib(MIN_DISK, 8 * TIB)] = 8 * GIB
+
+    def sized(self, image: str) -> Recipe:
+        return Recipe(image=image, vcpus=self.vcpus, memory=self.memory, disk=self.disk, pool=0)
+
+    def recipe_for(self, reference: Reference) -> Recipe:
+        """For an image that no admin has registered."""
+        if not reference.is_under(self.registries):
+            raise Forbidden(
+                f"this host does not take {reference} without a template",
+                f"have an admin register it, or add {reference.registry!r} to images.registries",
+            )
+        return self.sized(str(reference))
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def shown_settings(config: Config) -> dict[str, object]:
         settings[key] = _HIDDEN if value and key.startswith("api.tokens.") else _plain(value)
     for name, recipe in config.templates.items():
         fields = asdict(recipe) | {"env": dict.fromkeys(recipe.env, _HIDDEN), "enabled": True}
-        del fields["digest"]
+        del fields["digest"], fields["container"]
         settings |= {f"templates.{name}.{key}": value for key, value in fields.items()}
     settings.setdefault("templates.python.enabled", False)
     return settings

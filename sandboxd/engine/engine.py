@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NoReturn
 
 from sandboxd.engine.admission.queue import Admission
 from sandboxd.engine.catalog.catalog import Catalog
 from sandboxd.engine.host import LocalHost
+from sandboxd.engine.images.drafts import Drafts
+from sandboxd.engine.images.library import ImageLibrary
 from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.one_shot import run_once, sandbox_for
 from sandboxd.engine.pool.pool import Pool
@@ -41,6 +44,14 @@ class Engine:
     snapshots: Snapshots
     runner: Runner
     programs: Programs
+
+    @cached_property
+    def drafts(self) -> Drafts:
+        return Drafts(self.catalog, self.store)
+
+    @cached_property
+    def images(self) -> ImageLibrary:
+        return ImageLibrary(self, self.drafts)
 
     @property
     def here(self) -> "Engine":

@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 from sandboxd.client import calls
 from sandboxd.client.calls import Call
 from sandboxd.engine.engine import Engine
+from sandboxd.engine.images.library import ImageLibrary
 from sandboxd.engine.metrics import exposition
 from sandboxd.errors import CheckpointNotFound, Conflict, SandboxdError
 from sandboxd.fleet.membership import Membership
@@ -36,6 +37,7 @@ class Fleet:
         self.templates = FleetTemplates(engine.templates, member, alone=alone)
         self.here: Fleet = self if alone else Fleet(engine, member, alone=True)
         self._engine, self._member, self._peers, self._alone = engine, member, member.peers, alone
+        self.images = ImageLibrary(self, engine.drafts)
 
     async def owner(self, sandbox_id: str) -> Peer | None:
         leases, tag = self._engine.leases, tag_of(sandbox_id)

@@ -29,7 +29,7 @@ def hash_of(recipe: Recipe | None) -> str:
 
 def encode(recipe: Recipe | None) -> bytes:
     """Without its defaults, so that it stays the same when a later version adds a field."""
-    fields = recipe and {k: v for k, v in msgspec.to_builtins(recipe).items() if v != _DEFAULTS[k]}
+    fields = recipe and {k: v for k, v in msgspec.to_builtins(recipe).items() if v != _DEFAULTS.get(k)}
     return msgspec.json.encode(fields, order="sorted")
 
 

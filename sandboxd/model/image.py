@@ -8,6 +8,7 @@ from sandboxd.errors import InvalidRequest
 from sandboxd.model.layout import PLATFORM
 from sandboxd.model.network import Network
 from sandboxd.model.reference import DIGEST
+from sandboxd.model.sandbox import DiskSize, MemorySize, Vcpus
 from sandboxd.model.text import Argument, Name, VariableName
 
 _Digest = Annotated[str, Meta(pattern=f"^{DIGEST}$(?!\n)")]
@@ -71,9 +72,9 @@ class BuildRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     no_cache: bool = False
     #: Ask the registry for each FROM, even if the image is here.
     pull: bool = False
-    vcpus: int | None = None
-    memory: int | None = None
-    disk: int | None = None
+    vcpus: Vcpus | None = None
+    memory: MemorySize | None = None
+    disk: DiskSize | None = None
 
 
 def check_platform(platform: str) -> None:

@@ -28,6 +28,15 @@ class Reference:
         """The full form. A digest makes the tag needless."""
         return self.at(self.digest) if self.digest else f"{self.registry}/{self.repository}:{self.tag}"
 
+    @property
+    def name(self) -> str:
+        return f"{self.registry}/{self.repository}"
+
+    @property
+    def short(self) -> str:
+        """As Docker shows it."""
+        return re.sub(rf"^{re.escape(_HUB)}/(library/(?=[^/]*$))?", "", str(self))
+
     def at(self, digest: str) -> str:
         return f"{self.registry}/{self.repository}@{digest}"
 

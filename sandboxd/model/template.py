@@ -3,10 +3,11 @@
 import re
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from sandboxd.errors import InvalidRequest
 from sandboxd.model.command import CommandLine
+from sandboxd.model.image import ImageRecord
 from sandboxd.model.network import Network
 from sandboxd.model.reference import DIGEST, parse_reference
 from sandboxd.model.sandbox import MAX_VCPUS as MAX_VCPUS
@@ -68,6 +69,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     `env` is laid over the image's. An empty `workdir` or `user` is the image's, else /workspace and root.
     `pool` is the number of clones kept ready on each NUMA node, where it differs from `pool.size`.
     `reserve` is the share of the host, from 0 to 1, that other templates leave free for this one.
+    `container` is set by the daemon, on what Docker's clients made and what a Dockerfile gave.
     """
 
     rootfs: str = ""
@@ -85,6 +87,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     user: Argument = ""
     pool: int | None = None
     reserve: float = 0.0
+    container: ImageRecord | UnsetType = UNSET
 
     @property
     def steps(self) -> list[Step]:

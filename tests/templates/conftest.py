@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.docker import Docker
 from tests.support.local import LocalDaemon
 from tests.support.registry import Registry
 
@@ -45,3 +46,9 @@ def client(daemon):
             if info.source != "config":
                 client.remove_template(info.name)
     daemon.configure("")
+
+
+@pytest.fixture(scope="module")
+def docker(daemon):
+    with Docker(daemon.docker_host) as clients:
+        yield clients

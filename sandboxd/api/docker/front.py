@@ -8,7 +8,7 @@ from aiohttp import web
 
 from sandboxd.api.auth import Scope, matches
 from sandboxd.api.bodies import json_response
-from sandboxd.api.docker import system
+from sandboxd.api.docker import images, system
 from sandboxd.api.docker.calls import API_VERSION, OLDEST_API_VERSION, Handler, unsupported
 from sandboxd.api.front import Endpoint, Front
 from sandboxd.background import as_error
@@ -19,6 +19,7 @@ from sandboxd.service import Sandboxes
 
 _ROUTES = [
     *system.routes,
+    *images.routes,
 ]
 _VERSION = r"/{version:(?:v[0-9]{1,4}\.[0-9]{1,4}/)?}"
 

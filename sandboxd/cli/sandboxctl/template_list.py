@@ -17,7 +17,7 @@ from sandboxd.model.template import Recipe, RecipeRequest, check_template
 from sandboxd.model.units import parse_size
 from sandboxd.text_files import Table, content_lines, find_table, read_text
 
-_KEYS = {"name", *Recipe.__struct_fields__}
+_KEYS = {"name", *Recipe.__struct_fields__} - {"container"}
 
 
 def read_template_list(path: Path, defaults: Mapping[str, Any]) -> tuple[dict[str, Recipe], list[str]]:

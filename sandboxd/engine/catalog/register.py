@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from sandboxd.backends.base import Site
 from sandboxd.engine.catalog.template import Template
-from sandboxd.errors import Conflict, Forbidden, InvalidRequest, TemplateError, TemplateNotFound
+from sandboxd.errors import Conflict, InvalidRequest, TemplateError, TemplateNotFound
 from sandboxd.model.reference import DIGEST, parse_reference
 from sandboxd.model.template import Recipe, check_template
 from sandboxd.model.text import suggest
@@ -37,7 +37,8 @@ class Register:
         if recipe := self._site.config.templates.get(name):
             return Template(name, "config", self._pinned(name, recipe))
         if "/" in name:
-            return Template(name, "image", self._pinned(name, self._for_image(name)))
+            recipe = self._site.config.images.recipe_for(parse_reference(name))
+            return Template(name, "image", self._pinned(name, recipe))
         if recipe := self._recipes.read(name):
             return Template(name, "api", recipe)
         names = {
@@ -129,8 +130,9 @@ class Register:
             stored = self._read_all()
             if any(template.error for template in stored):
                 return None
-            recipes = (template.recipe for template in (*stored, *others) if template is not but)
-            return {upload for recipe in recipes for upload in self._store.uploads_of(recipe)}
+            recipes = [template.recipe for template in (*stored, *others) if template is not but]
+            spared = (recipe.container.stage_layers for recipe in recipes if recipe.container)
+            return set[str]().union(*map(self._store.uploads_of, recipes), *spared)
 
         return await asyncio.to_thread(gather)
 
@@ -141,15 +143,6 @@ class Register:
             else Template(name, "api", Recipe(), error=str(it))
             for name, it in self._recipes.read_many(self._recipes.names()).items()
         ]
-
-    def _for_image(self, name: str) -> Recipe:
-        reference, images = parse_reference(name), self._site.config.images
-        if not reference.is_under(images.registries):
-            raise Forbidden(
-                f"this host does not take {name} without a template",
-                f"have an admin register it, or add {reference.registry!r} to images.registries",
-            )
-        return Recipe(image=name, vcpus=images.vcpus, memory=images.memory, disk=images.disk, pool=0)
 
     def _pinned(self, name: str, recipe: Recipe) -> Recipe:
         return replace(recipe, digest=self._recipes.pin(name, recipe.image)) if recipe.image else recipe
