@@ -1,5 +1,4 @@
 import shutil
-import subprocess
 import sys
 
 import pytest
@@ -7,6 +6,7 @@ import pytest
 from sandboxd import AsyncClient, Client, DaemonUnavailable, InvalidRequest, NodeLost, Unauthorized
 from sandboxd.api.tls import Certificate
 from sandboxd.errors import ConfigError
+from tests.support.certificates import certificate
 from tests.support.fleet import Fleet, Node
 from tests.support.local import ADMIN_TOKEN, free_port
 from tests.support.waiting import wait_for
@@ -20,19 +20,6 @@ async def resolve(name):
 sandboxd.fleet.discovery.resolve = resolve
 sandboxd.cli.daemon.main()
 """
-
-
-def certificate(folder, name, names=None, ca=None):
-    cert, key = folder / f"{name}.crt", folder / f"{name}.key"
-    argv = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
-    argv += ["-subj", f"/CN={name}", "-out", cert, "-keyout", key]
-    if ca:
-        argv += ["-CA", ca[0], "-CAkey", ca[1], "-addext", f"subjectAltName={names}"]
-        argv += ["-addext", "basicConstraints=CA:FALSE"]
-    else:
-        argv += ["-addext", "keyUsage=keyCertSign"]
-    subprocess.run(argv, check=True, capture_output=True)
-    return cert, key
 
 
 def tls_keys(pair, ca):

@@ -90,6 +90,10 @@ class Image:
         self.blobs[digest(data)] = data
         return {"mediaType": media_type, "digest": digest(data), "size": len(data)}
 
+    @property
+    def names(self):
+        return [layer["digest"] for layer in self.packed]
+
     def damage(self, change):
         """Change the last layer's bytes, and not its digest."""
         name = self.packed[-1]["digest"]
@@ -100,6 +104,11 @@ class Image:
 def marked(mark, *entries, **options):
     """A shell, and the file /mark."""
     return Image([shell_layer(), tar(entry("mark", mark.encode()), *entries)], **options)
+
+
+def tiny(mark="", **options):
+    """Two layers, with nothing to run."""
+    return Image([tar(entry("base")), tar(entry("mark", mark.encode()))], **options)
 
 
 def layout_files(**images):

@@ -3,21 +3,40 @@
 import base64
 import json
 import re
+import secrets
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl
 
 from tests.support.images import INDEX, digest
 
 
 class Registry(ThreadingHTTPServer):
-    def __init__(self, password=None):
+    """With `bearer` it trades the password, if it has one, for tokens. `tls` is a server's context."""
+
+    request_queue_size = 256
+
+    def __init__(self, password=None, *, bearer=False, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.address = f"127.0.0.1:{self.server_port}"
-        self.credentials = password and base64.b64encode(f"user:{password}".encode()).decode()
+        self.password, self.tls = password, tls
+        self.realm = bearer and f"http://{self.address}/token"
         self.blobs, self.tags, self.fetches = {}, {}, Counter()
         #: Requests for a repository that is named here wait for its event.
         self.gates = {}
+        #: The digests that each repository has, and the scope of each token that is still good.
+        self.holdings, self.tokens = defaultdict(set), {}
+        #: For a tag or a digest, what answers its next requests: functions of the handler and the right body.
+        self.faults = defaultdict(list)
+        #: The method, path and headers of each.
+        self.requests = []
+
+    @property
+    def credentials(self):
+        return self.password and base64.b64encode(f"user:{self.password}".encode()).decode()
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -42,6 +61,7 @@ class Registry(ThreadingHTTPServer):
             ]
             index = json.dumps({"schemaVersion": 2, "mediaType": INDEX, "manifests": listed}).encode()
             self.blobs[digest(index)], self.tags[name] = index, digest(index)
+        self.holdings[name.partition(":")[0]].update(*(it.blobs for it in images), [self.tags[name]])
         return f"{self.address}/{name}"
 
     def pulls(self, image):
@@ -50,33 +70,71 @@ class Registry(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def handle(self):
-        if self.rfile.peek(1).startswith(b"G"):
+        if self.rfile.peek(1)[:1].isalpha():
             super().handle()
 
     def do_GET(self):
         registry = self.server
-        if registry.credentials and self.headers["Authorization"] != f"Basic {registry.credentials}":
-            return self._refuse(401, "UNAUTHORIZED", "authentication required")
-        if not (match := re.fullmatch(r"/v2/(.+)/(manifests|blobs)/(.+)", self.path)):
-            return self._send(200, b"{}")
+        registry.requests.append((self.command, self.path, self.headers))
+        if self.path.startswith("/token?"):
+            allowed = (
+                not registry.password or self.headers["Authorization"] == f"Basic {registry.credentials}"
+            )
+            return self._grant(dict(parse_qsl(self.path.partition("?")[2])), allowed)
+        match = re.fullmatch(r"/v2/(.+)/(manifests|blobs)/([^?]+)(?:\?.*)?", self.path)
+        if not self._may_read(match and match[1]):
+            return self.refuse(401, "UNAUTHORIZED", "authentication required")
+        if not match:
+            return self.reply(200, b"{}")
         repository, kind, name = match.groups()
         if gate := registry.gates.get(repository):
             gate.wait(60)
-        if (data := registry.blobs.get(registry.tags.get(f"{repository}:{name}", name))) is None:
-            return self._refuse(404, "MANIFEST_UNKNOWN", "manifest unknown")
-        registry.fetches[name] += 1
-        return self._send(200, data, json.loads(data)["mediaType"] if kind == "manifests" else "text/plain")
+        wanted = registry.tags.get(f"{repository}:{name}", name)
+        if (data := registry.blobs.get(wanted)) is None or wanted not in registry.holdings[repository]:
+            return self.refuse(404, f"{kind[:-1].upper()}_UNKNOWN", f"{kind[:-1]} unknown")
+        if registry.faults[name]:
+            return registry.faults[name].pop(0)(self, data)
+        registry.fetches[name] += self.command == "GET"
+        if kind == "manifests":
+            return self.reply(200, data, {"Content-Type": json.loads(data)["mediaType"]})
+        start = re.fullmatch(r"bytes=(\d+)-", self.headers["Range"] or "")
+        return self.reply(206, data[int(start[1]) :]) if start else self.reply(200, data)
 
-    def _refuse(self, status, code, message):
-        self._send(status, json.dumps({"errors": [{"code": code, "message": message}]}).encode())
+    do_HEAD = do_GET
 
-    def _send(self, status, data, media_type="application/json"):
+    def do_POST(self):
+        form = dict(parse_qsl(self.rfile.read(int(self.headers["Content-Length"])).decode()))
+        self._grant(
+            form, (form["grant_type"], form["refresh_token"]) == ("refresh_token", self.server.password)
+        )
+
+    def _grant(self, asked, allowed):
+        if not allowed or asked["service"] != "the, tests":
+            return self.refuse(401, "UNAUTHORIZED", "wrong password")
+        self.server.tokens[token := secrets.token_hex()] = asked["scope"]
+        return self.reply(
+            200, json.dumps({"token" if self.command == "GET" else "access_token": token}).encode()
+        )
+
+    def _may_read(self, repository):
+        registry, shown = self.server, self.headers["Authorization"] or ""
+        if registry.realm:
+            return registry.tokens.get(shown.removeprefix("Bearer ")) == f"repository:{repository}:pull"
+        return not registry.password or shown == f"Basic {registry.credentials}"
+
+    def refuse(self, status, code, message, headers=()):
+        realm = self.server.realm
+        challenge = f'Bearer realm="{realm}",service="the, tests"' if realm else 'Basic realm="tests"'
+        body = json.dumps({"errors": [{"code": code, "message": message}]}).encode()
+        self.reply(status, body, {"WWW-Authenticate": challenge, **dict(headers)})
+
+    def reply(self, status, data, headers=()):
         self.send_response(status)
-        self.send_header("Content-Type", media_type)
-        self.send_header("Content-Length", str(len(data)))
-        self.send_header("WWW-Authenticate", 'Basic realm="tests"')
+        for name, value in {"Content-Length": len(data), **dict(headers)}.items():
+            self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(data)
+        if self.command != "HEAD":
+            self.wfile.write(data)
 
     def log_message(self, *_):
         pass

@@ -33,9 +33,10 @@ from sandboxd.templates.sources.contents import (
     read_config,
     verified,
 )
+from sandboxd.templates.sources.failures import Failure, read_body
 from sandboxd.templates.sources.locations import Location, locations
 from sandboxd.templates.sources.recent import Recent
-from sandboxd.templates.sources.registries import Failure, Registries, read_body
+from sandboxd.templates.sources.registries import Registries
 from sandboxd.templates.work import WorkFolder
 
 _MANIFEST_TYPES = (

@@ -1,14 +1,11 @@
-"""One request to a registry: its scheme, its login, its redirects, and what a refusal means."""
+"""One request to a registry: its scheme, its login and its redirects."""
 
 import asyncio
-import os
 import re
 import ssl
-import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from email.utils import parsedate_to_datetime
 
 import aiohttp
 import msgspec
@@ -17,8 +14,9 @@ from msgspec import Struct
 from yarl import URL
 
 from sandboxd.backends.base import Site
-from sandboxd.model.units import MIB, format_size
+from sandboxd.model.units import MIB
 from sandboxd.templates.sources.credentials import find_credentials
+from sandboxd.templates.sources.failures import Failure, broken, read_body, refusal
 from sandboxd.templates.sources.locations import Location, proxy, tls
 from sandboxd.templates.sources.recent import Recent
 from sandboxd.version import __version__
@@ -26,23 +24,11 @@ from sandboxd.version import __version__
 _HOSTS = {"docker.io": "registry-1.docker.io"}
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
-_PASSING = (408, 429, 500, 502, 503, 504)
 # An expired login gets 403 from some registries, and a private repository 404 from others.
 _MAYBE_STALE = (401, 403, 404)
 _PARAMETER = re.compile(r'(\w+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,]*))')
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=15, sock_read=120)
-_LOG_IN = "check the name, and `docker login` as the daemon's user or images.auth_file"
 _REMEMBERED = 1024
-
-
-@dataclass
-class Failure(Exception):
-    """A `passing` one may be gone at the next try, which the registry wants `retry_after` seconds later."""
-
-    cause: str
-    fix: str | None = None
-    passing: bool = False
-    retry_after: float = 0.0
 
 
 @dataclass
@@ -66,15 +52,6 @@ class _Token(Struct):
     access_token: str | None = None
 
 
-class _Complaint(Struct):
-    code: str = ""
-    message: str = ""
-
-
-class _Complaints(Struct):
-    errors: list[_Complaint]
-
-
 class Registries:
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -91,19 +68,21 @@ class Registries:
         self, method: str, location: Location, path: str, headers: Mapping[str, str]
     ) -> AsyncIterator[ClientResponse]:
         """A good reply from under /v2/REPOSITORY/. Raises Failure, also where its body is cut."""
-        try:
-            async with await self._authorized(method, location, path, headers) as response:
-                if response.status not in (200, 206):
-                    raise await _refusal(response)
-                yield response
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise _broken(error) from None
-
-    async def _authorized(
-        self, method: str, location: Location, path: str, headers: Mapping[str, str]
-    ) -> ClientResponse:
         key = location.registry, location.insecure
         host = self._hosts.get(key) or self._hosts.put(key, _Host())
+        try:
+            async with await self._authorized(method, location, host, path, headers) as response:
+                if response.status not in (200, 206):
+                    host.scheme = "https" if response.status == 400 else host.scheme
+                    raise await refusal(response)
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            host.scheme = "https"  # this and a 400 are how it shows that a registry has taken up TLS
+            raise broken(error) from None
+
+    async def _authorized(
+        self, method: str, location: Location, host: _Host, path: str, headers: Mapping[str, str]
+    ) -> ClientResponse:
         access = self._access.get(location) or self._access.put(location, _Access())
         context = await asyncio.to_thread(tls, location)
         used, fresh = access.authorization, bool(host.challenge and not access.authorization)
@@ -202,21 +181,12 @@ class Registries:
             sent = self._follow("GET", realm.update_query(asked), {}, basic, context)
         async with await sent as response:
             if response.status != 200:
-                raise await _refusal(response)
+                raise await refusal(response)
             with suppress(msgspec.DecodeError, ValueError):
                 answer = msgspec.json.decode(await read_body(response, MIB), type=_Token)
                 if re.fullmatch("[!-~]+", token := answer.token or answer.access_token or ""):
                     return f"Bearer {token}"
         raise Failure(f"{realm.origin()} gave no token")
-
-
-async def read_body(response: ClientResponse, limit: int) -> bytes:
-    body = bytearray()
-    async for chunk in response.content.iter_any():
-        body += chunk
-        if len(body) > limit:
-            raise Failure(f"the registry's reply is over {format_size(limit)}")
-    return bytes(body)
 
 
 def _new_session() -> aiohttp.ClientSession:
@@ -243,44 +213,3 @@ def _url(text: str, base: URL | None = None) -> URL:
 def _challenge(response: ClientResponse) -> str:
     offered = response.headers.getall("WWW-Authenticate", [])
     return min(offered, key=lambda it: not it.lower().startswith("bearer"), default="")
-
-
-async def _refusal(response: ClientResponse) -> Failure:
-    cause = f"{response.url.host} answered {response.status} {response.reason or ''}".rstrip()
-    with suppress(Failure, msgspec.DecodeError, ValueError, RecursionError):
-        errors = msgspec.json.decode(await read_body(response, MIB), type=_Complaints).errors
-        cause += ": " + ", ".join(it.message or it.code for it in errors)
-    cause = "".join(it if it.isprintable() else " " for it in cause[:400])
-    if response.status in _PASSING:
-        return Failure(cause, passing=True, retry_after=_seconds(response.headers.get("Retry-After", "0")))
-    return Failure(cause, _LOG_IN if response.status in (401, 403) else None)
-
-
-def _seconds(retry_after: str) -> float:
-    with suppress(ValueError, OverflowError):
-        if retry_after.isdecimal():
-            return float(retry_after[:9])
-        return parsedate_to_datetime(retry_after).timestamp() - time.time()
-    return 0.0
-
-
-def _broken(error: Exception) -> Failure:
-    """Never the error's own text where that holds a URL, which may be signed or have a proxy's password."""
-    match error:
-        case aiohttp.ClientConnectorCertificateError():
-            cause = getattr(error.certificate_error, "verify_message", "it is not valid")
-            fix = "put its authority's certificate in /etc/containers/certs.d/REGISTRY/ca.crt"
-            return Failure(f"the certificate of {error.host} is not trusted: {cause}", fix)
-        case aiohttp.ClientSSLError():
-            fix = "if it has no TLS, mark it `insecure` in /etc/containers/registries.conf"
-            return Failure(f"no TLS connection to {error.host}: {error.strerror}", fix)
-        case aiohttp.ClientConnectorError():
-            cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror or "it hung up"
-            return Failure(f"cannot reach {error.host}:{error.port}: {cause.lower()}", passing=True)
-        case aiohttp.ClientHttpProxyError():
-            return Failure(f"the proxy answered {error.status}", passing=error.status in _PASSING)
-        case aiohttp.InvalidURL():
-            return Failure("the address of the registry or of its proxy is not valid")
-        case TimeoutError():
-            return Failure("the registry does not answer", passing=True)
-    return Failure("the connection to the registry was cut", passing=True)
