@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from sandboxd.api.docker.front import DockerFront
 from sandboxd.api.e2b.front import E2bFront
 from sandboxd.api.peer import peer_routes
+from sandboxd.api.ports.front import PortsFront
 from sandboxd.api.run_code import RunCodeFront
 from sandboxd.api.server import serving
 from sandboxd.api.v1.front import V1Front
@@ -26,7 +27,7 @@ async def serve(engine: Engine) -> AsyncIterator[None]:
             stack.push_async_callback(member.close)
             sandboxes, for_peers = Fleet(engine, member), peer_routes(member, engine.store)
         # V1Front is last, since it answers every path that is left.
-        fronts = [RunCodeFront(), E2bFront(), V1Front(for_peers)]
+        fronts = [RunCodeFront(), E2bFront(), PortsFront(), V1Front(for_peers)]
         if engine.host.config.docker.enabled:
             fronts.insert(0, DockerFront(shared=True))
         await stack.enter_async_context(serving(sandboxes, fronts, DockerFront(shared=False)))

@@ -41,6 +41,7 @@ from sandboxd.model.sandbox import CreateRequest, FileWritten, MemoryUse, Sandbo
 from sandboxd.model.status import OverrideRequest, Status
 from sandboxd.model.template import Imported, LoadedImage, Recipe, TemplateInfo
 from sandboxd.model.topology import Topology
+from sandboxd.streams import Stream as Stream
 
 T = TypeVar("T")
 A = TypeVarTuple("A")
@@ -73,19 +74,6 @@ class Submission:
         """The same for each try of one request, on every host."""
         encode = msgspec.json.encode
         return hashlib.sha256(encode(self.labels) + encode(self.program)).hexdigest()
-
-
-class Stream(Protocol):
-    """Bytes both ways, for one reader and one writer. A broken one raises OSError or SandboxdError."""
-
-    async def read(self) -> bytes:
-        """Empty once the other end has finished sending."""
-
-    async def write(self, data: bytes) -> None:
-        """Waits for room."""
-
-    async def write_eof(self) -> None: ...
-    def close(self) -> None: ...
 
 
 class OtherHost(Protocol):

@@ -1,7 +1,7 @@
 """The path that every request takes: its token, the host that must serve it, then its front."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import partial
 
 from aiohttp import web
@@ -23,21 +23,29 @@ _EIGHTHS: dict[Wait, int] = {"room": 4, "command": 3, "reader": 1}
 
 
 def make_app(
-    sandboxes: Sandboxes, fronts: Iterable[Front], budgets: Budgets, *, trusted: bool
+    sandboxes: Sandboxes, fronts: Sequence[Front], budgets: Budgets, *, trusted: bool
 ) -> web.Application:
     app = web.Application()
     app[TRUSTED], app[WORK] = trusted, Background()
     app.on_cleanup.append(lambda _: app[WORK].cancel())
     for front in fronts:
         for endpoint in front.endpoints():
-            handler = partial(_within_budget, budgets, sandboxes, front, endpoint)
+            handler = partial(_within_budget, budgets, sandboxes, fronts, front, endpoint)
             app.router.add_route(endpoint.method, endpoint.path, handler)
     return app
 
 
 async def _within_budget(
-    budgets: Budgets, sandboxes: Sandboxes, front: Front, endpoint: Endpoint, request: web.Request
+    budgets: Budgets,
+    sandboxes: Sandboxes,
+    fronts: Sequence[Front],
+    front: Front,
+    endpoint: Endpoint,
+    request: web.Request,
 ) -> web.StreamResponse:
+    for other in fronts:
+        if claimed := other.claim(request):
+            front, endpoint = other, claimed
     if is_small(request):
         return await _handle(sandboxes, front, endpoint, request)
     config = sandboxes.host.config

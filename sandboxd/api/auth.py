@@ -20,6 +20,13 @@ def sandbox_token(tokens: Tokens, sandbox_id: str) -> str | None:
     return None
 
 
+def port_token(tokens: Tokens, sandbox_id: str) -> str | None:
+    """Opens the sandbox's ports alone, since it travels in URLs. It fits in a label of a host name."""
+    if token := sandbox_token(tokens, sandbox_id):
+        return hmac.new(token.encode(), b"ports", hashlib.sha256).hexdigest()[:32]
+    return None
+
+
 def matches(given: str, token: str | None) -> bool:
     return bool(token) and hmac.compare_digest(given.encode(errors="replace"), (token or "").encode())
 

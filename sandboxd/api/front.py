@@ -40,6 +40,10 @@ class Front(ABC):
     @abstractmethod
     def endpoints(self) -> Iterable[Endpoint]: ...
 
+    def claim(self, request: web.Request) -> Endpoint | None:
+        """The endpoint for a request that is this front's by its headers, whatever its path."""
+        return None
+
     @abstractmethod
     def authorise(self, request: web.Request, scope: Scope, tokens: Tokens) -> None:
         """Raises Unauthorized or Forbidden."""

@@ -132,8 +132,8 @@ class AsyncSandbox(BaseSandbox[AsyncCommand], Awaiting):
         return AsyncShell(self, options)
 
     def forward(self, port: int, *, local_port: int = 0, host: str = "127.0.0.1") -> Forward:
-        """Lead a local TCP port to `port` in the sandbox, on threads of its own. Close it after use."""
-        return self._blocking_twin().forward(port, local_port=local_port, host=host)
+        """Lead a local TCP port to `port` in the sandbox, on a thread of its own. Close it after use."""
+        return Forward(self._client._endpoint, self._path, port, local_port, host)
 
     def _blocking_twin(self) -> Sandbox:
         return Sandbox(Client(**self._client._arguments), self.info)

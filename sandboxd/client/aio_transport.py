@@ -107,18 +107,7 @@ class AsyncTransport(Transport):
 
     def _pool(self) -> _Pool:
         if (key := (os.getpid(), asyncio.get_running_loop())) not in self._pools:
-            path = self._endpoint.socket_path
-            tls = self._endpoint.tls_context if self._endpoint.tls else True
-            session = aiohttp.ClientSession(
-                connector=(
-                    aiohttp.UnixConnector(path, limit=_NO_LIMIT)
-                    if path
-                    else aiohttp.TCPConnector(limit=_NO_LIMIT, socket_factory=tcp_socket, ssl=tls)
-                ),
-                headers=self._endpoint.headers,
-                timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT),
-                cookie_jar=aiohttp.DummyCookieJar(),
-            )
+            session = open_session(self._endpoint)
             tasks: set[asyncio.Task[None]] = set()
             self._pools[key] = pool = _Pool(session, tasks, _lifetime(session, tasks))
             finish(pool.lifetime.asend(None))
@@ -130,6 +119,20 @@ class AsyncTransport(Transport):
             if loop.is_closed() and (pool := self._pools.pop((pid, loop), None)):
                 pool.tasks.clear()
                 await pool.lifetime.aclose()
+
+
+def open_session(endpoint: Endpoint) -> aiohttp.ClientSession:
+    tls = endpoint.tls_context if endpoint.tls else True
+    return aiohttp.ClientSession(
+        connector=(
+            aiohttp.UnixConnector(endpoint.socket_path, limit=_NO_LIMIT)
+            if endpoint.socket_path
+            else aiohttp.TCPConnector(limit=_NO_LIMIT, socket_factory=tcp_socket, ssl=tls)
+        ),
+        headers=endpoint.headers,
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT),
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
 
 
 async def _lifetime(

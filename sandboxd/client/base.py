@@ -43,7 +43,7 @@ class BaseClient(ABC, Generic[S]):
         ca: PathLike | None = None,
         local: bool = False,
     ) -> None:
-        endpoint = find_endpoint(url, token, ca, local)
+        self._endpoint = endpoint = find_endpoint(url, token, ca, local)
         #: What makes the same client in a process with another environment.
         self._arguments: dict[str, Any] = {
             "url": endpoint.url,
@@ -58,7 +58,8 @@ class BaseClient(ABC, Generic[S]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes its own connections, and renews only the leases of its own `with` blocks."""
-        return {key: it for key, it in vars(self).items() if key not in ("_transport", "_call", "_renewer")}
+        made_anew = ("_endpoint", "_transport", "_call", "_renewer")
+        return {key: it for key, it in vars(self).items() if key not in made_anew}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -34,6 +34,18 @@ class Endpoint:
     _tls: list[ssl.SSLContext] = field(default_factory=list, repr=False, compare=False)
 
     @property
+    def scheme(self) -> str:
+        return "https" if self.tls else "http"
+
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def base_url(self) -> str:
+        return f"{self.scheme}://{self.address}{self.prefix}"
+
+    @property
     def tls_context(self) -> ssl.SSLContext:
         try:
             self._tls[:] = self._tls or [ssl.create_default_context(cafile=self.ca)]

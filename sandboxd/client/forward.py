@@ -1,32 +1,35 @@
 """A local port that leads to one in a sandbox. It goes through the API, so it needs no network policy."""
 
+import asyncio
 import socket
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Self
 
-from sandboxd.client.calls import CHUNK
-from sandboxd.client.handles import Command
+from sandboxd.client.endpoint import Endpoint
 from sandboxd.errors import InvalidRequest, SandboxdError
-from sandboxd.model.network import AGENT
+from sandboxd.streams import PIECE, SocketStream, join
+
+# What is on its way to the daemon is lost if the tunnel closes before the daemon says that it has all.
+_LAST_WORDS = 600.0
 
 
 class Forward:
-    """Serves on threads of its own until it is closed. `error` says why the last connection failed."""
+    """Serves on a thread of its own until it is closed. `error` says why the last connection failed."""
 
-    def __init__(self, start: Callable[..., Command], port: int, local_port: int, host: str) -> None:
+    def __init__(self, endpoint: Endpoint, sandbox_path: str, port: int, local_port: int, host: str) -> None:
         if not (0 < port < 65536 and 0 <= local_port < 65536):
             raise InvalidRequest(
                 f"there is no port {local_port if 0 < port < 65536 else port}", "use 1 to 65535"
             )
         self.error: str | None = None
-        self._start = start
-        self._guest_port = port
-        self._listener = socket.create_server((host, local_port))
-        self._connections: dict[socket.socket, Command | None] = {}
-        self.host, self.port = self._listener.getsockname()
-        threading.Thread(target=self._accept, daemon=True).start()
+        self._endpoint = endpoint
+        self._url = f"{endpoint.base_url}{sandbox_path}/tunnel?port={port}"
+        listener = socket.create_server((host, local_port), backlog=socket.SOMAXCONN)
+        self.host, self.port = listener.getsockname()
+        self._loop, self._closed = asyncio.new_event_loop(), asyncio.Event()
+        self._thread = threading.Thread(target=self._run, args=(listener,), daemon=True)
+        self._thread.start()
 
     def __enter__(self) -> Self:
         return self
@@ -35,55 +38,41 @@ class Forward:
         self.close()
 
     def close(self) -> None:
-        for sock in (self._listener, *list(self._connections)):
-            with suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-        for command in list(self._connections.values()):
-            _kill(command)
+        with suppress(RuntimeError):  # closed before
+            self._loop.call_soon_threadsafe(self._closed.set)
+        self._thread.join()
 
-    def _accept(self) -> None:
-        with suppress(OSError):
-            while True:
-                connection, _ = self._listener.accept()
-                self._connections[connection] = None
-                threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+    def _run(self, listener: socket.socket) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._listen(listener))
 
-    def _serve(self, connection: socket.socket) -> None:
-        command = None
-        try:
-            argv = [AGENT, "--connect", str(self._guest_port)]
-            command = self._start(
-                argv, user="root", cwd="/", keep_stdin=True, lossless=True, max_output=CHUNK
-            )
-            self._connections[connection] = command
-            threading.Thread(target=self._send, args=(connection, command), daemon=True).start()
-            for piece in command.output():
-                connection.sendall(piece.stdout)
-                if piece.stderr:
-                    self.error = piece.stderr.decode(errors="replace").strip()
-        except SandboxdError as error:
-            self.error = str(error)
-        except OSError:
-            _kill(command)
-        finally:
-            del self._connections[connection]
-            with connection, suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+    async def _listen(self, listener: socket.socket) -> None:
+        # aiohttp is slow to import, and the blocking client needs it nowhere else.
+        import aiohttp
 
-    def _send(self, connection: socket.socket, command: Command) -> None:
-        try:
-            while data := connection.recv(CHUNK):
-                command.write_stdin(data)
-            if self._listener.fileno() >= 0:
-                command.write_stdin(close=True)
-                return
-        except (OSError, SandboxdError):
-            pass
-        _kill(command)  # which also ends `_serve`
+        from sandboxd.client.aio_transport import open_session
+        from sandboxd.websocket import WebSocketStream
 
+        async def serve(local: SocketStream) -> None:
+            with closing(local):
+                try:
+                    async with session.ws_connect(self._url, timeout=patience) as tunnel:
+                        try:
+                            await join(local, WebSocketStream(tunnel), raise_broken=True)
+                        except SandboxdError as error:
+                            self.error = str(error)
+                except aiohttp.WSServerHandshakeError as error:
+                    self.error = f"sandboxd at {self._endpoint.url} refused the tunnel (HTTP {error.status})"
+                except (aiohttp.ClientError, OSError) as error:
+                    self.error = str(self._endpoint.unreachable(error))
 
-def _kill(command: Command | None) -> None:
-    with suppress(SandboxdError):
-        if command:
-            command.kill()
+        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            serving.add(task := asyncio.create_task(serve(SocketStream(reader, writer))))
+            task.add_done_callback(serving.discard)
+
+        serving: set[asyncio.Task[None]] = set()
+        patience = aiohttp.ClientWSTimeout(ws_close=_LAST_WORDS)
+        async with open_session(self._endpoint) as session:
+            server = await asyncio.start_server(accept, sock=listener, limit=PIECE, backlog=socket.SOMAXCONN)
+            with closing(server):
+                await self._closed.wait()

@@ -23,7 +23,7 @@ from sandboxd.client.calls import (
     target,
 )
 from sandboxd.client.transport import Source
-from sandboxd.errors import DaemonUnavailable, SandboxdError, SandboxNotFound
+from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError, SandboxNotFound
 from sandboxd.model.checkpoint import CheckpointInfo
 from sandboxd.model.command import (
     ExecResult,
@@ -33,6 +33,7 @@ from sandboxd.model.command import (
     SignalRequest,
     TerminalSize,
 )
+from sandboxd.model.ports import PortAccess
 from sandboxd.model.sandbox import FileWritten, SandboxInfo
 
 C = TypeVar("C")
@@ -103,6 +104,18 @@ class BaseSandbox(ABC, Generic[C]):
     @shared
     async def read(self, path: PathLike) -> bytes:
         return await self._client._call(calls.read(self.id, path))
+
+    @shared
+    async def url(self, port: int) -> str:
+        """Of a server in the sandbox, for HTTP and WebSockets. It holds a token for the ports alone."""
+        access = await self._client._call(Call("GET", f"{self._path}/access", PortAccess))
+        endpoint = self._client._endpoint
+        if not 0 < port < 65536:
+            raise InvalidRequest(f"there is no port {port}", "use 1 to 65535")
+        if endpoint.socket_path:
+            raise InvalidRequest("a URL needs a client on the daemon's TCP port", "use `forward` instead")
+        prefix = "" if access.domain else endpoint.prefix
+        return f"{endpoint.scheme}://{port}-{self.id}.{access.suffix(endpoint.address)}{prefix}"
 
     @shared
     async def checkpoint(self, name: str) -> CheckpointInfo:

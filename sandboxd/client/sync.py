@@ -90,7 +90,7 @@ class Sandbox(BaseSandbox[Command], Blocking):
 
     def forward(self, port: int, *, local_port: int = 0, host: str = "127.0.0.1") -> Forward:
         """Lead a local TCP port, by default any free one, to `port` in the sandbox. Close it after use."""
-        return Forward(self.start, port, local_port, host)
+        return Forward(self._client._endpoint, self._path, port, local_port, host)
 
 
 class Group(list[Sandbox]):

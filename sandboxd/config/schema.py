@@ -41,6 +41,7 @@ class Api:
     tls_cert: Annotated[Path | None, v.path] = None
     tls_key: Annotated[Path | None, v.path] = None
     tls_ca: Annotated[Path | None, v.path] = None
+    domain: Annotated[str | None, v.domain] = None
     tokens: Tokens = Tokens()
 
 

@@ -125,6 +125,12 @@ def host_name(value: object) -> str:
     return text(value)
 
 
+def domain(value: object) -> str:
+    if not re.fullmatch(r"(?=.{1,180}$)([a-z0-9-]{1,63}\.)*[a-z0-9-]{1,63}(:[0-9]{1,5})?", text(value)):
+        raise ValueError(f'{value!r} is not a domain; write it like "sandboxes.example.com:7070"')
+    return text(value)
+
+
 def urls(value: object) -> tuple[str, ...]:
     if not isinstance(value, list):
         raise ValueError(f'{value!r} is not a list; write it like ["http://10.0.0.7:7070"]')

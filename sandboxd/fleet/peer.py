@@ -16,6 +16,7 @@ from sandboxd.fleet.wire import Report
 from sandboxd.host import journal
 from sandboxd.model.fleet import MISDIRECTED, NODE_HEADER
 from sandboxd.model.ids import node_tag
+from sandboxd.model.ports import PORT_HEADER
 from sandboxd.model.units import format_duration
 from sandboxd.service import Body
 
@@ -119,7 +120,7 @@ class Peer:
                 continue
             # The caller's own token was good, so a refusal of ours is not for it to see.
             refused = response.status == 401 and "WWW-Authenticate" in response.headers
-            if response.status != MISDIRECTED and not refused:
+            if PORT_HEADER in response.headers or (response.status != MISDIRECTED and not refused):
                 return response
             response.close()
             self.failed("its admin token differs" if refused else "another host has its address")

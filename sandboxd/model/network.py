@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-#: The guest agent's path, as seen when it starts a command. As a command it sets eth0 up or forwards a port.
+#: The guest agent's path, as seen when it starts a command. As a command it is a tool: see guest/tools.c.
 AGENT = "/proc/self/exe"
 #: In an allow-list: the host's resolvers.
 DNS = "dns"

@@ -52,7 +52,7 @@ def test_info_list_connect_and_timeout(sandbox):
     sandbox.set_timeout(7200)
     (listed,) = Sandbox.list(e2b.SandboxQuery(metadata=info.metadata)).next_items()
     assert listed.sandbox_id == sandbox.sandbox_id and listed.end_at > info.end_at
-    assert sandbox.is_running() and sandbox.get_host(80).endswith(".invalid")
+    assert sandbox.is_running()
 
 
 def test_a_command_has_its_user_folder_and_environment(sandbox):

@@ -64,7 +64,10 @@ def test_a_list_filters_and_pages_while_sandboxes_go():
 
     assert Sandbox.create("python", metadata={"odd": "0"}, idempotency_key="k0").sandbox_id == ids[0]
     assert listed(metadata={"odd": "1"}, template="python") == ids[1::2]
-    assert listed(None, started_after=made[3].get_info().started_at - timedelta(microseconds=1)) == ids[:2:-1]
+    for n, sandbox in enumerate(made):
+        began = sandbox.get_info().started_at
+        assert listed(started_after=began) == ids[n:]
+        assert listed(None, started_after=began + timedelta(microseconds=1)) == ids[:n:-1]
     assert listed(state=[e2b.SandboxState.PAUSED]) == listed(template="other") == []
     pages, seen = Sandbox.list(limit=2, order="asc"), []
     while pages.has_next:

@@ -31,6 +31,7 @@ from sandboxd.model.ids import new_sandbox_id, node_tag
 from tests.support.fleet import Balancer, Fleet, tiny_root
 from tests.support.fronts import point_clients_at
 from tests.support.local import ADMIN_TOKEN, BIN, RUN_CODE_TOKEN, SANDBOXES_TOKEN
+from tests.support.ports import check_http, check_websocket, start_web_server
 from tests.support.waiting import wait_for
 
 DENSITIES = (2, 3, 4)
@@ -138,6 +139,20 @@ def test_calls_and_streams_reach_the_owner(fleet, client):
         box.exec(["true"])
     with pytest.raises(CheckpointNotFound):
         client.create(checkpoint="none")
+
+
+def test_a_server_is_reached_through_another_host_whatever_status_it_gives(fleet, client):
+    box = on(fleet.nodes[1], client)
+    start_web_server(box)
+    check_http(box.url(8000))
+    check_websocket(box.url(8000))
+    own = {"Sandboxd-Authorization": "Own 1"}
+    reply = http(fleet.nodes[0], "GET", f"/v1/sandboxes/{box.id}/ports/8000/", headers=own)
+    assert reply.json()["headers"]["Authorization"] == "Own 1"
+    assert ADMIN_TOKEN not in reply.text and SANDBOXES_TOKEN not in reply.text
+    with box.forward(8000) as tunnel:
+        check_websocket(f"http://{tunnel.host}:{tunnel.port}")
+    assert set(fleet.nodes[0].sees().values()) == {"up"}
 
 
 def test_only_an_authorised_call_is_passed_on_and_only_once_to_a_known_node(fleet, client, local_daemon):

@@ -1,4 +1,6 @@
+import asyncio
 import shutil
+import ssl
 import sys
 
 import pytest
@@ -9,6 +11,7 @@ from sandboxd.errors import ConfigError
 from tests.support.certificates import certificate
 from tests.support.fleet import Fleet, Node
 from tests.support.local import ADMIN_TOKEN, free_port
+from tests.support.ports import check_websocket, start_web_server
 from tests.support.waiting import wait_for
 
 NAME = "peers.sandboxd.test"
@@ -54,6 +57,11 @@ async def test_clients_trust_the_ca_that_they_are_given(start_daemon, tmp_path, 
         box.write("x", [bytes(1 << 20)] * 3)
         async with AsyncClient(url, ADMIN_TOKEN) as same:
             assert await (await same.get(box.id)).read("x") == bytes(3 << 20)
+        start_web_server(box)
+        trust = ssl.create_default_context(cafile=ca[0])
+        await asyncio.to_thread(check_websocket, box.url(8000), ssl=trust)
+        with box.forward(8000) as tunnel:
+            await asyncio.to_thread(check_websocket, f"http://{tunnel.host}:{tunnel.port}")
     with pytest.raises(Unauthorized):
         Client(url, "wrong").upload_root([bytes(1 << 20)] * 20)
 

@@ -18,6 +18,7 @@ class NetworkOptions(Struct, rename="camel"):
     allow_out: _Rules | None = None
     deny_out: _Rules | None = None
     allow_internet_access: bool | None = field(default=None, name="allow_internet_access")
+    allow_public_traffic: bool | None = None
     dns_servers: Any = None
     egress_proxy: Any = None
     rules: Any = None

@@ -2,8 +2,9 @@
 
 import hashlib
 import time
+from collections.abc import Mapping
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated, Any
 from urllib.parse import parse_qsl, unquote
 
@@ -11,7 +12,7 @@ from aiohttp import web
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from sandboxd.api.auth import sandbox_token
+from sandboxd.api.auth import port_token, sandbox_token
 from sandboxd.api.bodies import json_response
 from sandboxd.api.e2b.calls import (
     ENVD_VERSION,
@@ -29,6 +30,7 @@ from sandboxd.api.e2b.network import NetworkOptions, default_policy, policy_of
 from sandboxd.api.intake import MOST_PARAMETERS
 from sandboxd.errors import CheckpointNotFound, HostOverloaded, InvalidRequest, LimitExceeded, SandboxdError
 from sandboxd.model.checkpoint import ResumeRequest
+from sandboxd.model.ports import PortAccess
 from sandboxd.model.sandbox import CreateRequest, Labels, SandboxInfo
 from sandboxd.model.template import is_template_name
 from sandboxd.model.text import Argument, Name, VariableName
@@ -41,8 +43,8 @@ DEFAULT_LIFETIME = 300.0
 #: For room on the host. The SDK hangs up after 60 s.
 WAIT = 50.0
 _AT_ONCE = 0.001
-# No name under it resolves, so an SDK without E2B_SANDBOX_URL sends nothing to E2B's cloud.
-_DOMAIN = "sandboxd.invalid"
+#: Set where the caller has refused public traffic, so that the sandbox's host names hold no token.
+_PRIVATE_VARIABLE = "E2B_PRIVATE_TRAFFIC"
 
 
 class Terms(Struct, rename="camel"):
@@ -83,7 +85,7 @@ async def create(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespon
     wanted = CreateRequest(
         ttl=body.timeout or DEFAULT_LIFETIME,
         labels=body.metadata,
-        env=body.env_vars,
+        env=body.env_vars | ({_PRIVATE_VARIABLE: "true"} if options.allow_public_traffic is False else {}),
         timeout=WAIT,
         network=policy_of(options, default_policy(sandboxes.host)),
         idempotency_key=hashlib.sha256(key.encode(errors="replace")).hexdigest() if key else None,
@@ -101,7 +103,7 @@ async def create(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespon
     except Refusal:
         await sandboxes.destroy(info.id)
         raise
-    return json_response(describe(sandboxes, info), 201)
+    return json_response(describe(sandboxes, request, info, wanted.env), 201)
 
 
 @routes.add("POST", "/v2/sandboxes/{id}/connect", "/sandboxes/{id}/connect", "/sandboxes/{id}/resume")
@@ -111,10 +113,10 @@ async def connect(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespo
     if info.state == "paused":
         body.check(info.vcpus, info.memory)
         info = await box.resume(ResumeRequest(ttl=lifetime, timeout=WAIT))
-        return json_response(describe(sandboxes, info), 201)
+        return json_response(describe(sandboxes, request, info), 201)
     if time.time() + lifetime > info.expires_at:
         box.renew(lifetime)
-    return json_response(describe(sandboxes, info))
+    return json_response(describe(sandboxes, request, info))
 
 
 @routes.add("GET", "/v2/sandboxes", "/sandboxes")
@@ -135,17 +137,18 @@ async def list_sandboxes(sandboxes: Sandboxes, request: web.Request) -> web.Stre
         ]
     if after := query.get("startedAfter"):
         try:
-            moment = datetime.fromisoformat(after).timestamp()
+            moment = datetime.fromisoformat(after).astimezone(UTC)
         except (ValueError, OverflowError):
             raise InvalidRequest(f"startedAfter is not a time: {after!r}") from None
-        infos = [info for info in infos if info.created_at >= moment]
+        # To the microsecond, as `startedAt` is.
+        infos = [info for info in infos if datetime.fromtimestamp(info.created_at, UTC) >= moment]
     entries = [(info.created_at, info.id, _summary(sandboxes, info)) for info in infos]
     return page(request, entries, newest_first=query.get("order") != "asc")
 
 
 @routes.add("GET", "/sandboxes/{id}")
 async def get_info(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
-    return json_response(describe(sandboxes, sandbox_in_path(sandboxes, request).info))
+    return json_response(describe(sandboxes, request, sandbox_in_path(sandboxes, request).info))
 
 
 @routes.add("DELETE", "/sandboxes/{id}")
@@ -169,11 +172,19 @@ async def update_network(sandboxes: Sandboxes, request: web.Request) -> web.Stre
     return web.Response(status=204)
 
 
-def describe(sandboxes: Sandboxes, info: SandboxInfo) -> dict[str, object]:
+def describe(
+    sandboxes: Sandboxes, request: web.Request, info: SandboxInfo, env: Mapping[str, str] | None = None
+) -> dict[str, object]:
+    """`env` is for a sandbox that may be on another host."""
+    api = sandboxes.host.config.api
+    if env is None and info.state == "running":
+        env = sandboxes.sandbox(info.id).env
+    token, public = port_token(api.tokens, info.id), env is not None and _PRIVATE_VARIABLE not in env
     network = {"allowOut": info.network, "denyOut": ["0.0.0.0/0"]} if isinstance(info.network, list) else {}
     return _summary(sandboxes, info) | {
-        "envdAccessToken": sandbox_token(sandboxes.host.config.api.tokens, info.id),
-        "domain": _DOMAIN,
+        "envdAccessToken": sandbox_token(api.tokens, info.id),
+        "trafficAccessToken": token,
+        "domain": PortAccess(token=token if public else None, domain=api.domain).suffix(request.host),
         "allowInternetAccess": info.network == "internet",
         "network": network,
     }

@@ -47,7 +47,7 @@ async def fork(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse
     body, box = await _read(sandboxes, request)
     wanted = ForkRequest(count=body.count, ttl=body.timeout or DEFAULT_LIFETIME, timeout=WAIT)
     children = await box.fork(wanted)
-    return json_response([{"sandbox": describe(sandboxes, child)} for child in children], 201)
+    return json_response([{"sandbox": describe(sandboxes, request, child)} for child in children], 201)
 
 
 @routes.add("POST", "/sandboxes/{id}/snapshots")

@@ -1,16 +1,29 @@
-"""A socket as a `Stream`, and the joining of two streams."""
+"""Two-way byte streams, and the joining of two."""
 
 import asyncio
 from contextlib import closing, suppress
+from typing import Protocol
 
 from sandboxd.errors import SandboxdError
 from sandboxd.model.units import KIB
-from sandboxd.service import Stream
 
 PIECE = 128 * KIB
 _BROKEN = (OSError, SandboxdError)
 # Once one side has finished sending it may be gone for good, and the other might never notice.
 _HALF_OPEN_SILENCE = 600.0
+
+
+class Stream(Protocol):
+    """Bytes both ways, for one reader and one writer. A broken one raises OSError or SandboxdError."""
+
+    async def read(self) -> bytes:
+        """Empty once the other end has finished sending."""
+
+    async def write(self, data: bytes) -> None:
+        """Waits for room."""
+
+    async def write_eof(self) -> None: ...
+    def close(self) -> None: ...
 
 
 class SocketStream:
@@ -27,7 +40,10 @@ class SocketStream:
 
     async def write_eof(self) -> None:
         self._require_open()
-        self._writer.write_eof()
+        if self._writer.can_write_eof():
+            self._writer.write_eof()
+        else:  # asyncio's TLS has no half-close
+            self._writer.close()
 
     def close(self) -> None:
         self._writer.close()
@@ -37,7 +53,7 @@ class SocketStream:
             raise ConnectionResetError("the connection is closed")
 
 
-async def join(one: Stream, other: Stream) -> None:
+async def join(one: Stream, other: Stream, *, raise_broken: bool = False) -> None:
     """Copy both ways until both ways have ended or a stream breaks, and then close both streams."""
     moved = False
 
@@ -53,14 +69,16 @@ async def join(one: Stream, other: Stream) -> None:
             await target.write_eof()
 
     copies = [asyncio.create_task(copy(one, other)), asyncio.create_task(copy(other, one))]
-    with closing(one), closing(other), suppress(*_BROKEN):
+    with closing(one), closing(other), suppress(*(() if raise_broken else _BROKEN)):
         try:
             ended, rest = await asyncio.wait(copies, return_when=asyncio.FIRST_COMPLETED)
             ended.pop().result()
             moved = True
             while rest and moved:
                 moved = False
-                _, rest = await asyncio.wait(rest, timeout=_HALF_OPEN_SILENCE)
+                ended, rest = await asyncio.wait(rest, timeout=_HALF_OPEN_SILENCE)
+            for task in ended:
+                task.result()
         finally:
             for task in copies:
                 if not task.cancel() and not task.cancelled():

@@ -1,0 +1,1 @@
+"""Servers in sandboxes, reached over HTTP."""
