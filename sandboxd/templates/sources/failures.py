@@ -75,7 +75,8 @@ def broken(error: Exception) -> Failure:
             fix = "if it has no TLS, mark it `insecure` in /etc/containers/registries.conf"
             return Failure(f"no TLS connection to {error.host}: {error.strerror}", fix)
         case aiohttp.ClientConnectorError():
-            cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror or "it hung up"
+            number = error.errno or 0  # a resolver's is negative
+            cause = os.strerror(number) if number > 0 else error.strerror or "it hung up"
             return Failure(f"cannot reach {error.host}:{error.port}: {cause.lower()}", passing=True)
         case aiohttp.ClientHttpProxyError():
             return Failure(f"the proxy answered {error.status}", passing=error.status in _PASSING)
