@@ -100,6 +100,7 @@ static void dispatch(uint32_t kind, struct request *r)
 		[SEND] = handle_send,
 		[RECEIVE] = handle_receive,
 		[CLOSE] = handle_close,
+		[TOOL] = handle_tool,
 	};
 
 	r->repeated = r->serial <= highest_serial;

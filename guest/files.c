@@ -139,8 +139,8 @@ static struct verdict begin_write(struct transfer *t, const char *path, const ch
 	}
 	t->mode = (mode != KEEP_MODE ? mode : old.st_mode ?: 0644) & 07777;
 	t->target = strcpy(must_realloc(NULL, strlen(target) + 1), target);
-	t->draft = strcpy(must_realloc(NULL, strlen(target) + sizeof ".sandboxd-" + 16), target);
-	sprintf(base_name(t->draft), ".sandboxd-%016lx", t->handle);
+	t->draft = strcpy(must_realloc(NULL, strlen(target) + sizeof DRAFT_PREFIX + 17), target);
+	sprintf(base_name(t->draft), DRAFT_PREFIX "%016lx%c", t->handle, old.st_mode ? DRAFT_REPLACES : 0);
 	t->fd = open(t->draft, flags, 0600);
 	if (t->fd < 0 && errno == ENOENT && make_parents(target, user.uid, user.gid))
 		t->fd = open(t->draft, flags, 0600);

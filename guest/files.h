@@ -2,6 +2,10 @@
 #pragma once
 #include "wire.h"
 
+/* A write fills a file of this name, which ends in DRAFT_REPLACES if its target exists. */
+#define DRAFT_PREFIX ".sandboxd-"
+#define DRAFT_REPLACES '+'
+
 void handle_file_write(struct request *r);
 void handle_file_open(struct request *r);
 void handle_file_read(struct request *r);

@@ -5,18 +5,23 @@
 #include "streams.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <stdlib.h>
 #include <sys/param.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include "fatal.h"
 #include "loop.h"
+#include "mark.h"
+#include "spawn.h"
 
 /* While this much waits for the host, pieces are small, so that many streams do not hold up commands. */
 #define CROWDED (2 * PIECE)
 #define SMALL_PIECE 4096
+#define MAX_ARGUMENTS 1024
 
 struct stream {
 	struct stream *next;
@@ -65,6 +70,14 @@ static void refuse(uint64_t *waiting, int error)
 	if (*waiting)
 		reply_verdict(*waiting, (struct verdict){STREAM_FAILED, error});
 	*waiting = 0;
+}
+
+static struct stream *create(uint64_t handle)
+{
+	struct stream *s = must_realloc(NULL, sizeof *s);
+
+	*s = (struct stream){.next = streams, .handle = handle, .fd = -1};
+	return streams = s;
 }
 
 static void destroy(struct stream **link)
@@ -164,9 +177,9 @@ void handle_connect(struct request *r)
 	if (refuse_malformed(r))
 		return;
 	if (!s) {
-		s = must_realloc(NULL, sizeof *s);
-		*s = (struct stream){.next = streams, .handle = handle, .fd = -1, .port = port, .connecting = true};
-		streams = s;
+		s = create(handle);
+		s->port = port;
+		s->connecting = true;
 		int error = dial(s, &v4, sizeof v4);
 
 		if (error)
@@ -175,6 +188,42 @@ void handle_connect(struct request *r)
 	s->sender = r->serial;
 	answer_sender(s);
 	watch(s);
+}
+
+/* Returns an errno. A tool is no command: it ends by itself, or when its stream does. */
+static int start_tool(struct stream *s, char **argv)
+{
+	char *env[SPAWN_EXTRA_ENV + 1] = {0};
+	int ends[2];
+
+	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
+		return errno;
+	struct spawn tool = {.argv = argv, .env = env, .cwd = "/", .stdio = {ends[1], ends[1], ends[1]}, .cgroup = -1,
+			     .mark = mark_new()};
+	int error = spawn(&tool) < 0 ? errno : 0;
+
+	close(ends[1]);
+	fcntl(s->fd = ends[0], F_SETFL, O_NONBLOCK);
+	return error;
+}
+
+void handle_tool(struct request *r)
+{
+	uint64_t handle = take_u64(r);
+	char *argv[MAX_ARGUMENTS + 2] = {"/proc/self/exe"};
+	struct stream *s = *find(handle);
+
+	for (int i = 1; i <= MAX_ARGUMENTS && r->next < r->end; i++)
+		argv[i] = take_string(r);
+	r->malformed |= r->next < r->end;
+	if (refuse_malformed(r))
+		return;
+	if (!s) {
+		s = create(handle);
+		s->error = start_tool(s, argv);
+	}
+	s->sender = r->serial;
+	answer_sender(s);
 }
 
 void handle_send(struct request *r)

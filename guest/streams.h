@@ -7,6 +7,8 @@ void streams_close_all(void);
 void streams_forget_requests(void);
 
 void handle_connect(struct request *r);
+/* The stream is the stdin and stdout of the agent's own program, run as root with these arguments. */
+void handle_tool(struct request *r);
 void handle_send(struct request *r);
 void handle_receive(struct request *r);
 void handle_close(struct request *r);

@@ -17,8 +17,10 @@
 
 #include "archives.h"
 #include "changes.h"
+#include "entries.h"
 #include "fatal.h"
 #include "fs.h"
+#include "usage.h"
 #include "processes.h"
 
 /* sandboxd/host/net/firewall.py has these too. */
@@ -123,8 +125,11 @@ static void signal_all(int number)
 
 void run_tool(int argc, char **argv)
 {
+	run_file_tool(argc, argv);
 	if (argc == 3 && !strcmp(argv[1], "--network"))
 		set_network(!strcmp(argv[2], "up"));
+	else if (argc == 3 && !strcmp(argv[1], "--usage"))
+		write_usage(atoll(argv[2]));
 	else if (argc == 3 && !strcmp(argv[1], "--connect"))
 		bridge(atoi(argv[2]));
 	else if (argc == 2 && !strcmp(argv[1], "--changes"))

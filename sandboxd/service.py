@@ -32,12 +32,13 @@ from sandboxd.model.command import (
     TerminalSize,
 )
 from sandboxd.model.diagnosis import Activity, Diagnosis, Latency, Operations, Selection
+from sandboxd.model.files import Change, Entry
 from sandboxd.model.fleet import FleetDiagnosis, FleetStatus
 from sandboxd.model.image import BuildRequest, ContainerImage, ImageConfig
 from sandboxd.model.network import Network
 from sandboxd.model.program import Program, ProgramResult, Source
 from sandboxd.model.recording import Recorded, RecordRequest
-from sandboxd.model.sandbox import CreateRequest, FileWritten, MemoryUse, SandboxInfo
+from sandboxd.model.sandbox import CreateRequest, FileWritten, MemoryUse, SandboxInfo, Usage
 from sandboxd.model.status import OverrideRequest, Status
 from sandboxd.model.template import Imported, LoadedImage, Recipe, TemplateInfo
 from sandboxd.model.topology import Topology
@@ -84,6 +85,36 @@ class OtherHost(Protocol):
     ) -> AbstractAsyncContextManager[ClientResponse]: ...
 
 
+class Watch(Protocol):
+    """Use either `next` or `so_far`."""
+
+    async def next(self) -> Change:
+        """Waits for one. It may be cancelled and called again."""
+
+    async def so_far(self) -> list[Change]:
+        """All that have happened since the last call."""
+
+    def close(self) -> None: ...
+
+
+class Files(Protocol):
+    """Paths are absolute. These act as root, and `owner` gets the folders that they make."""
+
+    async def stat(self, path: str) -> Entry: ...
+    async def entries(self, path: str, depth: int) -> list[Entry]:
+        """In order of name, each folder followed by its own. Links below `path` are not followed."""
+
+    async def make_folder(self, path: str, owner: str) -> Entry:
+        """Raises Conflict if the folder exists."""
+
+    async def move(self, source: str, target: str, owner: str) -> Entry: ...
+    async def remove(self, path: str) -> None:
+        """With all below it. What does not exist is no error."""
+
+    async def set_attributes(self, path: str, attributes: Mapping[str, str]) -> Entry: ...
+    async def watch(self, path: str, recursive: bool) -> Watch: ...
+
+
 class Sandbox(Protocol):
     """One sandbox of this host. A call raises why it is paused or gone, but a crash is a command's result."""
 
@@ -95,12 +126,20 @@ class Sandbox(Protocol):
     def env(self) -> Mapping[str, str]: ...
     @property
     def recipe(self) -> Recipe: ...
+    @property
+    def files(self) -> Files: ...
     def state(self, make: Callable[["Sandbox", *A], T], *more: *A) -> T:
         """A front's own state, made at its first use and dropped when the sandbox ends or is paused."""
 
     def renew(self, ttl: float | None) -> None: ...
     async def set_network(self, network: Network) -> None: ...
     async def memory(self) -> MemoryUse: ...
+    async def usage(self) -> list[Usage]:
+        """Takes a sample, and gives it after the earlier ones."""
+
+    async def wake(self) -> None:
+        """Before traffic to it: resumes it if it is paused and has `auto_resume`."""
+
     async def fork(self, request: ForkRequest) -> list[SandboxInfo]: ...
     async def pause(self) -> SandboxInfo: ...
     async def resume(self, request: ResumeRequest) -> SandboxInfo: ...

@@ -6,6 +6,7 @@ from typing import TypeVar, TypeVarTuple, cast
 
 from sandboxd.engine import tools
 from sandboxd.engine.commands.command import crashed_result
+from sandboxd.engine.leases.files import GuestFiles
 from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.snapshots.snapshots import Snapshots
@@ -22,7 +23,7 @@ from sandboxd.model.command import (
     TerminalSize,
 )
 from sandboxd.model.network import Network
-from sandboxd.model.sandbox import FileWritten, MemoryUse, SandboxInfo
+from sandboxd.model.sandbox import FileWritten, MemoryUse, SandboxInfo, Usage
 from sandboxd.model.template import Recipe
 from sandboxd.service import Sandbox, Sink, Stream
 
@@ -54,6 +55,10 @@ class LocalSandbox:
     def recipe(self) -> Recipe:
         return self._lease.terms.recipe
 
+    @property
+    def files(self) -> GuestFiles:
+        return GuestFiles(self._lease.streams.start_tool)
+
     def state(self, make: Callable[[Sandbox, *A], T], *more: *A) -> T:
         kept = self._leases.find(self.id).front_state
         if make not in kept:
@@ -71,6 +76,13 @@ class LocalSandbox:
 
     async def memory(self) -> MemoryUse:
         return await asyncio.to_thread(memory_use, self._lease.info.pid)
+
+    async def usage(self) -> list[Usage]:
+        return await self._lease.usage.sample()
+
+    async def wake(self) -> None:
+        await self._snapshots.wake(self.id)
+        self._bound = self._leases.live.get(self.id)
 
     async def fork(self, request: ForkRequest) -> list[SandboxInfo]:
         return [lease.info for lease in await self._snapshots.fork(self.id, request)]

@@ -169,6 +169,12 @@ class GuestLink:
         explain = partial(refusals.about_port, port=port)
         return await open_stream(self._channel, Kind.CONNECT, wire.encode_port(port), explain)
 
+    async def start_tool(self, arguments: list[str]) -> GuestStream:
+        """The stdin and stdout of the agent's own program."""
+        return await open_stream(
+            self._channel, Kind.TOOL, wire.encode_arguments(arguments), refusals.about_tool
+        )
+
     def drop_connection(self) -> None:
         """Abort the socket. Pending calls carry on over a new one."""
         self._channel.drop_connection()

@@ -117,3 +117,9 @@ def about_port(refusal: Refusal, port: int) -> SandboxdError:
     if refusal.errno == errno.ECONNREFUSED:
         return PortClosed(f"nothing listens on port {port} of the sandbox (Connection refused)")
     return PortClosed(f"cannot connect to port {port} of the sandbox: {refusal.cause}")
+
+
+def about_tool(refusal: Refusal) -> SandboxdError:
+    if refusal.reason is not Reason.STREAM_FAILED:
+        return unexpected(refusal)
+    return FileError(f"the sandbox's agent cannot start its tool: {refusal.cause}", "end some processes")

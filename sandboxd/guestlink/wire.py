@@ -43,6 +43,7 @@ _THEN_WAIT, _MORE_STDIN, _LOSSLESS, _LEND_OVERLAY = 1, 2, 4, 8
 _COMPLETE, _KILLED, _OOM_KILLED = 1, 2, 4
 _FIRST, _LAST = 1, 2
 _KEEP_MODE = (1 << 32) - 1
+_MAX_TOOL_ARGUMENTS = 1024
 _MAX_BACKSTOP = 1e9
 _MAX_OFFSET = (1 << 63) - 1
 
@@ -72,6 +73,7 @@ class Kind(IntEnum):
     SEND = 25
     RECEIVE = 26
     CLOSE = 27
+    TOOL = 28
     OK = 128
     REFUSED = 129
 
@@ -330,6 +332,12 @@ def decode_file_open(body: bytes) -> tuple[int, int, bytes]:
 
 def encode_file_read(handle: int, offset: int) -> bytes:
     return _U64_PAIR.pack(handle, offset)
+
+
+def encode_arguments(arguments: list[str]) -> bytes:
+    if len(arguments) > _MAX_TOOL_ARGUMENTS:
+        raise LimitExceeded(f"the call has over {_MAX_TOOL_ARGUMENTS} names and values")
+    return b"".join(_name(argument, "a name") for argument in arguments)
 
 
 def encode_port(port: int) -> bytes:

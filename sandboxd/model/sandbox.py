@@ -21,6 +21,7 @@ Labels = Annotated[dict[LabelKey, Annotated[str, Meta(max_length=1024)]], Meta(m
 #: A duration of up to a year, which keeps timers and sums finite.
 Seconds = Annotated[float, Meta(gt=0, le=366 * 86400)]
 Wait = Annotated[float, Meta(ge=0, le=86400)]
+OnExpiry = Literal["destroy", "pause", "pause_without_memory"]
 RequestId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}$(?!\n)")]
 
 
@@ -39,6 +40,10 @@ class CreateRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fie
     image: Name | None = None
     #: In a fleet, creates with the same key go to the same host.
     group: Annotated[str, Meta(max_length=1024)] | None = None
+    #: What becomes of the sandbox when its lease runs out.
+    on_expiry: OnExpiry = "destroy"
+    #: While it is paused with its memory, traffic to its ports and E2B's calls to it resume it.
+    auto_resume: bool = False
     idempotency_key: RequestId | None = None
     #: In place of the template's. `memory` and `disk` are bytes, rounded up to whole MiB.
     vcpus: Vcpus | None = None
@@ -96,6 +101,10 @@ class SandboxInfo(Struct, kw_only=True):
     network: Network = "none"
     #: The sandbox that this one was forked from.
     parent: str | None = None
+    on_expiry: OnExpiry = "destroy"
+    auto_resume: bool = False
+    #: It is paused, and only its files were kept.
+    without_memory: bool = False
 
 
 class MemoryUse(Struct, kw_only=True):
@@ -103,6 +112,17 @@ class MemoryUse(Struct, kw_only=True):
 
     pss: int
     private: int
+
+
+class Usage(Struct):
+    """What a sandbox used at a moment, by its own word. `cpus` is the mean since the sample before."""
+
+    at: float
+    cpus: float
+    memory: int
+    page_cache: int
+    disk: int
+    disk_size: int
 
 
 class SandboxList(Struct):

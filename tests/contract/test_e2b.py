@@ -1,5 +1,6 @@
 """E2B's front, through its unmodified SDK."""
 
+import asyncio
 import io
 import os
 
@@ -146,6 +147,94 @@ def test_file_calls(sandbox):
             call("/tmp/t")
     with pytest.raises(e2b.InvalidArgumentException, match="directory"):
         files.read("/tmp")
+
+
+def test_links_and_modes_are_told_as_e2b_tells_them(sandbox):
+    script = "mkdir -m 1750 l l/d; cd l; ln -s d one; ln -s ./one two; ln -s gone dangling; touch -d @1.25 d"
+    sandbox.commands.run(script)
+    entries = sandbox.files.list("l")
+    assert [(it.name, it.symlink_target, it.mode, it.permissions) for it in entries] == [
+        ("d", None, 0o750, "dtrwxr-x---"),
+        ("dangling", "/home/user/l/dangling", 0, "Lrwxrwxrwx"),
+        ("one", "/home/user/l/d", 0o750, "Lrwxrwxrwx"),
+        ("two", "/home/user/l/d", 0o750, "Lrwxrwxrwx"),
+    ]
+    assert entries[0].modified_time.timestamp() == 1.25
+    assert sandbox.files.exists("l/dangling") and sandbox.files.list("l/two") == []
+    sandbox.files.remove("l/two")
+    assert sandbox.files.exists("l/d")
+
+
+def test_metadata_stay_with_a_file_until_it_is_written_again(sandbox):
+    files = sandbox.files
+    assert files.write("meta/a", "x", metadata={"Step": "1 =", "b": ""}).metadata == {"step": "1 =", "b": ""}
+    assert (
+        files.rename("meta/a", "meta/b").metadata
+        == files.list("meta")[0].metadata
+        == {"step": "1 =", "b": ""}
+    )
+    with pytest.raises(e2b.InvalidArgumentException, match="4096"):
+        files.write("meta/b", "lost", metadata={"a": "x" * 4096})
+    assert files.read("meta/b") == "x"
+    files.write("meta/b", "y")
+    assert files.get_info("meta/b").metadata is None
+
+
+def test_a_watcher_has_every_change_by_the_time_it_is_asked(sandbox):
+    files = sandbox.files
+    files.make_dir("w/old")
+    deep, shallow = files.watch_dir("w", recursive=True, include_entry=True), files.watch_dir("w")
+
+    def seen(watcher):
+        return [f"{event.type.value} {event.name}" for event in watcher.get_new_events()]
+
+    files.write("w/a", "1")
+    files.write("w/a", "2")
+    assert seen(shallow) == seen(deep) == ["create a", "chmod a", "write a", "chmod a", "write a"]
+    files.rename("w/old", "w/new")
+    assert seen(shallow) == seen(deep) == ["rename old", "create new"]
+    sandbox.commands.run("mkdir -p w/new/x/y; echo 12 >w/new/x/y/z; rm w/a")
+    assert seen(shallow) == ["remove a"]
+    events = {(event.type.value, event.name): event.entry for event in deep.get_new_events()}
+    assert events["write", "new/x/y/z"].size == 3 and events["remove", "a"] is None
+    deep.stop(), shallow.stop()
+    for path, error in (
+        ("nowhere", e2b.FileNotFoundException),
+        ("w/new/x/y/z", e2b.InvalidArgumentException),
+    ):
+        with pytest.raises(error):
+            files.watch_dir(path)
+
+
+async def test_the_async_sdk_hears_of_changes(sandbox):
+    same, events = await AsyncSandbox.connect(sandbox.sandbox_id), asyncio.Queue()
+    watcher = await same.files.watch_dir("/tmp", events.put_nowait)
+    await same.files.make_dir("/tmp/heard")
+    event = await events.get()
+    assert (event.type.value, event.name) == ("create", "heard")
+    await watcher.stop()
+
+
+def test_metrics_follow_what_the_sandbox_uses(sandbox):
+    before = sandbox.get_metrics()[-1]
+    script = (
+        "head -c 8M /dev/zero >big; x=$(head -c 20M /dev/zero | tr '\\0' x); echo ready; while :; do :; done"
+    )
+    busy = sandbox.commands.run(script, background=True)
+    until(busy, b"ready")
+    *earlier, after = wait_for(
+        lambda: (
+            (all := sandbox.get_metrics())[-1].timestamp > before.timestamp
+            and all[-1].mem_used > before.mem_used + (15 << 20)
+            and all
+        )
+    )
+    busy.kill()
+    assert earlier[0] == before and (after.cpu_count, after.mem_total) == (1, 256 << 20)
+    assert (
+        0 < after.cpu_used_pct <= 100 and before.disk_used + (8 << 20) <= after.disk_used < after.disk_total
+    )
+    assert sandbox.get_metrics(end=before.timestamp) == [before]
 
 
 async def test_the_async_sdk_and_the_end_of_a_sandbox(sandbox):

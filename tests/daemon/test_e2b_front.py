@@ -13,13 +13,10 @@ import e2b
 import pytest
 import requests
 from e2b import AsyncSandbox, Sandbox, SandboxQuery, Template
-from hypothesis import given
-from hypothesis import strategies as st
 from msgspec import convert
 
 from sandboxd import AsyncClient
 from sandboxd.api.e2b.calls import Refusal
-from sandboxd.api.e2b.filesystem import parse_entries
 from sandboxd.api.e2b.front import E2bFront
 from sandboxd.api.e2b.network import NetworkOptions, policy_of
 from tests.support.fronts import point_clients_at
@@ -110,10 +107,8 @@ def test_keys_and_tokens_open_only_their_own(daemon):
 def test_what_is_unsupported_says_so():
     with Sandbox.create("python") as sandbox:
         for call in (
-            sandbox.get_metrics,
             sandbox.pause,
             sandbox.fork,
-            lambda: sandbox.files.watch_dir("/tmp"),
             lambda: sandbox.update_network({"allow_out": ["example.org"], "deny_out": [ALL]}),
             lambda: Sandbox.create(memory_mb=4096),
             lambda: Sandbox.create(lifecycle={"on_timeout": "pause"}),
@@ -184,12 +179,6 @@ def test_network_options_become_a_policy(options, policy):
 def test_a_deny_list_is_refused_rather_than_ignored():
     with pytest.raises(Refusal, match="unsupported"):
         policy_of(NetworkOptions(deny_out=["192.0.2.7"]), "internet")
-
-
-@given(st.sets(st.text().filter(lambda name: "<m>" not in name), max_size=5))
-def test_a_listing_keeps_any_name(names):
-    text = "".join(f"/{name}<m>81a4<m>1<m>u<m>g<m>0<m><m>\n" for name in names)
-    assert [entry["path"] for entry in parse_entries(text, "<m>")] == sorted(f"/{name}" for name in names)
 
 
 def test_no_bad_request_is_an_internal_error(daemon):

@@ -76,6 +76,8 @@ def valid_request(rng, serial):
             body = wire.encode_file_read(handle, offset())
         case Kind.CONNECT:
             body = wire.encode_serial(handle) + wire.encode_port(pick(EDGES[:11]))
+        case Kind.TOOL:
+            body = wire.encode_serial(handle) + wire.encode_arguments(["word"] * pick([0, 2, 1024]))
         case Kind.SEND | Kind.RECEIVE:
             body = wire.encode_file_read(handle, offset()) + data
         case Kind.FILE_CLOSE | Kind.CLOSE:

@@ -12,13 +12,13 @@ from sandboxd.api.front import Endpoint, Locate, Wait
 from sandboxd.api.intake import decode, read_json
 from sandboxd.config.schema import Tokens
 from sandboxd.errors import InvalidRequest, SandboxCrashed, SandboxdError, SandboxLost
-from sandboxd.service import OtherHost, Sandbox, Sandboxes
+from sandboxd.service import Host, OtherHost, Sandbox, Sandboxes
 
 T = TypeVar("T")
 Handler = Callable[[Sandboxes, web.Request], Awaitable[web.StreamResponse]]
 
-#: The SDK gates its features on this. It is the last before file metadata, which we do not keep.
-ENVD_VERSION = "0.6.1"
+#: The SDK gates its features on this.
+ENVD_VERSION = "0.6.4"
 _PAGE = 100
 
 
@@ -33,6 +33,11 @@ class Refusal(Exception):
 
 def unsupported(what: str, instead: str = "") -> Refusal:
     return Refusal(501, f"{what} is unsupported by sandboxd" + (f"; {instead}" if instead else ""))
+
+
+def require_snapshots(host: Host) -> None:
+    if not host.can_snapshot:
+        raise unsupported(f"saving a sandbox of the {host.config.backend} backend", "use firecracker")
 
 
 class Routes(list[Endpoint]):

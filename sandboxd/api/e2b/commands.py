@@ -20,7 +20,6 @@ from sandboxd.model.text import Argument, Name, VariableName
 from sandboxd.service import Sandbox, Sandboxes
 
 routes = Routes()
-_KEEPALIVE = 30.0
 _Extent = Annotated[int, Meta(ge=0, le=65535)]
 
 
@@ -85,7 +84,7 @@ async def _working_directory(box: Sandbox, user: str, cwd: str | None) -> str:
 
 @routes.add("POST", "/process.Process/Start", scope="own")
 async def start(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
-    body, box = await connect.read_one(request, Start), sandbox_of(sandboxes, request)
+    body, box = await connect.read_one(request, Start), await sandbox_of(sandboxes, request)
     user, config = user_of(request, box), body.process
     milliseconds = request.headers.get("Connect-Timeout-Ms", "0")
     if not (milliseconds.isascii() and milliseconds.isdigit() and len(milliseconds) <= 10):
@@ -109,13 +108,13 @@ async def start(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespons
 @routes.add("POST", "/process.Process/Connect", scope="own")
 async def reconnect(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     selector = (await connect.read_one(request, About)).process
-    processes = sandbox_of(sandboxes, request).state(Processes, request.app[WORK])
+    processes = (await sandbox_of(sandboxes, request)).state(Processes, request.app[WORK])
     return await _relay(request, await processes.find(selector.pid, selector.tag, or_unheard=True))
 
 
 @routes.add("POST", "/process.Process/List", scope="own")
 async def list_processes(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
-    running = await sandbox_of(sandboxes, request).state(Processes, request.app[WORK]).running()
+    running = await (await sandbox_of(sandboxes, request)).state(Processes, request.app[WORK]).running()
     return json_response({"processes": [{"pid": p.pid, "tag": p.tag, "config": p.config} for p in running]})
 
 
@@ -172,7 +171,7 @@ async def resize(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespon
 
 
 async def _find(sandboxes: Sandboxes, request: web.Request, about: About) -> tuple[Sandbox, Process]:
-    box = sandbox_of(sandboxes, request)
+    box = await sandbox_of(sandboxes, request)
     return box, await box.state(Processes, request.app[WORK]).find(about.process.pid, about.process.tag)
 
 
@@ -187,7 +186,7 @@ async def _relay(request: web.Request, process: Process) -> web.StreamResponse:
         await connect.send(request, {"event": {"start": {"pid": process.pid}}})
         while True:
             try:
-                async with asyncio.timeout(_KEEPALIVE):
+                async with asyncio.timeout(connect.KEEPALIVE):
                     event = await events.get()
             except TimeoutError:
                 event = {"keepalive": {}}

@@ -16,6 +16,8 @@ from sandboxd.errors import InvalidRequest
 
 T = TypeVar("T")
 
+#: Seconds after which a silent stream gets a message.
+KEEPALIVE = 30.0
 _STREAM = "application/connect+json"
 _ENVELOPE = struct.Struct(">BI")
 _END = 2

@@ -1,8 +1,12 @@
-"""`filesystem.Filesystem`, through the image's own tools: those of GNU or of BusyBox. They run as root."""
+"""`filesystem.Filesystem`: entries, and watching directories."""
 
+import asyncio
 import posixpath
 import secrets
 import stat
+from collections.abc import Mapping
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
 from aiohttp import web
@@ -10,151 +14,177 @@ from msgspec import Meta, Struct
 
 from sandboxd.api.bodies import json_response
 from sandboxd.api.e2b import connect
-from sandboxd.api.e2b.calls import Refusal, Routes, timestamp, unsupported
-from sandboxd.api.e2b.guest import account_of, resolve, sandbox_of, user_of
-from sandboxd.errors import FileError, FileNotFound, LimitExceeded
-from sandboxd.model.command import MAX_OUTPUT_LIMIT, ExecRequest
-from sandboxd.service import Sandbox, Sandboxes
+from sandboxd.api.e2b.calls import Refusal, Routes
+from sandboxd.api.e2b.guest import resolve, sandbox_of, user_of
+from sandboxd.errors import Conflict, NotFound
+from sandboxd.model.files import Change, ChangeKind, Entry
+from sandboxd.service import Sandbox, Sandboxes, Watch
 
 routes = Routes()
-_MISSING, _EXISTS = 44, 45
-# MARK ends each field, since a name may hold anything else. A link is followed by a record of its own.
-_DESCRIBE = """
-stat -c "%n$MARK%f$MARK%s$MARK%U$MARK%G$MARK%Y$MARK$MARK" -- "$@"
-for path; do
-    [ -L "$path" ] || continue
-    printf "%s$MARK%s$MARK%s$MARK$MARK\\n" "$path" "$(readlink -- "$path")" \\
-        "$(stat -L -c %f -- "$path" 2>/dev/null || echo 0)"
-done
-"""
-_REQUIRE = f'[ -e "$1" ] || [ -L "$1" ] || exit {_MISSING}\n'
-_STAT = _REQUIRE + _DESCRIBE
-_LIST = f"""{_REQUIRE}
-[ -d "$1" ] || {{ echo "$1 is not a directory" >&2; exit 1; }}
-find "${{1%/}}/" -mindepth 1 -maxdepth "$2" -exec sh -c "$3" sh {{}} +
-"""
-# make_owned DIR OWNER: the folders that it makes belong to OWNER.
-_MAKE_OWNED = """
-make_owned() {
-    [ -d "$1/" ] && return
-    make_owned "${1%/*}" "$2" && mkdir -- "$1" && chown -- "$2" "$1" || [ -d "$1" ]
+#: A file's metadata are its extended attributes under this.
+METADATA = "user.e2b."
+_SERVICE = "/filesystem.Filesystem/"
+_EVENTS: dict[ChangeKind, str] = {
+    "created": "CREATE",
+    "written": "WRITE",
+    "removed": "REMOVE",
+    "renamed": "RENAME",
+    "attributes": "CHMOD",
 }
-"""
-_MAKE_DIR = f"""{_MAKE_OWNED}
-[ -d "$1" ] && exit {_EXISTS}
-make_owned "$1" "$2" || exit
-set -- "$1"
-{_DESCRIBE}"""
-_MOVE = f"""{_MAKE_OWNED}{_REQUIRE}
-make_owned "${{2%/*}}" "$3" && mv -fT -- "$1" "$2" || exit
-set -- "$2"
-{_DESCRIBE}"""
-_ENV = {"PATH": "/usr/bin:/bin", "LC_ALL": "C"}
+_TYPES = {stat.S_IFREG: "FILE", stat.S_IFDIR: "DIRECTORY"}
+# Go's letters for the kind of file, with those for set-user-id, set-group-id and sticky among them.
+_KINDS = {stat.S_IFDIR: "d", stat.S_IFLNK: "L", stat.S_IFBLK: "D", stat.S_IFCHR: "D", stat.S_IFIFO: "p"}
+_KINDS[stat.S_IFSOCK] = "S"
+_EPOCH = datetime.fromtimestamp(0, UTC)
+# Protobuf's times end with the year 9999.
+_FIRST_SECOND, _LAST_SECOND = -62135596800, 253402300799
 
 
-class Paths(Struct):
+class Call(Struct, rename="camel"):
     path: str = ""
     source: str = ""
     destination: str = ""
     depth: Annotated[int, Meta(ge=0, le=4096)] = 0
+    recursive: bool = False
+    include_entry: bool = False
+    watcher_id: str = ""
 
 
-async def _read(sandboxes: Sandboxes, request: web.Request) -> tuple[Sandbox, str, Paths, str]:
-    body, box = await connect.read_unary(request, Paths), sandbox_of(sandboxes, request)
+class Watchers(dict[str, tuple[Watch, str, Call]]):
+    """Those that the blocking SDK polls."""
+
+    def __init__(self, _: Sandbox) -> None:
+        super().__init__()
+
+    def __missing__(self, watcher_id: str) -> tuple[Watch, str, Call]:
+        raise NotFound(
+            f"the sandbox has no watcher {watcher_id!r}", "a pause or a restart of sandboxd ends them"
+        )
+
+
+async def _read(sandboxes: Sandboxes, request: web.Request) -> tuple[Sandbox, str, Call, str]:
+    body, box = await connect.read_unary(request, Call), await sandbox_of(sandboxes, request)
     user = user_of(request, box)
     return box, user, body, await resolve(box, user, body.path or body.source)
 
 
-@routes.add("POST", "/filesystem.Filesystem/Stat", scope="own")
+@routes.add("POST", _SERVICE + "Stat", scope="own")
 async def describe(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     box, _, _, path = await _read(sandboxes, request)
-    return _one(await _run(box, _STAT, path), path)
+    return json_response({"entry": entry_info(await box.files.stat(path))})
 
 
-@routes.add("POST", "/filesystem.Filesystem/ListDir", scope="own")
+@routes.add("POST", _SERVICE + "ListDir", scope="own")
 async def list_dir(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     box, _, body, path = await _read(sandboxes, request)
-    return json_response({"entries": await _run(box, _LIST, path, str(body.depth or 1), _DESCRIBE)})
+    entries = []
+    for entry in await box.files.entries(path, body.depth or 1):
+        entries.append(entry_info(entry))
+        if len(entries) % 1000 == 0:
+            await asyncio.sleep(0)  # commands are waiting
+    return json_response({"entries": entries})
 
 
-@routes.add("POST", "/filesystem.Filesystem/MakeDir", scope="own")
+@routes.add("POST", _SERVICE + "MakeDir", scope="own")
 async def make_dir(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     box, user, _, path = await _read(sandboxes, request)
-    return _one(await _run(box, _MAKE_DIR, path, (await account_of(box, user)).owner), path)
+    try:
+        return json_response({"entry": entry_info(await box.files.make_folder(path, user))})
+    except Conflict as error:
+        raise Refusal(409, error.message) if type(error) is Conflict else error from None
 
 
-@routes.add("POST", "/filesystem.Filesystem/Move", scope="own")
+@routes.add("POST", _SERVICE + "Move", scope="own")
 async def move(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     box, user, body, source = await _read(sandboxes, request)
-    destination = await resolve(box, user, body.destination)
-    return _one(await _run(box, _MOVE, source, destination, (await account_of(box, user)).owner), source)
+    moved = await box.files.move(source, await resolve(box, user, body.destination), user)
+    return json_response({"entry": entry_info(moved)})
 
 
-@routes.add("POST", "/filesystem.Filesystem/Remove", scope="own")
+@routes.add("POST", _SERVICE + "Remove", scope="own")
 async def remove(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     box, _, body, path = await _read(sandboxes, request)
     if not body.path:
         raise Refusal(400, "the path is empty; name a file or a folder")
-    await _run(box, 'rm -rf -- "$1"', path)
+    await box.files.remove(path)
     return json_response({})
 
 
-@routes.add("POST", "/filesystem.Filesystem/WatchDir", "/filesystem.Filesystem/CreateWatcher", scope="own")
-async def watch(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
-    raise unsupported("watching a directory", "poll it with files.list")
+@routes.add("POST", _SERVICE + "WatchDir", scope="own")
+async def watch_dir(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    body, box = await connect.read_one(request, Call), await sandbox_of(sandboxes, request)
+    path = await resolve(box, user_of(request, box), body.path)
+    with closing(await box.files.watch(path, body.recursive)) as watch:
+        await connect.send(request, {"start": {}})
+        while True:
+            try:
+                async with asyncio.timeout(connect.KEEPALIVE):
+                    message = {"filesystem": _event(await watch.next(), path, body)}
+            except TimeoutError:
+                message = {"keepalive": {}}
+            await connect.send(request, message)
 
 
-def _one(entries: list[dict[str, object]], path: str) -> web.Response:
-    if not entries:
-        raise FileNotFound(f"the sandbox has no file {path!r}")
-    return json_response({"entry": entries[0]})
+@routes.add("POST", _SERVICE + "CreateWatcher", scope="own")
+async def create_watcher(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    box, _, body, path = await _read(sandboxes, request)
+    watchers, watcher_id = box.state(Watchers), f"w{secrets.token_hex(10)}"
+    watchers[watcher_id] = await box.files.watch(path, body.recursive), path, body
+    return json_response({"watcherId": watcher_id})
 
 
-async def _run(box: Sandbox, script: str, path: str, *more: str) -> list[dict[str, object]]:
-    mark = secrets.token_hex(6)
-    command = ["/bin/sh", "-c", script, "sh", path, *more]
-    env = _ENV | {"MARK": f"<{mark}>"}
-    result = await box.run(
-        ExecRequest(command=command, env=env, cwd="/", user="root", max_output=MAX_OUTPUT_LIMIT)
-    )
-    if result.exit_code == _MISSING:
-        raise FileNotFound(f"the sandbox has no file {path!r}")
-    if result.exit_code == _EXISTS:
-        raise Refusal(409, f"the directory {path!r} exists")
-    if result.truncated:
-        raise LimitExceeded(f"the listing of {path!r} is too long", "ask for less depth")
-    if not result.ok or b"not found" in result.stderr:
-        raise FileError(f"cannot use {path!r}: {result.stderr[-300:].decode(errors='replace').strip()}")
-    try:
-        return parse_entries(result.stdout.decode(errors="replace"), env["MARK"])
-    except (ValueError, OverflowError, OSError):
-        raise FileError(f"cannot describe {path!r}: the image's `stat` prints something else") from None
+@routes.add("POST", _SERVICE + "GetWatcherEvents", scope="own")
+async def get_watcher_events(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    box, _, body, _ = await _read(sandboxes, request)
+    watch, path, options = box.state(Watchers)[body.watcher_id]
+    return json_response({"events": [_event(change, path, options) for change in await watch.so_far()]})
 
 
-def parse_entries(text: str, mark: str) -> list[dict[str, object]]:
-    entries: dict[str, dict[str, object]] = {}
-    for record in text.split(f"{mark}{mark}\n")[:-1]:
-        path, *fields = record.split(mark)
-        if len(fields) == 2:
-            link = {"symlinkTarget": fields[0], "isSymlink": True, "type": _type(int(fields[1], 16))}
-            entries.get(path, {}).update(link)
-            continue
-        raw_mode, size, owner, group, modified = fields
-        mode = int(raw_mode, 16)
-        entries[path] = {
-            "name": posixpath.basename(path) or path,
-            "path": path,
-            "type": _type(mode),
-            "size": int(size),
-            "mode": mode & 0o777,
-            "permissions": stat.filemode(mode),
-            "owner": owner,
-            "group": group,
-            "modifiedTime": timestamp(int(modified)),
-        }
-    return [entries[path] for path in sorted(entries)]
+@routes.add("POST", _SERVICE + "RemoveWatcher", scope="own")
+async def remove_watcher(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    box, _, body, _ = await _read(sandboxes, request)
+    box.state(Watchers)[body.watcher_id][0].close()
+    del box.state(Watchers)[body.watcher_id]
+    return json_response({})
 
 
-def _type(mode: int) -> str:
-    """Zero is a link that leads nowhere."""
-    return "FILE_TYPE_" + ("DIRECTORY" if stat.S_ISDIR(mode) else "FILE" if mode else "SYMLINK")
+def _event(change: Change, folder: str, options: Call) -> dict[str, object]:
+    entry = {"entry": entry_info(change.entry)} if options.include_entry and change.entry else {}
+    name = change.path.removeprefix(folder).lstrip("/") or "."
+    return {"name": name, "type": f"EVENT_TYPE_{_EVENTS[change.kind]}", **entry}
+
+
+def entry_info(entry: Entry) -> dict[str, object]:
+    """A link has its target's type and mode. If it has no target, it names itself as that."""
+    is_link = stat.S_ISLNK(entry.mode)
+    mode = entry.target_mode if is_link else entry.mode
+    seconds, nanoseconds = divmod(entry.modified_ns, 10**9)
+    modified = _EPOCH + timedelta(seconds=min(max(seconds, _FIRST_SECOND), _LAST_SECOND))
+    return {
+        "name": posixpath.basename(entry.path) or entry.path,
+        "path": entry.path,
+        "type": f"FILE_TYPE_{_TYPES.get(stat.S_IFMT(mode), 'UNSPECIFIED' if is_link else 'FILE')}",
+        "size": entry.size,
+        "mode": mode & 0o777,
+        "permissions": _permissions(entry.mode),
+        "owner": entry.owner,
+        "group": entry.group,
+        "modifiedTime": modified.isoformat().replace("+00:00", f".{nanoseconds:09}Z"),
+        "metadata": metadata_of(entry.attributes),
+        **({"isSymlink": True, "symlinkTarget": entry.target or entry.path} if is_link else {}),
+    }
+
+
+def metadata_of(attributes: Mapping[str, str]) -> dict[str, str]:
+    return {name.removeprefix(METADATA): it for name, it in attributes.items() if name.startswith(METADATA)}
+
+
+def _permissions(mode: int) -> str:
+    marks = {
+        "u": mode & stat.S_ISUID,
+        "g": mode & stat.S_ISGID,
+        "c": stat.S_ISCHR(mode),
+        "t": mode & stat.S_ISVTX,
+    }
+    kind = _KINDS.get(stat.S_IFMT(mode), "") + "".join(letter for letter, is_set in marks.items() if is_set)
+    return (kind or "-") + stat.filemode(mode & 0o777)[1:]

@@ -3,7 +3,6 @@
 import base64
 import posixpath
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
 
 from aiohttp import web
 
@@ -20,15 +19,10 @@ TEMPLATE_VARIABLE = "E2B_TEMPLATE_ID"
 _LONGEST_PATH = 4095
 
 
-@dataclass(frozen=True)
-class Account:
-    owner: str
-    home: str
-
-
-def sandbox_of(sandboxes: Sandboxes, request: web.Request) -> Sandbox:
+async def sandbox_of(sandboxes: Sandboxes, request: web.Request) -> Sandbox:
     """Raises unless the sandbox runs."""
     box = sandboxes.sandbox(sandbox_id_of(request))
+    await box.wake()
     if box.info.state == "paused":
         raise SandboxPaused(f"sandbox {box.id} is paused", "resume it")
     return box
@@ -53,7 +47,7 @@ def user_of(request: web.Request, box: Sandbox) -> str:
     return user or (USER if _stands_in(box) else box.recipe.user or "root")
 
 
-async def account_of(box: Sandbox, user: str) -> Account:
+async def _home_of(box: Sandbox, user: str) -> str:
     name, passwd = user.partition(":")[0], b""
     with suppress(FileError):
         async with aclosing(box.read_file("/etc/passwd")) as pieces:
@@ -62,11 +56,11 @@ async def account_of(box: Sandbox, user: str) -> Account:
                     break
     for line in passwd.decode(errors="replace").splitlines():
         if len(fields := line.split(":")) > 5 and name in (fields[0], fields[2]):
-            return Account(f"{fields[2]}:{fields[3]}", fields[5] or "/")
+            return fields[5] or "/"
     if name == "root":
-        return Account("0:0", "/root")
+        return "/root"
     if name.isdigit():
-        return Account(name, "/")
+        return "/"
     raise InvalidRequest(f"the sandbox has no user {name!r}", "name one from its /etc/passwd")
 
 
@@ -80,5 +74,5 @@ async def resolve(box: Sandbox, user: str, path: str | None) -> str:
         raise InvalidRequest("the path contains a NUL byte")
     if not path.startswith("/"):
         rest = "" if path == "~" else path.removeprefix("~/")
-        path = f"{(await account_of(box, user)).home}/{rest}"
+        path = f"{await _home_of(box, user)}/{rest}"
     return posixpath.normpath("/" + path.lstrip("/"))

@@ -20,6 +20,7 @@ from sandboxd.api.e2b.calls import (
     Routes,
     page,
     read_body,
+    require_snapshots,
     sandbox_in_path,
     timestamp,
     unsupported,
@@ -31,7 +32,7 @@ from sandboxd.api.intake import MOST_PARAMETERS
 from sandboxd.errors import CheckpointNotFound, HostOverloaded, InvalidRequest, LimitExceeded, SandboxdError
 from sandboxd.model.checkpoint import ResumeRequest
 from sandboxd.model.ports import PortAccess
-from sandboxd.model.sandbox import CreateRequest, Labels, SandboxInfo
+from sandboxd.model.sandbox import CreateRequest, Labels, OnExpiry, SandboxInfo, Usage
 from sandboxd.model.template import is_template_name
 from sandboxd.model.text import Argument, Name, VariableName
 from sandboxd.model.units import MIB
@@ -61,25 +62,39 @@ class Terms(Struct, rename="camel"):
             raise unsupported("saving or restoring a sandbox without its memory")
 
 
+class AutoResume(Struct, frozen=True):
+    enabled: bool = False
+
+
 class NewSandbox(Terms, rename="camel"):
     template: Name = field(default=BASE, name="templateID")
     metadata: Labels = {}
     env_vars: dict[VariableName, Argument] = {}
     allow_internet_access: bool | None = field(default=None, name="allow_internet_access")
     network: NetworkOptions = field(default_factory=NetworkOptions)
-    auto_pause: Any = None
+    auto_pause: bool = False
+    auto_pause_memory: bool = True
+    auto_resume: AutoResume = AutoResume()
     paused_retention_seconds: Any = None
     mcp: Any = None
     iam: Any = None
     volume_mounts: Any = None
 
+    @property
+    def on_expiry(self) -> OnExpiry:
+        if not self.auto_pause:
+            return "destroy"
+        return "pause" if self.auto_pause_memory else "pause_without_memory"
+
 
 @routes.add("POST", "/v2/sandboxes", "/sandboxes")
 async def create(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     body = await read_body(request, NewSandbox)
-    for name in ("auto_pause", "paused_retention_seconds", "mcp", "iam", "volume_mounts"):
+    for name in ("paused_retention_seconds", "mcp", "iam", "volume_mounts"):
         if getattr(body, name):
             raise unsupported(f"the option {name}")
+    if body.auto_pause:
+        require_snapshots(sandboxes.host)
     options = replace(body.network, allow_internet_access=body.allow_internet_access)
     key = request.headers.get("Idempotency-Key")
     wanted = CreateRequest(
@@ -88,6 +103,8 @@ async def create(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespon
         env=body.env_vars | ({_PRIVATE_VARIABLE: "true"} if options.allow_public_traffic is False else {}),
         timeout=WAIT,
         network=policy_of(options, default_policy(sandboxes.host)),
+        on_expiry=body.on_expiry,
+        auto_resume=body.auto_resume.enabled,
         idempotency_key=hashlib.sha256(key.encode(errors="replace")).hexdigest() if key else None,
     )
     try:
@@ -151,6 +168,32 @@ async def get_info(sandboxes: Sandboxes, request: web.Request) -> web.StreamResp
     return json_response(describe(sandboxes, request, sandbox_in_path(sandboxes, request).info))
 
 
+@routes.add("GET", "/sandboxes/{id}/metrics")
+async def get_metrics(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    box = sandbox_in_path(sandboxes, request)
+    try:
+        start, end = int(request.query.get("start", 0)), int(request.query.get("end", 1 << 62))
+    except ValueError:
+        raise InvalidRequest("the start or the end is not a whole number of seconds") from None
+    info = box.info
+    samples = [] if info.state == "paused" else await box.usage()
+    return json_response([_metric(info, it) for it in samples if start <= int(it.at) <= end])
+
+
+def _metric(info: SandboxInfo, usage: Usage) -> dict[str, object]:
+    return {
+        "timestamp": timestamp(int(usage.at)),
+        "timestampUnix": int(usage.at),
+        "cpuCount": info.vcpus,
+        "cpuUsedPct": round(100 * usage.cpus / info.vcpus, 2),
+        "memUsed": usage.memory,
+        "memTotal": info.memory,
+        "memCache": usage.page_cache,
+        "diskUsed": usage.disk,
+        "diskTotal": usage.disk_size,
+    }
+
+
 @routes.add("DELETE", "/sandboxes/{id}")
 async def kill(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     await sandboxes.destroy(sandbox_in_path(sandboxes, request).id)
@@ -187,6 +230,10 @@ def describe(
         "domain": PortAccess(token=token if public else None, domain=api.domain).suffix(request.host),
         "allowInternetAccess": info.network == "internet",
         "network": network,
+        "lifecycle": {
+            "onTimeout": "kill" if info.on_expiry == "destroy" else "pause",
+            "autoResume": info.auto_resume,
+        },
     }
 
 

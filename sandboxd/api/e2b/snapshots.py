@@ -8,7 +8,7 @@ from aiohttp import web
 from msgspec import Meta
 
 from sandboxd.api.bodies import json_response
-from sandboxd.api.e2b.calls import Refusal, Routes, page, read_body, sandbox_in_path, unsupported
+from sandboxd.api.e2b.calls import Refusal, Routes, page, read_body, require_snapshots, sandbox_in_path
 from sandboxd.api.e2b.names import find_template, our_name, their_name
 from sandboxd.api.e2b.sandboxes import DEFAULT_LIFETIME, WAIT, Terms, describe
 from sandboxd.errors import InvalidRequest
@@ -27,8 +27,7 @@ class Capture(Terms):
 async def _read(sandboxes: Sandboxes, request: web.Request) -> tuple[Capture, Sandbox]:
     body, box = await read_body(request, Capture), sandbox_in_path(sandboxes, request)
     info = box.info
-    if not sandboxes.host.can_snapshot:
-        raise unsupported(f"saving a sandbox of the {info.backend} backend", "use firecracker")
+    require_snapshots(sandboxes.host)
     body.check(info.vcpus, info.memory)
     return body, box
 

@@ -134,10 +134,11 @@ async def _serve(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespon
     port, secrets = _port(destination.name), _secrets(request, sandboxes.host.config.api.tokens)
     own = _server_authorization(request, secrets)
     telling = [name for name, text in request.headers.items() if any(it in text for it in secrets)]
-    server = GuestServer(sandboxes.sandbox(destination.name.sandbox_id), port)
+    box = sandboxes.sandbox(destination.name.sandbox_id)
+    await box.wake()
     return await relay(
         request,
-        server,
+        GuestServer(box, port),
         destination.target,
         {"Authorization": own} if own else {},
         withheld=(*_WITHHELD, *telling),

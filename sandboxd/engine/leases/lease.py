@@ -5,6 +5,7 @@ import copy
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 from sandboxd.backends.base import Backend
@@ -13,6 +14,7 @@ from sandboxd.engine.commands.recorder import Transcript
 from sandboxd.engine.commands.table import Commands
 from sandboxd.engine.launches import guest_path, guest_user
 from sandboxd.engine.leases.streams import Streams
+from sandboxd.engine.leases.usage import UsageLog
 from sandboxd.engine.networks import Networks
 from sandboxd.engine.pool.clones import Clone
 from sandboxd.engine.pool.disk import Disk
@@ -43,9 +45,11 @@ class Lease:
         networks: Networks,
         disk: Disk,
         work: Background,
+        agent: Path,
         renewable: asyncio.Event,
         make_commands: Callable[["Lease", Leased, Clone, Transcript | None], Commands],
         explain_silence: Callable[[Clone, SandboxLost], Awaitable[SandboxdError]],
+        on_overdue: Callable[["Lease"], None],
         on_end: Callable[["Lease", SandboxdError, str | None], None],
     ) -> None:
         """The lease does not expire until `renewable` is set."""
@@ -55,15 +59,18 @@ class Lease:
         self.clone = clone
         self.exit_reason: SandboxdError | None = None
         self.commands = make_commands(self, terms, clone, transcript)
-        self.streams = Streams(clone.machine.link, self.commands, work, self.ask)
+        self.streams = Streams(clone.machine.link, self.commands, work, self.ask, agent)
+        self.usage = UsageLog(self.info, self.streams.start_tool)
         #: What fronts keep about the sandbox.
         self.front_state: dict[object, object] = {}
         self.ballooning = asyncio.Lock()
         self._record, self._transcript, self._backend = record, transcript, backend
         self._networks, self._disk, self._renewable = networks, disk, renewable
-        self._explain_silence, self._on_end = explain_silence, on_end
+        self._explain_silence, self._on_overdue, self._on_end = explain_silence, on_overdue, on_end
         self._rewiring = asyncio.Lock()
         self._thaw: asyncio.Event | None = None
+        #: It has run out, and waits to be paused.
+        self.is_overdue = False
         self._expiry: asyncio.TimerHandle | None = None
         self.expire_at(terms.info.ttl, terms.expires)
         clone.on_death = lambda _, error: self.end(error)
@@ -75,7 +82,7 @@ class Lease:
         self.expire_at(renewed.ttl, renewed.expires)
 
     def expire_at(self, ttl: float, expires: float) -> None:
-        left = expires - time.monotonic()
+        left, self.is_overdue = expires - time.monotonic(), False
         self.info.ttl, self.info.expires_at, self.terms.expires = ttl, time.time() + left, expires
         if self._expiry:
             self._expiry.cancel()
@@ -240,6 +247,10 @@ class Lease:
             return
         if time.monotonic() > self.terms.expires + _STALL:
             self.grace()
+            return
+        if self.info.on_expiry != "destroy":
+            self.is_overdue = True
+            self._on_overdue(self)
             return
         reason = SandboxNotFound(
             f"the lease expired after {format_duration(self.info.ttl)}",

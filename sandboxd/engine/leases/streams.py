@@ -1,21 +1,26 @@
 """A sandbox's open byte streams."""
 
+import asyncio
 import copy
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 from sandboxd.background import Background
 from sandboxd.engine.commands.table import Commands
-from sandboxd.errors import InvalidRequest, LimitExceeded, PortClosed, SandboxdError
+from sandboxd.errors import FileError, InvalidRequest, LimitExceeded, PortClosed, SandboxdError
 from sandboxd.guestlink import PIECE, GuestLink, OldAgent
+from sandboxd.guestlink.files import in_one_piece
 from sandboxd.model.command import Output, StartRequest
 from sandboxd.model.network import AGENT
-from sandboxd.service import Stream
+from sandboxd.streams import Stream
 
 T = TypeVar("T")
 
 MOST_STREAMS = 1024
+# Where a sandbox of the first release gets today's agent, for its tools. It is not on the sandbox's disk.
+_LENT_AGENT = "/dev/shm/.sandboxd-agent"
 
 
 class Ask(Protocol):
@@ -23,7 +28,8 @@ class Ask(Protocol):
 
 
 class Streams:
-    def __init__(self, link: GuestLink, commands: Commands, work: Background, ask: Ask) -> None:
+    def __init__(self, link: GuestLink, commands: Commands, work: Background, ask: Ask, agent: Path) -> None:
+        self._agent = agent
         self._link, self._commands, self._work, self._ask = link, commands, work, ask
         self.count = 0
 
@@ -35,6 +41,17 @@ class Streams:
         except OldAgent:
             refused = PortClosed(f"nothing listens on port {port} of the sandbox")
             return await self._through_command([AGENT, "--connect", str(port)], refused)
+
+    async def start_tool(self, arguments: list[str]) -> Stream:
+        """The stdin and stdout of one of guest/tools.c's tools."""
+        try:
+            return await self._open(lambda: self._link.start_tool(arguments))
+        except OldAgent:
+            program = in_one_piece(await asyncio.to_thread(self._agent.read_bytes))
+            await self._ask(self._link.write_file(_LENT_AGENT, program, mode=0o700))
+            return await self._through_command(
+                [_LENT_AGENT, *arguments], FileError("the agent's tool failed")
+            )
 
     async def _open(self, dial: Callable[[], Awaitable[Stream]]) -> Stream:
         await self._commands.may_start()

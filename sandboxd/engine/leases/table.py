@@ -10,7 +10,7 @@ from functools import partial
 import msgspec
 
 from sandboxd.backends.base import Backend, Site
-from sandboxd.background import Background
+from sandboxd.background import Background, Listeners
 from sandboxd.engine import records
 from sandboxd.engine.admission.ledger import Grant, Need
 from sandboxd.engine.admission.queue import Admission
@@ -65,6 +65,8 @@ class Leases:
         self.paused: dict[str, SandboxInfo] = {}
         #: Paused sandboxes whose saved state cannot be read, and why.
         self.unreadable = unreadable
+        #: A lease has run out whose sandbox is to be paused.
+        self.overdue: Listeners[[Lease]] = Listeners()
         self._live_labels, self._paused_labels = LabelIndex(), LabelIndex()
         for info in paused:
             self._add_paused(info)
@@ -81,9 +83,11 @@ class Leases:
             networks=networks,
             disk=disk,
             work=work,
+            agent=site.config.agent,
             renewable=self._renewable,
             make_commands=partial(Commands, site, work, counters, gate, contention),
             explain_silence=clones.explain_silence,
+            on_overdue=self.overdue.notify,
             on_end=self._retire,
         )
         disk.filled.add(self._mark_full_disk)
@@ -174,6 +178,8 @@ class Leases:
             stages=by_cause(waits) | clone.stages,
             network=request.network,
             parent=parent,
+            on_expiry=request.on_expiry,
+            auto_resume=request.auto_resume,
         )
         terms = records.Leased(
             version=records.VERSION,

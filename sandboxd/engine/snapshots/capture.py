@@ -28,11 +28,14 @@ class Captures:
         self._clones = clones
         self._turns = asyncio.Semaphore(_CAPTURES_AT_ONCE)
 
-    def check(self, lease: Lease) -> None:
+    def check_backend(self) -> None:
         if not self._backend.capabilities.snapshots:
             raise InvalidRequest(
                 f"the {self._backend.name} backend cannot fork, checkpoint or pause", "use firecracker"
             )
+
+    def check(self, lease: Lease) -> None:
+        self.check_backend()
         # Its time-out would run on through the pause, and could not be fair in a copy.
         if lease.commands.timed():
             raise Conflict(

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import itertools
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from msgspec import structs
 
-from sandboxd.background import Background
+from sandboxd.background import Background, as_error
 from sandboxd.engine.admission.ledger import Need
 from sandboxd.engine.leases.creates import COPY, Captured, Creates, Origin, digest_of
 from sandboxd.engine.leases.exits import DESTROYED
@@ -19,13 +20,16 @@ from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.snapshots.capture import Captures
 from sandboxd.engine.snapshots.saved import Saved, SavedStore
-from sandboxd.errors import CheckpointNotFound, Conflict, InvalidRequest
+from sandboxd.errors import CheckpointNotFound, Conflict, InvalidRequest, SandboxdError
 from sandboxd.host import journal
 from sandboxd.model.checkpoint import CheckpointInfo, CheckpointRequest, ForkRequest, ResumeRequest
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
 from sandboxd.model.text import suggest
 
 _NAMES_TO_SUGGEST_FROM = 200
+_BEFORE_ANOTHER_PAUSE = 30.0
+# Traffic does not renew a lease, so a sandbox that it wakes would be paused again midway.
+_LEAST_TIME_AWAKE = 300.0
 
 
 @dataclass(eq=False)
@@ -39,6 +43,7 @@ class Snapshots:
 
     def __post_init__(self) -> None:
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._leases.overdue.add(lambda lease: self._work.start(self._pause_overdue(lease)))
 
     def settle(self) -> None:
         """After recovery. A crash in a pause or a resume may leave both forms; the running one is newer."""
@@ -72,6 +77,8 @@ class Snapshots:
             env=parent.terms.env | request.env,
             network=info.network if request.network is None else request.network,
             timeout=request.timeout,
+            on_expiry=info.on_expiry,
+            auto_resume=info.auto_resume,
             idempotency_key=request.idempotency_key,
         )
         origin = Origin(Need.of(info.template, recipe), start, parent=sandbox_id)
@@ -109,6 +116,8 @@ class Snapshots:
 
     async def create(self, request: CreateRequest, count: int) -> list[Lease]:
         """Any create. A checkpoint passes on its environment, but neither labels nor network."""
+        if request.on_expiry != "destroy":
+            self._captures.check_backend()
         if (name := request.checkpoint) is None:
             return await self._creates.create(request, count)
         if request.image is not None:
@@ -138,6 +147,8 @@ class Snapshots:
                 env=entry.env,
                 network=entry.info.network if request.network is None else request.network,
                 timeout=request.timeout,
+                on_expiry=entry.info.on_expiry,
+                auto_resume=entry.info.auto_resume,
             )
             origin = replace(self._paused.origin(sandbox_id), resumes=entry.info, parent=entry.info.parent)
             try:
@@ -150,6 +161,16 @@ class Snapshots:
             else:
                 self._drop_paused(sandbox_id)
             return self._leases.describe(sandbox_id)
+
+    async def wake(self, sandbox_id: str) -> None:
+        info = self._leases.describe(sandbox_id)
+        # Whoever has the turn may be pausing it.
+        if (
+            info.auto_resume
+            and not info.without_memory
+            and (info.state == "paused" or sandbox_id in self._turns)
+        ):
+            await self.resume(sandbox_id, ResumeRequest(ttl=max(info.ttl, _LEAST_TIME_AWAKE)))
 
     def destroy(self, sandbox_id: str) -> None:
         """Running or paused."""
@@ -165,16 +186,29 @@ class Snapshots:
     async def _pause(self, sandbox_id: str) -> SandboxInfo:
         async with self._turn(sandbox_id):
             if sandbox_id not in self._leases.paused:
-                lease = self._leases.find(sandbox_id)
-                self._captures.check(lease)
-                async with self._paused.workspace() as folder, self._captures.stopped(lease):
-                    entry = await self._captures.save(lease, folder)
-                    await self._paused.publish(sandbox_id, entry, folder)
-                    if lease.exit_reason:
-                        self._paused.remove(sandbox_id)
-                    else:
-                        self._leases.pause(lease)
+                await self._put_on_disk(self._leases.find(sandbox_id))
             return self._leases.describe(sandbox_id)
+
+    async def _pause_overdue(self, lease: Lease) -> None:
+        """Its caller asked that it be kept, so one that cannot be paused yet runs on."""
+        async with self._turn(lease.id):
+            try:
+                if lease.is_overdue and not lease.exit_reason:
+                    await self._put_on_disk(lease)
+            except (SandboxdError, OSError) as error:
+                if lease.is_overdue and not lease.exit_reason:
+                    journal.log("warning", "pause_put_off", as_error(error).message, sandbox_id=lease.id)
+                    lease.expire_at(lease.info.ttl, time.monotonic() + _BEFORE_ANOTHER_PAUSE)
+
+    async def _put_on_disk(self, lease: Lease) -> None:
+        self._captures.check(lease)
+        async with self._paused.workspace() as folder, self._captures.stopped(lease):
+            entry = await self._captures.save(lease, folder)
+            await self._paused.publish(lease.id, entry, folder)
+            if lease.exit_reason:
+                self._paused.remove(lease.id)
+            else:
+                self._leases.pause(lease)
 
     def _turn(self, sandbox_id: str) -> asyncio.Lock:
         return self._turns.setdefault(sandbox_id, asyncio.Lock())
