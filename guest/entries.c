@@ -21,7 +21,7 @@
 #define MAX_ATTRIBUTES (64 << 10)
 
 /* Strings follow: the path, owner, group, a link's text and where it leads, then names and values. */
-struct __attribute__((packed)) header {
+struct __attribute__((packed)) facts {
 	uint32_t strings_size, kind, mode, target_mode, uid, gid;
 	uint64_t size;
 	int64_t seconds;
@@ -49,7 +49,7 @@ static void put_owners(uid_t uid, gid_t gid)
 	put_string(group ? group->gr_name : "");
 }
 
-static void put_link(const char *path, struct header *header)
+static void put_link(const char *path, struct facts *header)
 {
 	char text[PATH_MAX] = {0}, target[PATH_MAX];
 	struct stat status;
@@ -78,11 +78,11 @@ static void put_attributes(const char *path)
 
 uint32_t put_record(enum record kind, const char *path, bool look)
 {
-	struct header header = {.kind = kind};
+	struct facts header = {.kind = kind};
 	struct stat s;
 
 	if (look && lstat(path, &s) == 0)
-		header = (struct header){0, kind, s.st_mode, 0, s.st_uid, s.st_gid, s.st_size, s.st_mtim.tv_sec,
+		header = (struct facts){0, kind, s.st_mode, 0, s.st_uid, s.st_gid, s.st_size, s.st_mtim.tv_sec,
 					 s.st_mtim.tv_nsec};
 	else if (kind == ENTRY)
 		return 0;
@@ -101,7 +101,7 @@ uint32_t put_record(enum record kind, const char *path, bool look)
 
 void finish_records(int error)
 {
-	fwrite(&(struct header){.kind = END, .mode = error}, sizeof(struct header), 1, stdout);
+	fwrite(&(struct facts){.kind = END, .mode = error}, sizeof(struct facts), 1, stdout);
 	exit(0);
 }
 

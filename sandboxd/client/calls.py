@@ -54,6 +54,10 @@ class CreateOptions(SizeOptions, total=False):
     image: str | None
     #: In a fleet, creates with the same key go to the same host.
     group: str | None
+    #: What becomes of the sandbox when its lease runs out: "destroy", "pause" or "pause_without_memory".
+    on_expiry: str | None
+    #: Whether traffic to a paused sandbox's ports resumes it.
+    auto_resume: bool | None
 
 
 class ForkOptions(TypedDict, total=False):

@@ -93,3 +93,30 @@ async def test_a_checkpoint_cannot_be_removed_under_a_create_and_its_copies_outl
     copy = await creating
     await memory.engine.remove_checkpoint("saved")
     assert (await memory.exec(copy.id, "cat log")).stdout == b"saved\n"
+
+
+async def test_a_lease_that_runs_out_pauses_each_time_and_traffic_resumes_it(memory):
+    made = await memory.create(ttl=10, on_expiry="pause", auto_resume=True)
+    await memory.exec(made.id, "echo kept >log")
+    await memory.restart(crash=True)
+    for lifetime in (20, 301):
+        await asyncio.sleep(lifetime)
+        await memory.settle()
+        box = memory.engine.sandbox(made.id)
+        assert box.info.state == "paused" and box.id not in memory.guests
+        await asyncio.gather(box.wake(), box.wake())
+        assert (await memory.exec(box.id, "cat log")).stdout == b"kept\n"
+    await memory.engine.destroy(box.id)
+
+
+async def test_a_pause_at_expiry_that_fails_loses_nothing_and_is_tried_again(memory):
+    box = await memory.create(ttl=10, on_expiry="pause")
+    memory.steps.fail("capture")
+    await asyncio.sleep(12)
+    await memory.settle()
+    assert (await memory.exec(box.id, "echo alive")).stdout == b"alive\n"
+    await asyncio.sleep(31)
+    await memory.settle()
+    await box.wake()
+    assert box.info.state == "paused"
+    await memory.engine.destroy(box.id)

@@ -20,7 +20,7 @@ rig, link = agent_rig.rig, agent_rig.link
 
 async def test_they_need_nothing_of_the_image(link):
     files = GuestFiles(link.start_tool)
-    deep = "import os\nos.mkdir('/t'), os.chdir('/t')\nfor _ in range(60): os.mkdir('d' * 99), os.chdir('d' * 99)"
+    deep = "import os\nfor name in ['/t'] + 60 * ['d' * 99]: os.mkdir(name), os.chdir(name)"
     await out(link, ["python3", "-S", "-c", deep])
     await out(link, "echo x >/dev/shm/far")
     assert (await files.move("/dev/shm/far", "/t/new/near", "")).size == 2

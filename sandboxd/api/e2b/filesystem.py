@@ -163,7 +163,7 @@ def entry_info(entry: Entry) -> dict[str, object]:
     return {
         "name": posixpath.basename(entry.path) or entry.path,
         "path": entry.path,
-        "type": f"FILE_TYPE_{_TYPES.get(stat.S_IFMT(mode), 'UNSPECIFIED' if is_link else 'FILE')}",
+        "type": f"FILE_TYPE_{_TYPES.get(stat.S_IFMT(mode), 'FILE' if mode else 'SYMLINK')}",
         "size": entry.size,
         "mode": mode & 0o777,
         "permissions": _permissions(entry.mode),

@@ -1,4 +1,4 @@
-"""What a sandbox uses, as it sees that itself. Nothing is measured until someone asks, so idle guests sleep."""
+"""What a sandbox uses, by its own word. Nothing is measured until someone asks, so idle guests sleep."""
 
 import asyncio
 import struct
@@ -42,7 +42,7 @@ class UsageLog:
             return list(self._samples)
 
     async def _read(self) -> tuple[int, ...]:
-        with closing(await self._start_tool(["--usage", str(self._info.memory)])) as stream:
-            with suppress(OSError, struct.error):
-                return _READING.unpack(await stream.read())
+        stream = await self._start_tool(["--usage", str(self._info.memory)])
+        with closing(stream), suppress(OSError, struct.error):
+            return _READING.unpack(await stream.read())
         raise FileError("cannot measure the sandbox: the agent's tool was killed")
