@@ -273,6 +273,7 @@ void handle_close(struct request *r)
 
 	if (*link)
 		destroy(link);
+	reply_ok(r->serial);
 }
 
 void streams_forget_requests(void)

@@ -8,14 +8,11 @@ from aiohttp import ClientResponse, web
 
 from sandboxd.streams import PIECE, SocketStream, Stream
 
-# aiohttp's parser hands over a connection for these alone.
-_PROTOCOLS = ("websocket", "tcp")
-
 
 def upgrade_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    """Empty unless the message asks for an upgrade, or grants one."""
+    """Empty unless the message asks for a WebSocket, or grants one."""
     wanted = headers.get("Upgrade", "")
-    asked = wanted.lower() in _PROTOCOLS and "upgrade" in headers.get("Connection", "").lower()
+    asked = wanted.lower() == "websocket" and "upgrade" in headers.get("Connection", "").lower()
     return {"Connection": "Upgrade", "Upgrade": wanted} if asked else {}
 
 

@@ -5,6 +5,7 @@ import errno
 import os
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 
 from sandboxd.errors import SandboxdError
 from sandboxd.guestlink import wire
@@ -67,8 +68,9 @@ class GuestStream:
             self._channel.abandon(request)
             if not request.answer.done():
                 request.answer.set_result(Refusal(wire.Reason.STREAM_FAILED, errno.ECONNABORTED))
-        self._channel.notify(Kind.CLOSE, self.handle)
-        self._channel.flush()
+        # Not a notice, which an agent without streams would answer. Nobody waits for it.
+        with suppress(SandboxdError):
+            self._channel.submit(Kind.CLOSE, self.handle)
 
     def _submit(self, kind: Kind, offset: int, data: bytes | memoryview = b"") -> Request:
         if self._closed:

@@ -5,11 +5,15 @@ import signal
 import subprocess
 from types import SimpleNamespace
 
+import e2b
 import pytest
+import requests
 
 from sandboxd import InvalidRequest, SandboxNotFound
 from tests.release.release import TODAY, ReleaseDaemon, call, cut_to, output_of, release, send
 from tests.support.fleet import tiny_root
+from tests.support.fronts import point_clients_at
+from tests.support.ports import check_websocket, start_web_server
 from tests.support.waiting import wait_for
 
 WAITS = "wc -c; echo x >>once; until test -e go; do sleep 0.1; done; echo $E"
@@ -112,6 +116,21 @@ def test_a_lease_and_its_commands_go_on_under_the_same_holder(upgraded):
         with pytest.raises(SandboxNotFound, match="expired"):
             client.get(upgraded.expired)
         assert client.run("echo new").stdout == b"new\n"
+
+
+def test_a_sandbox_of_the_release_has_ports_file_calls_and_metrics(upgraded, monkeypatch):
+    point_clients_at(upgraded.daemon, monkeypatch)
+    sandbox = e2b.Sandbox.connect(upgraded.to_ruin)
+    with upgraded.daemon.client() as client:
+        start_web_server(client.get(upgraded.to_ruin))
+    check_websocket(f"http://{sandbox.get_host(8000)}")
+    assert requests.get(f"http://{sandbox.get_host(8001)}").json()["code"] == "port_closed"
+    assert sandbox.files.make_dir("/tmp/d") and not sandbox.files.make_dir("/tmp/d")
+    watcher = sandbox.files.watch_dir("/tmp/d")
+    sandbox.files.write("/tmp/d/a", "1")
+    assert {event.name for event in watcher.get_new_events()} == {"a"}
+    watcher.stop()
+    assert [it.size for it in sandbox.files.list("/tmp/d")] == [1] and sandbox.get_metrics()[0].mem_used
 
 
 def test_code_that_ruins_a_sandbox_of_the_release_still_gets_results(upgraded):

@@ -21,6 +21,7 @@ id=1000
 while cut -d: -f3 /etc/passwd /etc/group | grep -qx $id; do id=$((id + 1)); done
 echo "{USER}:x:$id:$id::{HOME}:/bin/bash" >>/etc/passwd
 grep -q '^{USER}:' /etc/group || echo "{USER}:x:$id:" >>/etc/group
+mkdir -p /etc/sudoers.d && echo '{USER} ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/{USER}
 mkdir -p {HOME} && chown $id:$id {HOME}
 """
 _OWNER = 'owner=$1; [[ $owner = *:* ]] || owner=$owner:$(id -g "$owner" 2>/dev/null || echo "$owner")\n'
