@@ -4,7 +4,7 @@ AT_TESTHOST := exports=$$(tools/testhost env) && eval "$$exports" &&
 COVERAGE_DATA := $(CURDIR)/build/coverage
 COVERAGE := COVERAGE_FILE=$(COVERAGE_DATA)/data $(BIN)/coverage
 
-.PHONY: help demo check coverage test test-fleet test-placements test-trainers test-packages test-upgrade test-k8s test-oracle soak bench deb rpm image lock deps agent guest-assets clean
+.PHONY: help demo check coverage test test-fleet test-placements test-trainers test-docker test-packages test-upgrade test-k8s test-oracle soak bench deb rpm image lock deps agent guest-assets clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-17s%s\n", $$1, $$2 }' Makefile
@@ -64,6 +64,22 @@ test-trainers: deps agent guest-assets $(foreach name,harbor verifiers inspect,b
 	build/trainers/inspect/bin/mypy --strict --config-file= --follow-imports=silent sandboxd/inspect_provider.py
 	tools/testhost watch -- $(BIN)/pytest tests/trainers
 
+HARNESS_mini-swe-agent := 'mini-swe-agent==2.4.6'
+HARNESS_swe-rex := 'swe-rex==1.4.0' aiohttp
+HARNESS_swebench := 'swebench==5.0.2'
+
+build/harnesses/%/installed:
+	python3 -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile $(HARNESS_$*)
+	touch $@
+
+# SWE-ReX's server, for the guest's Python.
+build/harnesses/swe-rex-server: build/harnesses/swe-rex/installed
+	$(<D)/bin/pip install --quiet --no-compile --python-version 3.11 --only-binary :all: --upgrade --target $@ $(firstword $(HARNESS_swe-rex))
+
+test-docker: deps agent guest-assets $(foreach name,mini-swe-agent swe-rex swebench,build/harnesses/$(name)/installed) build/harnesses/swe-rex-server ## mini-swe-agent, SWE-ReX and swebench, through Docker's API
+	tools/testhost watch -- $(BIN)/pytest -m long tests/harnesses tests/contract/test_docker.py tests/host/test_network.py
+
 soak: deps agent guest-assets ## The soak and the fuzzers at full length; SOAK="-k kills" picks a part
 	SOAK_SCALE=50 tools/testhost watch -- $(BIN)/pytest -x -s --timeout 0 tests/soak tests/engine \
 		tests/unit/test_agent_fuzz.py tests/unit/test_wire.py $(SOAK)
@@ -94,7 +110,7 @@ image: deps ## Build the container image into dist/, as an OCI archive
 test-k8s: image ## Install the chart on a real control plane, with the test host as its node
 	tools/testhost watch -- $(BIN)/pytest -x -s --timeout 3600 tests/k8s
 
-test-oracle: deps agent guest-assets ## Compare sandboxes with Docker's containers, in the test host
+test-oracle: deps agent guest-assets ## Compare sandboxes and the Docker front with a Docker engine, in the test host
 	tools/testhost watch -- $(BIN)/pytest tests/oracle
 
 lock: deps ## Pin the wheels that the packages bundle, anew

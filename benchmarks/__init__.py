@@ -18,6 +18,7 @@ BENCHMARKS = {
     "fair-timeouts": "fair_timeouts",
     "probe-cost": "probe_cost",
     "fork": "fork",
+    "docker": "docker_api",
     "test-cases": "cases",
     "labsweep-advice": "labsweep_advice",
     "labsweep-advice-bubblewrap": "labsweep_advice_bubblewrap",

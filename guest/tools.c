@@ -112,9 +112,6 @@ static void signal_all(int number)
 {
 	char program[32];
 
-	errno = EPERM;
-	if (!runs_agent("/proc/1/exe"))
-		fatal("this is no sandbox");
 	processes_init();
 	kill(-1, SIGSTOP);
 	for (pid_t pid = processes_first(); pid; pid = processes_next()) {
@@ -138,7 +135,8 @@ void run_tool(int argc, char **argv)
 		pack(argv[2], argv[3]);
 	else if (argc == 6 && !strcmp(argv[1], "--unpack"))
 		unpack(argv[2], argv[3], atoi(argv[4]), atoi(argv[5]));
-	else if (argc == 3 && !strcmp(argv[1], "--signal-all"))
+	/* Only when the agent has started it: the same program is installed on the host. */
+	else if (argc == 3 && !strcmp(argv[1], "--signal-all") && getppid() == 1 && !strcmp(argv[0], "/proc/self/exe"))
 		signal_all(atoi(argv[2]));
 	else
 		return;

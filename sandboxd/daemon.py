@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from sandboxd.api.docker.front import DockerFront
+from sandboxd.api.docker.table import Containers
 from sandboxd.api.e2b.front import E2bFront
 from sandboxd.api.peer import peer_routes
 from sandboxd.api.ports.front import PortsFront
@@ -28,8 +29,9 @@ async def serve(engine: Engine) -> AsyncIterator[None]:
             sandboxes, for_peers = Fleet(engine, member), peer_routes(member, engine.store)
         # V1Front is last, since it answers every path that is left.
         fronts = [RunCodeFront(), E2bFront(), PortsFront(), V1Front(for_peers)]
+        containers = await stack.enter_async_context(Containers(sandboxes.here).open())
         if engine.host.config.docker.enabled:
-            fronts.insert(0, DockerFront(shared=True))
-        await stack.enter_async_context(serving(sandboxes, fronts, DockerFront(shared=False)))
+            fronts.insert(0, DockerFront(containers, shared=True))
+        await stack.enter_async_context(serving(sandboxes, fronts, DockerFront(containers, shared=False)))
         engine.leases.open_for_renewal()
         yield

@@ -29,6 +29,7 @@ def make_app(
     app[TRUSTED], app[WORK] = trusted, Background()
     app.on_cleanup.append(lambda _: app[WORK].cancel())
     for front in fronts:
+        front.prepare(app)
         for endpoint in front.endpoints():
             handler = partial(_within_budget, budgets, sandboxes, fronts, front, endpoint)
             app.router.add_route(endpoint.method, endpoint.path, handler)

@@ -1,6 +1,6 @@
 """Replies and query parameters that every front writes or reads alike."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 
 import msgspec
@@ -27,12 +27,16 @@ def parse_labels(pairs: list[str]) -> dict[str, str]:
     return labels
 
 
-async def file_response(request: web.Request, pieces: AsyncGenerator[bytes, None]) -> web.StreamResponse:
+async def file_response(
+    request: web.Request,
+    pieces: AsyncGenerator[bytes, None],
+    headers: Mapping[str, str] = {"Content-Type": BYTES},
+) -> web.StreamResponse:
     async with aclosing(pieces):
         first, second = await anext(pieces, b""), await anext(pieces, b"")
         if not second:
-            return web.Response(body=first, content_type=BYTES)
-        response = web.StreamResponse(headers={"Content-Type": BYTES})
+            return web.Response(body=first, headers=headers)
+        response = web.StreamResponse(headers=headers)
         try:
             await response.prepare(request)
             await response.write(first + second)

@@ -51,6 +51,9 @@ class Front(ABC):
     @abstractmethod
     async def refuse(self, request: web.Request, scope: Scope, error: Exception) -> web.StreamResponse: ...
 
+    def prepare(self, app: web.Application) -> None:  # noqa: B027
+        """Give a listener's application what the handlers share."""
+
     def target(self, request: web.Request) -> str:
         """The path and query of this request at another host."""
         return request.rel_url.raw_path_qs

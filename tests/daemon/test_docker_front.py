@@ -1,11 +1,22 @@
-"""Docker's front: its addresses, versions and refusals."""
+"""Docker's front: its addresses, refusals and faults. tests/contract/test_docker.py has the usual life."""
+
+import os
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from docker import APIClient
-from docker.errors import APIError, DockerException
+from docker.errors import APIError, DockerException, NotFound
 
+from sandboxd.api.docker.create import merged
+from sandboxd.api.docker.options import Config
+from sandboxd.model.image import ImageConfig
 from tests.support.docker import DOCKER_TOKEN, Docker, over_tcp
-from tests.support.local import ADMIN_TOKEN
+from tests.support.local import ADMIN_TOKEN, free_port
+from tests.support.waiting import wait_for
 
 
 def test_both_clients_agree_on_a_version(docker):
@@ -18,6 +29,7 @@ def test_both_clients_agree_on_a_version(docker):
 
 def test_an_unknown_call_is_refused_in_dockers_form(docker):
     assert "sandboxd does not support the Docker call GET /volumes" in docker.fails("volume", "ls")
+    assert "no such object: some/name:1" in docker.fails("inspect", "some/name:1").lower()
 
 
 def test_tcp_takes_only_its_own_token(local_daemon):
@@ -31,3 +43,151 @@ def test_tcp_takes_only_its_own_token(local_daemon):
                     APIClient(over_tcp(local_daemon, token))
         finally:
             local_daemon.configure("")
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ("-v /etc:/host", "bind mounts and named volumes (Binds); a sandbox shares no files"),
+        ("--mount type=bind,src=/etc,dst=/host", "`docker cp`"),
+        ("--device /dev/kvm", "the host's devices"),
+        ("--pid host", "shared namespaces (PidMode)"),
+        ("--ipc host", "shared namespaces (IpcMode)"),
+        ("--network host", "the host's network"),
+        ("--read-only", "this option (ReadonlyRootfs)"),
+        ("--restart always", "restart policies"),
+        ("--security-opt no-new-privileges", "SecurityOpt"),
+        ("--health-cmd true", "Healthcheck"),
+        ("--platform linux/arm64", "sandboxes are linux/amd64"),
+        ("-p 192.0.2.1:8080:80", "publish on 127.0.0.1"),
+        ("-p 22:22", "which is root's"),
+        ("-p 5353:53/udp", "one TCP port"),
+        ("--cpus 33", "vcpus"),
+    ],
+)
+def test_what_would_not_be_honoured_is_refused(docker, options, said):
+    assert said in docker.fails("create", *options.split(), "python", "true")
+
+
+def test_an_unknown_field_passes_only_if_it_asks_for_nothing(docker):
+    def create(**more):
+        return docker.py.api.create_container_from_config({"Image": "python", "Cmd": "true", **more})
+
+    for more in ({"Novel": 1}, {"HostConfig": {"Novel": {"On": True}}}):
+        with pytest.raises(APIError, match=r"does not support this option \(Novel\)"):
+            create(**more)
+    made = create(Novel=None, HostConfig={"Novel": {"On": False}, "CapAdd": ["SYS_ADMIN"], "CpuShares": 2})
+    assert made["Warnings"] == ["CpuShares has no effect: all sandboxes have the same weight"]
+    docker("rm", made["Id"])
+
+
+@pytest.mark.parametrize(
+    ("entrypoint", "cmd", "runs"),
+    [
+        (None, None, ["entry", "default"]),
+        (None, ["own"], ["entry", "own"]),
+        (["other"], None, ["other"]),
+        ("other", "own", ["other", "own"]),
+        ([""], ["own"], ["own"]),
+        ([], None, ["default"]),
+    ],
+)
+def test_entrypoint_and_command_merge_with_the_images(entrypoint, cmd, runs):
+    config = merged(
+        Config(entrypoint=entrypoint, cmd=cmd), ImageConfig(entrypoint=["entry"], cmd=["default"])
+    )
+    assert (config.entrypoint or []) + (config.cmd or []) == runs
+
+
+def test_names_labels_and_filters(docker, local_daemon):
+    def listed(*options):
+        return docker("ps", "--format", "{{.Names}}", *options).split()
+
+    docker("run", "-d", "--name", "task-1", "-l", "run=a", "-l", "kind=x", "python", "sleep", "600")
+    docker("create", "--name", "task-10", "-l", "run=a", "python", "true")
+    assert docker.run("run", "--name", "other", "python", "false").returncode == 1
+    assert 'name "/other" is already in use' in docker.fails("create", "--name", "other", "python", "true")
+    assert (listed(), listed("-a")) == (["task-1"], ["other", "task-10", "task-1"])
+    assert (
+        listed("-a", "-f", "name=^/task-1$")
+        == listed("-a", "-f", "label=run=a", "-f", "label=kind")
+        == ["task-1"]
+    )
+    assert listed("-f", "status=created", "-f", "status=exited") == ["other", "task-10"]
+    assert listed("-a", "-f", "exited=1") == ["other"]
+    assert "intricate" in docker.fails("ps", "-f", "name=(a*)*b")
+    with local_daemon.client() as client:
+        assert len(client.list(labels={"run": "a"})) == 2
+        assert "force remove" in docker.fails("rm", "task-1")
+        docker("container", "prune", "--force")
+        docker("rm", "--force", "task-1")
+        assert client.list(labels={"made-by": "docker"}) == []
+
+
+def test_docker_py_gets_all_of_a_quick_execs_output(docker, local_daemon):
+    """It drops whatever arrives with the head of the reply, which busy threads make likely."""
+    it = docker.py.containers.run("python", "sleep 600", detach=True)
+    local_daemon.configure(f'api.tokens.docker = "{DOCKER_TOKEN}"')
+    for address in (docker.address, over_tcp(local_daemon)):
+        with Docker(address) as clients, ThreadPoolExecutor(8) as threads:
+            run = clients.py.containers.get(it.id).exec_run
+            assert set(threads.map(run, ["echo hi"] * 40)) == {(0, b"hi\n")}
+    local_daemon.configure("")
+    it.remove(force=True)
+
+
+def test_a_lost_sandbox_is_an_error_and_no_exit_code(docker, local_daemon):
+    script = ["sh", "-c", "echo up; exec sleep 600"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    run = docker.spawn("run", "--name", "doomed", "python", *script, **pipes)
+    assert run.stdout.readline() == b"up\n"
+    api = docker.py.api
+    made = api.exec_create("doomed", script)
+    with closing(api.exec_start(made, stream=True)) as stream, ThreadPoolExecutor() as threads:
+        assert next(stream) == b"up\n"
+        waiting = threads.submit(api.wait, "doomed")
+        with local_daemon.client() as client:
+            (box,) = client.list(labels={"docker.name": "doomed"})
+            os.kill(box.info.pid, signal.SIGKILL)
+        assert isinstance(waiting.exception(), APIError)
+    said = run.communicate()[1].decode()
+    assert run.returncode in (1, 125) and "sandboxd: " in said
+    for call in (lambda: api.exec_inspect(made), lambda: api.inspect_container("doomed")):
+        with pytest.raises(NotFound, match=r"\(.*killed"):
+            call()
+
+
+def test_containers_outlive_the_daemon_but_not_their_longest_life(start_daemon):
+    daemon, port = start_daemon(), free_port()
+    count = "import itertools, time\nfor n in itertools.count(): print(n, flush=True); time.sleep(0.002)"
+    with Docker(daemon.docker_host) as docker:
+        docker("run", "-d", "--name", "counter", "python", "python3", "-c", count)
+        docker(
+            "run", "-d", "--name", "web", "-p", f"{port}:80", "python", "python3", "-m", "http.server", "80"
+        )
+        docker.run("run", "--name", "done", "python", "sh", "-c", "echo last words; exit 4")
+        docker("run", "-d", "--name", "brief", "--rm", "python", "sleep", "600")
+        cut = docker.spawn("exec", "web", "sh", "-c", "echo up; sleep 600", stdout=subprocess.PIPE)
+        assert cut.stdout.readline() == b"up\n"
+        stream = docker.py.containers.get("brief").exec_run("sh -c 'echo up; sleep 600'", stream=True).output
+        assert next(stream) == b"up\n"
+        before = len(wait_for(lambda: docker("logs", "counter").split()))
+        daemon.write_drop_in("docker.max_life = 0.5")
+        daemon.crash()
+        assert not cut.communicate()[0] and cut.returncode, "a cut exec is no success"
+        assert list(stream) == [] and "was cut off" in docker.fails("exec", "brief", "true")
+        assert docker("exec", "brief", "echo", "on") == docker("exec", "web", "echo", "on") == "on"
+        wait_for(lambda: len(docker("logs", "counter").split()) > before + 50)
+        docker("kill", "counter", "brief")
+        numbers = docker("logs", "counter").split()
+        assert numbers == [str(n) for n in range(len(numbers))]
+        assert (docker("logs", "done"), docker("wait", "done")) == ("last words", "4")
+        with socket.create_connection(("127.0.0.1", port)) as connection:
+            connection.sendall(b"HEAD / HTTP/1.0\r\n\r\n")
+            assert connection.recv(12) == b"HTTP/1.0 200"
+        assert "docker.max_life" in docker.fails("run", "python", "sleep", "600")
+        assert sorted(docker("ps", "-a", "--format", "{{.Names}}").split()) == ["counter", "done", "web"]
+        docker("rm", "--force", "counter", "done", "web")
+    assert not os.listdir(daemon.store / "container-logs") and not os.listdir(
+        daemon.folder / "run/containers"
+    )

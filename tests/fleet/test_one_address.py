@@ -28,6 +28,7 @@ from sandboxd import (
     TemplateNotFound,
 )
 from sandboxd.model.ids import new_sandbox_id, node_tag
+from tests.support.docker import Docker
 from tests.support.fleet import Balancer, Fleet, tiny_root
 from tests.support.fronts import point_clients_at
 from tests.support.local import ADMIN_TOKEN, BIN, RUN_CODE_TOKEN, SANDBOXES_TOKEN
@@ -202,6 +203,27 @@ def test_a_recipe_reaches_every_node_and_is_built_on_one(fleet, admins):
     for it in admins:
         with pytest.raises(TemplateNotFound):
             it.create("tiny")
+
+
+def test_containers_are_spread_and_reached_from_any_host(fleet):
+    data = random.Random(1).randbytes(400_000)
+    with Docker(fleet.nodes[0].docker_host) as first, Docker(fleet.nodes[1].docker_host) as second:
+        # More than the first host has room for.
+        ids = [first("run", "-d", "--name", f"task-{n}", "python", "sleep", "600") for n in range(3)]
+        assert sorted(second("ps", "--quiet", "--no-trunc").split()) == sorted(ids)
+        for number, long_id in enumerate(ids):
+            assert "already in use" in second.fails("create", "--name", f"task-{number}", "python", "true")
+            done = second.run("exec", "-i", f"task-{number}", "sh", "-c", "cat; exit 3", stdin=data)
+            assert (done.returncode, done.stdout == data) == (3, True)
+            it = first.py.containers.get(long_id[:12])
+            it.exec_run("touch /tmp/made", detach=True)
+            assert it.exec_run("sh -c 'until ls /tmp/made 2>&-; do :; done'") == (0, b"/tmp/made\n")
+            assert b"made" in b"".join(it.get_archive("/tmp")[0])
+        second("rm", "--force", *ids)
+        for clients in (first, second, first):
+            done = clients.run("run", "--rm", "-i", "python", "sh", "-c", "cat; exit 4", stdin=data)
+            assert (done.returncode, done.stdout == data) == (4, True)
+        assert first("ps", "--all", "--quiet") == ""
 
 
 @LONG

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from sandboxd import InvalidRequest
+from tests.support.docker import Docker
 from tests.support.waiting import wait_for
 
 PUBLIC, OTHER_PORT, OTHER_PUBLIC = "203.0.113.2/8001", "203.0.113.2/8002", "203.0.113.3/8001"
@@ -137,3 +138,16 @@ def test_a_reused_slot_keeps_nothing_of_the_last_policy(testhost, client):
     finally:
         for other in others:
             other.destroy()
+
+
+@pytest.mark.long
+def test_a_container_has_the_operators_policy_or_none(testhost, client):
+    def reaches(*options):
+        docker("create", "--name", "net", *options, "python", "true")
+        (box,) = client.list({"docker.name": "net"})
+        with box:
+            return reachable(box)
+
+    with Docker(testhost.docker_host) as docker:
+        assert reaches() == {PUBLIC, OTHER_PORT, OTHER_PUBLIC, OPENED_PRIVATE, OPENED_HOST}
+        assert reaches("--network", "none") == set()

@@ -15,6 +15,8 @@ while kill -0 $! 2>/dev/null; do
     curl -s --unix-socket /run/sandboxd/sandboxd.sock localhost/healthz
     curl -s localhost:7070/healthz
     echo "status $?"
+    curl -s --unix-socket /run/sandboxd/docker.sock localhost/_ping
+    echo " $?"
 done
 """
 
@@ -28,6 +30,8 @@ def test_sandboxes_and_their_commands_survive_a_kill_and_a_restart(testhost, cli
         testhost.crash()
         knocks = testhost.run(KNOCK).splitlines()
         assert "ok" in knocks and "status 7" not in knocks, "curl's 7 is a refused connection"
+        assert "OK 0" in knocks and " 7" not in knocks
+        assert testhost.run("stat -c '%G %a' /run/sandboxd/docker.sock") == "sandboxd 660\n"
 
         assert [(kept.id, kept.info.pid) for kept in client.list({"run": "kept"})] == [(box.id, box.info.pid)]
         assert box.exec("touch go; echo $A").stdout == b"b\n"

@@ -11,7 +11,8 @@ from tools.devtools.debian import recipe_output
 
 _PROGRAMS = "/var/lib/testhost/docker"
 _DATA = "/var/tmp/oracle"
-_SOCKET = "unix:///run/oracle/docker.sock"
+SOCKET = "/run/oracle/docker.sock"
+_SOCKET = f"unix://{SOCKET}"
 _DOCKER = f"{_PROGRAMS}/docker --config {_DATA}/client -H {_SOCKET}"
 
 # The limits are those of Debian's docker.service. In a network namespace of its own, the engine cannot
@@ -51,6 +52,13 @@ def running_engine():
         yield
     finally:
         _run(_STOP)
+
+
+@contextmanager
+def address():
+    """The running engine's DOCKER_HOST, for clients on this machine."""
+    with tempfile.TemporaryDirectory() as folder, ssh.reached(machine.recorded(), f"{folder}/sock", SOCKET):
+        yield f"unix://{folder}/sock"
 
 
 def start_container(name, image, memory):

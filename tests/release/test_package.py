@@ -154,6 +154,7 @@ def test_a_lease_a_checkpoint_and_a_paused_sandbox_outlive_the_upgrade(host, pac
     new_daemon, same_holder = host.pids()
     assert new_daemon not in (0, daemon) and same_holder == holder
     assert_installed(host, TODAY)
+    assert host.run("curl -s --unix-socket /run/sandboxd/docker.sock localhost/_ping") == "OK"
     with host.client() as client:
         states = {box.id: (box.labels["is"], box.info.state) for box in client.list()}
         assert states == {leased_id: ("leased", "running"), paused_id: ("paused", "paused")}

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -107,19 +107,26 @@ def run(
     return status
 
 
-@contextmanager
-def forwarded(machine: Machine, port: int) -> Iterator[None]:
+def forwarded(machine: Machine, port: int) -> AbstractContextManager[None]:
     """Meanwhile, that port of the test host's loopback leads to the same port of this machine's."""
+    return _forwarding(machine, "-R", f"127.0.0.1:{port}:127.0.0.1:{port}")
+
+
+def reached(machine: Machine, here: str, there: str) -> AbstractContextManager[None]:
+    """Meanwhile, `here` leads to `there` in the test host. Each is ADDRESS:PORT, or a socket's path."""
+    return _forwarding(machine, "-L", f"{here}:{there}")
+
+
+@contextmanager
+def _forwarding(machine: Machine, direction: str, ends: str) -> Iterator[None]:
     connect(machine)
 
     def ask(verb: str) -> int:
         *ssh, target = _ssh(machine)
-        return subprocess.run(
-            [*ssh, "-O", verb, "-R", f"127.0.0.1:{port}:127.0.0.1:{port}", target]
-        ).returncode
+        return subprocess.run([*ssh, "-O", verb, direction, ends, target]).returncode
 
     if ask("forward"):
-        raise ToolError(f"could not forward port {port} from the test host")
+        raise ToolError(f"could not forward {ends} through the test host")
     try:
         yield
     finally:

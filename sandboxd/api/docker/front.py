@@ -1,5 +1,6 @@
 """The routes together, with Docker's forms of versions, credentials and failures."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -8,18 +9,26 @@ from aiohttp import web
 
 from sandboxd.api.auth import Scope, matches
 from sandboxd.api.bodies import json_response
-from sandboxd.api.docker import images, system
+from sandboxd.api.docker import archives, create, describe, exec_routes, images, lifecycle, output, system
 from sandboxd.api.docker.calls import API_VERSION, OLDEST_API_VERSION, Handler, unsupported
+from sandboxd.api.docker.peers import PREFIX
+from sandboxd.api.docker.table import CONTAINERS, Containers
 from sandboxd.api.front import Endpoint, Front
 from sandboxd.background import as_error
 from sandboxd.config.schema import Tokens
-from sandboxd.errors import InvalidRequest, Unauthorized
+from sandboxd.errors import InvalidRequest, NotFound, Unauthorized
 from sandboxd.model.text import sendable
 from sandboxd.service import Sandboxes
 
 _ROUTES = [
     *system.routes,
     *images.routes,
+    *create.routes,
+    *describe.routes,
+    *lifecycle.routes,
+    *output.routes,
+    *exec_routes.routes,
+    *archives.routes,
 ]
 _VERSION = r"/{version:(?:v[0-9]{1,4}\.[0-9]{1,4}/)?}"
 
@@ -30,7 +39,8 @@ class DockerFront(Front):
     A path in DOCKER_HOST is the one credential that both clients send with no other set-up.
     """
 
-    def __init__(self, *, shared: bool) -> None:
+    def __init__(self, containers: Containers, *, shared: bool) -> None:
+        self._containers = containers
         self._prefix = "/docker/{token}" if shared else ""
 
     def endpoints(self) -> Iterable[Endpoint]:
@@ -38,10 +48,13 @@ class DockerFront(Front):
             path = self._prefix + _VERSION + route.path.removeprefix("/")
             yield replace(route, path=path, serve=partial(_in_known_version, route.serve))
 
+    def prepare(self, app: web.Application) -> None:
+        app[CONTAINERS] = self._containers
+
     def authorise(self, request: web.Request, scope: Scope, tokens: Tokens) -> None:
         bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
         from_peer = matches(bearer, tokens.admin) or matches(bearer, tokens.other_admin)
-        if not (from_peer or matches(request.match_info["token"], tokens.docker)):
+        if not (from_peer or (scope != "admin" and matches(request.match_info["token"], tokens.docker))):
             raise Unauthorized(
                 "the token is wrong",
                 "set DOCKER_HOST to tcp://HOST:PORT/docker/TOKEN, with the value of api.tokens.docker",
@@ -49,7 +62,7 @@ class DockerFront(Front):
 
     def target(self, request: web.Request) -> str:
         path = request.rel_url.raw_path_qs
-        return "/docker/-/" + path.split("/", self._prefix.count("/") + 1)[-1]
+        return f"{PREFIX}/" + path.split("/", self._prefix.count("/") + 1)[-1]
 
     async def refuse(self, request: web.Request, scope: Scope, error: Exception) -> web.StreamResponse:
         failure = as_error(error)
@@ -72,4 +85,8 @@ def _numbers(version: str) -> list[int]:
 
 async def _unknown(_: Sandboxes, request: web.Request) -> web.StreamResponse:
     call = f"{request.method} /{request.match_info['rest']}"
-    raise unsupported(f"the Docker call {call}", "docs/docker.md lists those that it does")
+    refusal = unsupported(f"the Docker call {call}", "docs/docker.md lists those that it does")
+    # `docker inspect` goes through every kind of object, for as long as it gets 404.
+    if re.match("GET /(networks|volumes|plugins|services|tasks|nodes|secrets|configs)/", call):
+        raise NotFound(refusal.message, refusal.hint)
+    raise refusal

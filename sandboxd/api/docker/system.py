@@ -2,11 +2,13 @@
 
 import os
 import time
+from collections import Counter
 
 from aiohttp import web
 
 from sandboxd.api.bodies import json_response
 from sandboxd.api.docker.calls import API_VERSION, OLDEST_API_VERSION, Routes, timestamp
+from sandboxd.api.docker.table import CONTAINERS
 from sandboxd.service import Sandboxes
 from sandboxd.version import __version__
 
@@ -35,10 +37,15 @@ async def version(_: Sandboxes, request: web.Request) -> web.StreamResponse:
 @routes.add("GET", "/info")
 async def info(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     config = sandboxes.host.config
+    states = Counter(container.record.status for container in request.app[CONTAINERS])
     return json_response(
         {
             "Name": config.fleet.name,
             "ServerVersion": _VERSION,
+            "Containers": states.total(),
+            "ContainersRunning": states["running"],
+            "ContainersPaused": states["paused"],
+            "ContainersStopped": states["created"] + states["exited"],
             "OperatingSystem": "sandboxd",
             "OSType": "linux",
             "Architecture": "x86_64",

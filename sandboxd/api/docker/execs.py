@@ -1,0 +1,174 @@
+"""A container's execs. Nothing of them is kept for a later daemon, since their streams end with this one."""
+
+import asyncio
+import copy
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from sandboxd.api.docker.options import ExecConfig, variables, words
+from sandboxd.api.docker.record import new_exec_id
+from sandboxd.background import Background
+from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxCrashed, SandboxdError
+from sandboxd.model.command import Output, StartRequest, TerminalSize
+from sandboxd.model.units import KIB
+from sandboxd.service import Sandbox
+
+#: Takes a piece of stdout and one of stderr.
+Listener = Callable[[bytes, bytes], Awaitable[None]]
+
+_PREFIX = "docker-exec-"
+# Ends the id of a command whose caller would take a stream that is cut for a finished one, as docker-py does.
+_TRUSTING = "-t"
+_BUFFER = 256 * KIB
+_KEPT = 1024
+_CANNOT_RUN, _KILLED = 126, 137
+# Keeps a command that nobody listens to from taking the daemon's CPU.
+_UNHEARD_PAUSE = 0.02
+
+
+def terminal_size(rows: int, columns: int) -> TerminalSize:
+    """Clients send zeroes while they do not know."""
+    if not (0 <= rows <= 65535 and 0 <= columns <= 65535):
+        raise InvalidRequest(f"a terminal cannot have {rows} rows and {columns} columns")
+    return TerminalSize(rows or 24, columns or 80)
+
+
+def _command_id(exec_id: str) -> str:
+    return _PREFIX + exec_id[16:56]
+
+
+class Exec:
+    def __init__(self, box: Sandbox, work: Background, config: ExecConfig, from_cli: bool) -> None:
+        self.id, self.config, self.from_cli = new_exec_id(box.id), config, from_cli
+        self.command_id = _command_id(self.id)
+        self.claimed = False
+        self.exit_code: int | None = None
+        #: Why it has no exit code, or why its caller must not be given one.
+        self.failure: SandboxdError | None = None
+        self._box, self._work = box, work
+        self._started = asyncio.Event()
+        self._listener: Listener | None = None
+
+    @property
+    def running(self) -> bool:
+        return self.claimed and self.exit_code is None
+
+    async def run(self, listener: Listener | None) -> None:
+        """With a listener this lasts until the exit. The command runs on if it is cancelled."""
+        self.claimed, self._listener = True, listener
+        if listener and not self.from_cli:
+            self.command_id += _TRUSTING
+        task = self._work.start(self._run(attached=listener is not None))
+        try:
+            await (asyncio.wait([task]) if listener else self._started.wait())
+        finally:
+            self._listener = None
+        if self.failure:
+            raise copy.copy(self.failure)
+
+    async def is_live(self) -> bool:
+        """Waits for a start that is under way."""
+        if self.claimed:
+            await self._started.wait()
+        return self.running and not self.failure
+
+    async def write_stdin(self, data: bytes) -> None:
+        """Empty is the end."""
+        if await self.is_live():
+            await self._box.write_stdin(self.command_id, data, not data)
+
+    def close_stdin(self) -> None:
+        if self.running and self.config.attach_stdin:
+            self._work.start(self.write_stdin(b""))
+
+    async def _run(self, attached: bool) -> None:
+        try:
+            await self._box.start(self._request(attached))
+            self._started.set()
+            self.exit_code = (
+                await self._follow() if attached else (await self._box.wait(self.command_id)).exit_code
+            )
+        except SandboxCrashed:
+            self.exit_code = _KILLED
+        except SandboxdError as error:
+            if isinstance(error, InvalidRequest) and attached and not self._started.is_set():
+                # Docker, too, gives an unknown user or folder as the command's own failure.
+                await self._tell(b"", f"sandboxd: {error}\n".encode(errors="replace"))
+                self.exit_code = _CANNOT_RUN
+            else:
+                self.failure = copy.copy(error)
+        finally:
+            self._started.set()
+
+    def _request(self, attached: bool) -> StartRequest:
+        config = self.config
+        return StartRequest(
+            command=words(config.cmd),
+            id=self.command_id,
+            env=variables(config.env),
+            cwd=config.working_dir or None,
+            user=config.user or None,
+            keep_stdin=attached and config.attach_stdin,
+            lossless=attached,
+            max_output=_BUFFER if attached else KIB,
+            terminal=terminal_size(*config.console_size) if config.tty else None,
+        )
+
+    async def _follow(self) -> int:
+        piece = Output()
+        while True:
+            piece = await self._box.output(self.command_id, piece.stdout_offset, piece.stderr_offset)
+            await self._tell(piece.stdout, piece.stderr)
+            if piece.result:
+                return piece.result.exit_code
+            if not self._listener:
+                await asyncio.sleep(_UNHEARD_PAUSE)
+
+    async def _tell(self, stdout: bytes, stderr: bytes) -> None:
+        if self._listener:
+            with suppress(OSError):  # its caller has hung up
+                await self._listener(stdout * self.config.attach_stdout, stderr * self.config.attach_stderr)
+
+
+class Execs:
+    def __init__(self, box: Sandbox, work: Background) -> None:
+        self._box, self._work = box, work
+        self.by_id: dict[str, Exec] = {}
+        #: The commands of execs whose output ended with an earlier daemon, until a caller has been told.
+        self._cut: set[str] = set()
+
+    def note_missed(self, exec_id: str) -> None:
+        """A caller has been told that this exec is unknown."""
+        self._cut.discard(_command_id(exec_id) + _TRUSTING)
+
+    def add(self, config: ExecConfig, *, from_cli: bool) -> Exec:
+        if self._cut:
+            # Or a harness would grade the part that it got.
+            self._cut.clear()
+            raise DaemonUnavailable(
+                "an earlier exec's output was cut off by a restart of the daemon", "run that one again"
+            )
+        if len(self.by_id) >= _KEPT and (
+            old := next((it for it in self.by_id.values() if not it.running), None)
+        ):
+            del self.by_id[old.id]
+        new = Exec(self._box, self._work, config, from_cli)
+        self.by_id[new.id] = new
+        return new
+
+    def release_inherited(self) -> None:
+        """Those of an earlier daemon would wait for ever for stdin, or for their output to be read."""
+        with suppress(SandboxdError):
+            for command_id in self._box.uncollected():
+                if command_id.startswith(_PREFIX):
+                    if command_id.endswith(_TRUSTING):
+                        self._cut.add(command_id)
+                    self._work.start(self._discard_output(command_id))
+
+    async def _discard_output(self, command_id: str) -> None:
+        self._work.start(self._box.write_stdin(command_id, b"", True))
+        at = await self._box.progress(command_id)
+        piece = Output(stdout_offset=at.stdout_offset, stderr_offset=at.stderr_offset)
+        while not piece.result:
+            piece = await self._box.output(command_id, piece.stdout_offset, piece.stderr_offset)
+            await asyncio.sleep(_UNHEARD_PAUSE)

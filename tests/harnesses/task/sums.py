@@ -1,0 +1,2 @@
+def sum_to(last):
+    return sum(range(last))
