@@ -135,3 +135,7 @@ def mounted(layers, scratch, look=describe):
 def mounts_erofs():
     with open("/proc/filesystems") as known:
         return "erofs" in known.read() and os.path.exists("/dev/loop-control")
+
+
+def zstd(data):
+    return subprocess.run(["zstd", "-1"], input=data, capture_output=True, check=True).stdout

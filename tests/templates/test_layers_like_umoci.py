@@ -12,8 +12,8 @@ import pytest
 
 from sandboxd.templates.layers import FILES, MOST_LAYERS
 from tests.support import images
-from tests.support.images import Image, entry, folder, hard_link, tar
-from tests.support.layers import EROFS, FIRST_ID, FOLDER, describe, layer_store, mounted, mounts_erofs
+from tests.support.images import Image, entry, folder, hard_link, symlink, tar
+from tests.support.layers import EROFS, FIRST_ID, FOLDER, describe, layer_store, mounted, mounts_erofs, zstd
 
 pytestmark = pytest.mark.skipif(os.geteuid(), reason="owners, devices and mounts need root")
 
@@ -101,10 +101,6 @@ class Maker:
         return [*made, tar(entry("last", **self.header()))]
 
 
-def zstd(data):
-    return subprocess.run(["zstd", "-1"], input=data, capture_output=True, check=True).stdout
-
-
 def by_umoci(layers, path):
     layout = images.write_layout(path / "layout", v=Image(layers))
     command = ["umoci", "raw", "unpack", "--image", f"{layout}:v", path / "umoci"]
@@ -157,3 +153,40 @@ async def test_any_image_gives_umocis_tree(store, tmp_path, seed):
 @pytest.mark.parametrize("count", [16, pytest.param(126, marks=pytest.mark.long)])
 async def test_merged_layers_give_umocis_tree(store, tmp_path, count):
     await compare(store, Maker(count).layers(count, 8), tmp_path / "image")
+
+
+ACL = struct.pack("<I" + "HHI" * 5, 2, 1, 7, 0, 2, 5, 1000, 4, 5, 0, 16, 5, 0, 32, 5, 0)
+BELOW = tar(
+    folder("d", mode=0o750, uid=7),
+    folder("d/sub", mode=0o700),
+    entry("d/sub/file", b"lower"),
+    hard_link("twin", "d/sub/file"),
+    hard_link("third", "twin"),
+    symlink("link", "d"),
+)
+ODD = {
+    "whiteouts in a folder that no other layer has": [folder("new"), entry("new/.wh.a"), entry("no/.wh.a")],
+    "a folder removed and made again": [entry(".wh.d"), entry("d/new")],
+    "a folder made and then removed": [entry("d/sub/new"), entry(".wh.d")],
+    "a file and then a folder": [entry("d"), folder("d")],
+    "a folder in place of a link": [folder("link"), entry("link/new")],
+    "a whiteout through a link": [entry("link/sub/.wh.file")],
+    "a link to a lower file that then goes": [hard_link("new", "link/sub/file"), entry(".wh.twin")],
+    "two entries that are one file": [entry("d/a", b"1"), hard_link("b", "link/a"), entry("link/a", b"2")],
+    "a path that changes its meaning": [entry("link/a", b"1"), folder("link"), entry("link/a", b"2")],
+    "a large folder": [entry(f"d/{'+x'[n % 2]}{n:0{1 + n % 200}}") for n in range(400)],
+    "a long link": [symlink("long", "x/" * 2040)],
+}
+
+
+async def test_odd_layers_give_umocis_tree(store, tmp_path):
+    for name, entries in ODD.items():
+        await compare(store, [BELOW, tar(*entries)], tmp_path / name.replace(" ", "-"))
+
+
+async def test_an_access_list_names_the_sandboxs_users(store, tmp_path):
+    name = "system.posix_acl_access"
+    layer = tar(entry("f", pax_headers={f"SCHILY.xattr.{name}": ACL.decode(errors="surrogateescape")}))
+    for form, user in ((FOLDER, FIRST_ID + 1000), (EROFS, 1000))[: 1 + mounts_erofs()]:
+        found = mounted(await store.stack(form, layer), tmp_path / "mounts")
+        assert struct.unpack_from("<HHI", found["f"]["xattrs"][name], 12) == (2, 5, user)

@@ -13,15 +13,15 @@ from sandboxd.backends.base import Site
 from sandboxd.background import to_its_end
 from sandboxd.engine.catalog.cache import Cache
 from sandboxd.errors import HostError, TemplateError
-from sandboxd.model.units import format_size
 from sandboxd.templates.archives import BadImage
 from sandboxd.templates.blobs import Blob
 from sandboxd.templates.images import Defaults
 from sandboxd.templates.layers import MOST_LAYERS, Form
 from sandboxd.templates.layers.groups import group
 from sandboxd.templates.layers.index import Summary
-from sandboxd.templates.layers.jobs import Job, Transfer, fits_over
+from sandboxd.templates.layers.jobs import Job, fits_over
 from sandboxd.templates.layers.limits import MOST_BYTES
+from sandboxd.templates.layers.progress import Report, Transfer
 from sandboxd.templates.store import LayerNote, Note, Store
 
 T = TypeVar("T")
@@ -34,7 +34,6 @@ _AT_ONCE = max(8, min(32, os.cpu_count() or 1))
 _MOST_NAMES = 1024
 _MOST_REMEMBERED = 65536
 _LOOK_EVERY = 0.1
-_LOOKS_FOR_A_REPORT = 5
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class _Ask:
 
     blobs: Sequence[Blob]
     held: ExitStack
-    progress: Callable[[str], None]
+    report: Report
     resident: bool
 
 
@@ -54,7 +53,7 @@ class Layers:
         self._keys = self._read_names()
         #: Chains whose last layer has been found to fit over the others.
         self._fitting: set[str] = set()
-        self._transfers: dict[str, Transfer] = {}
+        self._transfers: WeakValueDictionary[str, Transfer] = WeakValueDictionary()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         # Apart, since a set-up step's `read` may wait for a merge.
         self._reading, self._deriving = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_AT_ONCE)
@@ -69,7 +68,7 @@ class Layers:
         """The keys to mount, lowest first and all different. `held` keeps them from eviction."""
         if len(blobs) > _MOST_BLOBS:
             raise BadImage(f"it has {len(blobs)} layers, and at most {_MOST_BLOBS} work", "squash some")
-        ask = _Ask(blobs, held, progress, resident)
+        ask = _Ask(blobs, held, Report(blobs, self.has, self._transfers, progress), resident)
         for blob in blobs:  # or making room for one might evict another
             if key := self._keys.get(blob.name):
                 held.enter_context(self._cache.holding(key))
@@ -109,11 +108,8 @@ class Layers:
         async with self._store.work.workspace() as work:
             job = Job(self._site, self._form, work / "layer", _name(number))
             job.into.mkdir()
-            transfer = self._transfers[blob.name] = Transfer()
-            try:
-                summary = await job.convert(blob, most, transfer)
-            finally:
-                del self._transfers[blob.name]
+            transfer = self._transfers[blob.name] = Transfer(ask.report.update)
+            summary = await job.convert(blob, most, transfer)
             _check_claim(ask, number, summary.diff_id)
             async with self._lock(key := self._key(summary.diff_id)):
                 if not await self._hold(ask, key):
@@ -154,7 +150,7 @@ class Layers:
 
         async with self._lock(key := self._key(how, *keys)):
             if not await self._hold(ask, key):
-                ask.progress(f"converting {what}")
+                ask.report.progress(f"converting {what}")
                 await self._watch(ask, make())
         return key
 
@@ -166,6 +162,7 @@ class Layers:
             await self._cache.add(job.into, key, note, always=ask.resident)
         except TemplateError as error:
             raise error.about(job.what) from None
+        await self._cache.has(key)  # which watches it for damage from now on
 
     async def _hold(self, ask: _Ask, key: str) -> bool:
         """Whether the cache has the layer. It is held either way."""
@@ -175,30 +172,18 @@ class Layers:
 
     async def _watch(self, ask: _Ask, work: Coroutine[Any, Any, T]) -> T:
         """Report on the reading, and stop before the disk is full."""
-        task, said, looks = asyncio.create_task(work), "", 0
+        task, writing = asyncio.create_task(work), bool(ask.report.missing())
         try:
             while not task.done():
-                if missing := [blob for blob in ask.blobs if not self.has(blob.name)]:
-                    text = self._report(ask, missing, first=not looks)
-                    if text != said and (text[0] != said[:1] or not looks % _LOOKS_FOR_A_REPORT):
-                        ask.progress(said := text)
-                if missing or looks:
+                ask.report.update()
+                if writing:
                     await self._cache.keep_disk_free()
                 await asyncio.wait([task], timeout=_LOOK_EVERY)
-                looks += 1
+                writing = True
             return task.result()
         finally:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
-
-    def _report(self, ask: _Ask, missing: list[Blob], *, first: bool) -> str:
-        transfers = [self._transfers[blob.name] for blob in missing if blob.name in self._transfers]
-        fetching = first or any(transfer.awaits_source for transfer in transfers)
-        text = f"{'fetching' if fetching else 'converting'} {len(missing)} of {len(ask.blobs)} layers"
-        done = format_size(sum(transfer.done for transfer in transfers))
-        if all(blob.size for blob in missing):
-            return f"{text}: {done} of {format_size(sum(blob.size for blob in missing))}"
-        return f"{text}: {done}"
 
     def _read_names(self) -> dict[str, str]:
         return {

@@ -42,7 +42,7 @@ _TOO_LONG = f"has a path of over {LONGEST_PATH} bytes or {MOST_DEPTH} parts"
 
 
 class _Anything(dict[bytes, File | Folder]):
-    def get(self, *_: Any) -> Folder:  # type: ignore[override]
+    def get(self, *_: Any) -> Folder:
         return UNKNOWN
 
 

@@ -58,7 +58,7 @@ class FolderReader:
         self._paths: dict[File, list[Parts]] = {}
 
     def __call__(self, file: File) -> Iterator[bytes]:
-        if not os.path.exists(path := b"%s/%s/%d" % (self._layer, _SPARE, *file.place)):
+        if not os.path.exists(path := b"%s/%s/%d" % (self._layer, _SPARE, file.place[0])):
             self._paths = self._paths or paths_of_files(self._root)
             path = b"/".join((self._layer, FILES.encode(), *self._paths[file][0]))
         return _read(path)
@@ -90,7 +90,7 @@ def arrange(root: Folder, first_id: int | None, *, keep_unused: bool) -> None:
                 made[child] = path
                 if child.place and first_id is None and (shut or not child.meta.mode & stat.S_IRUSR):
                     # An ordinary user could not read it back for a merge.
-                    kept.add(number := b"%d" % child.place)
+                    kept.add(number := b"%d" % child.place[0])
                     _write(path, _read(_SPARE + b"/" + number), None)
                 else:
                     _make(path, child, first_id)
@@ -106,7 +106,7 @@ def arrange(root: Folder, first_id: int | None, *, keep_unused: bool) -> None:
 def _make(path: bytes, file: File, first_id: int | None) -> None:
     kind = stat.S_IFMT(file.meta.mode)
     if kind == stat.S_IFREG:
-        os.rename(b"%s/%d" % (_SPARE, *file.place), path)
+        os.rename(b"%s/%d" % (_SPARE, file.place[0]), path)
     elif kind == stat.S_IFLNK:
         os.symlink(file.meta.target, path)
     elif kind == stat.S_IFIFO:

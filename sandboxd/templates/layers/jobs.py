@@ -19,17 +19,10 @@ from sandboxd.templates.layers import limits, program
 from sandboxd.templates.layers.apply import fits
 from sandboxd.templates.layers.form import INDEX, Form
 from sandboxd.templates.layers.index import Index, Summary
+from sandboxd.templates.layers.progress import Transfer
 
 # The last of the ids from host.first_uid.
 _USER = 65535
-
-
-@dataclass
-class Transfer:
-    """How far a blob has been read."""
-
-    done: int = 0
-    awaits_source: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +47,7 @@ class Job:
             try:
                 await self._feed(blob.read(), writing, running, most, transfer)
                 pipe.close()
+                transfer.on_end()
                 return self._outcome(await asyncio.shield(running), most)
             finally:
                 running.cancel()
@@ -143,7 +137,7 @@ async def _write(pipe: int, data: bytes, reader: asyncio.Task[Ending]) -> None:
             rest = rest[os.write(pipe, rest) :]
         except BlockingIOError:
             room = loop.create_future()
-            loop.add_writer(pipe, lambda room: room.done() or room.set_result(None), room)
+            loop.add_writer(pipe, room.cancel)  # unlike a result, that can be repeated
             try:
                 await asyncio.wait([room, reader], return_when=asyncio.FIRST_COMPLETED)
             finally:

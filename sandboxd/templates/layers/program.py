@@ -28,7 +28,7 @@ _SIGKILL = 9
 
 class Output(NamedTuple):
     writer: erofs.ErofsWriter | folder.FolderWriter
-    index: BinaryIO
+    index_file: BinaryIO
 
 
 def main(job: str, into: str, kind: str, first_id: str, user: str, *arguments: str) -> NoReturn:
@@ -153,7 +153,7 @@ def _finish(
     """`name` ends in a hash."""
     size, depends = output.writer.finish(root, bytes.fromhex(name[-32:])), assumed != {}
     summary = Summary(diff_id, size, not (root.children or root.opaque or depends), root.opaque, depends)
-    write_index(output.index, summary, root, assumed, entries if depends else [])
+    write_index(output.index_file, summary, root, assumed, entries if depends else [])
 
 
 def _confine(user: int, *, opens_files: bool) -> None:

@@ -1,0 +1,297 @@
+"""The layer store: what is shared, what is read, and what a bad layer or a bad source leaves."""
+
+import asyncio
+import bz2
+import dataclasses
+import gzip
+import lzma
+import os
+import random
+import re
+import stat
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from sandboxd import HostOverloaded, TemplateError
+from sandboxd.config import Config
+from sandboxd.templates.archives import BadImage
+from sandboxd.templates.layers import FILES, MOST_LAYERS, empty_image
+from sandboxd.templates.layers.groups import group
+from tests.support.images import digest, entry, folder, hard_link, symlink, tar
+from tests.support.layers import EROFS, FOLDER, blob, layer_store, zstd
+
+BASE = tar(folder("etc"), entry("etc/base", b"base"), folder("tmp", mode=0o1777), symlink("conf", "etc"))
+TOP = tar(entry("top", random.Random(0).randbytes(50_000)))
+
+
+@pytest.fixture
+async def store(tmp_path):
+    async with layer_store(tmp_path / "store") as store:
+        yield store
+
+
+def leftovers(store):
+    return [*os.listdir(store.store.path / "work"), *store.site.launcher.children]
+
+
+def gated(data, gate):
+    """A blob whose second half comes when the future `gate` is done, or fails with it."""
+
+    async def read():
+        yield data[: len(data) // 2]
+        await gate
+        yield data[len(data) // 2 :]
+
+    return blob(data, read=read)
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not (value := condition()):
+            await asyncio.sleep(0.01)
+    return value
+
+
+async def test_every_copy_of_a_layer_shares_one_entry_and_is_read_once_ever(tmp_path):
+    halves = TOP[:999], TOP[999:]
+    skippable = b"\x50\x2a\x4d\x18\x02\0\0\0ab"
+    copies = [
+        TOP,
+        b"".join(map(gzip.compress, halves)) + bytes(100),
+        skippable + b"".join(map(zstd, halves)) + skippable,
+        lzma.compress(TOP),
+        bz2.compress(TOP),
+    ]
+    reads = []
+    for _ in range(2):
+        async with layer_store(tmp_path / "store") as store:
+            blobs = [blob(copy, reads, diff_id=digest(TOP)) for copy in copies * 2]
+            stacks = await asyncio.gather(*(store.stack(EROFS, it) for it in blobs))
+            assert {tuple(stack) for stack in stacks} == {tuple(map(store.store.image, store.cache.notes))}
+            assert len(store.cache.notes) == 1
+    assert sorted(reads) == sorted(map(digest, copies))
+
+
+async def test_claiming_anothers_layer_does_not_give_it(store):
+    await store.stack(EROFS, TOP)
+    for _ in range(2):
+        with pytest.raises(BadImage, match=r"layer 1 is damaged.*the image says"):
+            await store.stack(EROFS, blob(BASE, diff_id=digest(TOP)))
+        await store.stack(EROFS, BASE)
+
+    async def deny():
+        raise TemplateError("this registry has no such blob")
+
+    with pytest.raises(TemplateError, match="no such blob"):
+        await store.stack(EROFS, blob(TOP, confirm=deny))
+
+
+@pytest.mark.parametrize("how", ["cancelled", "fails"])
+async def test_one_callers_end_does_not_fail_the_next(store, how):
+    gate = asyncio.get_running_loop().create_future()
+    first = asyncio.create_task(store.stack(FOLDER, gated(TOP, gate)))
+    await until(lambda: store.site.launcher.children)
+    second = asyncio.create_task(store.stack(FOLDER, TOP))
+    if how == "cancelled":
+        first.cancel()
+    else:
+        gate.set_exception(HostOverloaded("the connection was cut"))
+    with pytest.raises(asyncio.CancelledError if how == "cancelled" else HostOverloaded):
+        await first
+    [layer] = await second
+    assert (layer / FILES / "top").stat().st_size == 50_000
+    assert not leftovers(store)
+
+
+@pytest.mark.parametrize("said", [TOP, TOP[:600] + bytes(4 << 20) + b"x"], ids=["whole", "damaged"])
+async def test_a_source_that_disowns_its_bytes_has_the_last_word(store, said):
+    async def read():
+        yield said if said is TOP else b"x" + said
+        raise HostOverloaded("its digest is wrong")
+
+    with pytest.raises(HostOverloaded, match="its digest is wrong"):
+        await store.stack(EROFS, blob(TOP, read=read))
+    assert not store.cache.notes and not leftovers(store)
+
+
+async def test_progress_tells_a_slow_source_from_converting(store):
+    await store.stack(EROFS, BASE)
+    gate = asyncio.get_running_loop().create_future()
+    stacking = asyncio.create_task(store.stack(EROFS, BASE, gated(TOP, gate)))
+    await until(lambda: "fetching 1 of 2 layers: 30 KiB of 60 KiB" in store.said)
+    gate.set_result(None)
+    await stacking
+    assert store.said[-1].startswith("converting 1 of 2 layers")
+    store.said.clear()
+    await store.stack(EROFS, BASE, TOP)
+    assert not store.said
+
+
+@pytest.mark.skipif(os.geteuid(), reason="an ordinary user has no privilege to drop")
+@pytest.mark.parametrize("form", [EROFS, FOLDER])
+async def test_what_reads_a_layer_is_not_root_and_sees_no_other_files(store, form):
+    gate = asyncio.get_running_loop().create_future()
+    stacking = asyncio.create_task(store.stack(form, gated(gzip.compress(TOP), gate)))
+    pid = await until(lambda: sum(child.pid for child in store.site.launcher.children.values()))
+
+    def confined():
+        readers = psutil.Process(pid).children()
+        limits = "".join(Path(f"/proc/{it.pid}/limits").read_text() for it in readers)
+        return len(re.findall(r"Max processes +0 ", limits)) == 2 and readers
+
+    for reader in await until(confined):
+        assert 0 not in (*reader.uids(), *reader.gids())
+        assert os.readlink(f"/proc/{reader.pid}/root").startswith(f"{store.store.path}/work/")
+    gate.set_result(None)
+    await stacking
+
+
+def pax(name="a", data=b"", **records):
+    return entry(name, data, pax_headers={key.replace("_", "."): value for key, value in records.items()})
+
+
+BAD = {
+    "no tar": (b"not a tar archive" * 99, "damaged or cut short: a header of the tar is not valid"),
+    "cut in a file": (TOP[:9000], "ends inside a file"),
+    "cut in a header": (TOP[:100], "ends inside a header"),
+    "blanked header": (bytes(512) + TOP[512:], "is blank"),
+    "cut gzip": (gzip.compress(TOP)[:-4], "compressed data ends early"),
+    "wrong checksum": (gzip.compress(TOP)[:-8] + b"12345678", "cannot be decompressed"),
+    "dots": (tar(entry("a/../../x")), r"points outside its root, at 'a/\.\./\.\./x'"),
+    "dots in a link": (tar(hard_link("a", "../x")), r"outside its root, at 'a' -> '\.\./x'"),
+    "dots in a whiteout": (tar(entry(".wh...")), "outside its root"),
+    "file as root": (tar(symlink(".", "/")), "root that is no folder"),
+    "long name": (tar(entry("n" * 256)), "over 255 bytes"),
+    "deep": (tar(entry("d/" * 300 + "x")), "256 parts"),
+    "long header": (tar(pax(comment="x" * (1 << 20))), "over 1 MiB of headers"),
+    "large attribute": (tar(pax(SCHILY_xattr_user_a="x" * 65536)), "attributes that are too large"),
+    "negative owner": (tar(pax(uid="-1")), "that Linux cannot hold"),
+    "unknown type": (tar(entry("a", type=b"Z")), "unknown type 'Z'"),
+}
+
+
+@pytest.mark.parametrize("kind", BAD)
+async def test_a_bad_layer_is_named_and_leaves_nothing(store, kind):
+    data, said = BAD[kind]
+    with pytest.raises(BadImage, match=f"^layer 1 .*{said}"):
+        await store.stack(FOLDER, data)
+    assert not store.store.image_keys() and not leftovers(store)
+
+
+@pytest.mark.parametrize(
+    ("entries", "said"),
+    [
+        (lambda out: [symlink("a", str(out)), entry("a/x")], "points outside its root, at 'a/x'"),
+        (lambda out: [symlink("a", "../" * 20), entry(f"a{out}/x")], "points outside its root"),
+        (lambda out: [symlink("a", "a"), entry("a/x")], "points outside its root"),
+        (lambda out: [hard_link("a", f"{out}/secret")], "has a hard link to no file"),
+        (lambda out: [entry("conf/base/x")], "puts a file inside something that is no folder"),
+    ],
+)
+async def test_a_layer_that_is_wrong_over_those_below_is_refused(store, tmp_path, entries, said):
+    (out := tmp_path / "out").mkdir()
+    (out / "secret").touch()
+    with pytest.raises(BadImage, match=f"^layer 2 {said}"):
+        await store.stack(FOLDER, BASE, tar(*entries(out)))
+    assert [(path.name, path.stat().st_nlink) for path in out.iterdir()] == [("secret", 1)]
+    assert not leftovers(store)
+
+
+async def test_a_layer_cannot_unpack_to_more_than_the_cache_or_fill_the_disk(tmp_path):
+    def config(**images):
+        return dataclasses.replace(Config(), images=dataclasses.replace(Config().images, **images))
+
+    sparse = tar(pax(GNU_sparse_size=str(1 << 50), GNU_sparse_map="0,0"))
+    async with layer_store(tmp_path / "store", config(cache_size=1 << 20)) as store:
+        for bomb in (zstd(tar(entry("zeros", bytes(2 << 20)))), zstd(TOP + bytes(2 << 20)), sparse):
+            with pytest.raises(
+                TemplateError, match=r"layer 1 unpacks to over 1 MiB; raise images\.cache_size"
+            ):
+                await store.stack(EROFS, bomb)
+        store.site.config = config(keep_free=1 << 49)
+        with pytest.raises(HostOverloaded, match="too full"):
+            await store.stack(EROFS, TOP)
+        assert not store.store.image_keys() and not leftovers(store)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [["--format=gnu"], *(["--format=posix", f"--sparse-version={it}"] for it in ("0.0", "0.1", "1.0"))],
+    ids=" ".join,
+)
+async def test_gnu_tars_sparse_files_long_names_and_old_times_are_read(store, tmp_path, options):
+    name = f"{'d' * 120}/{'f' * 120}"
+    (path := tmp_path / "root" / name).parent.mkdir(parents=True)
+    with path.open("wb") as file:
+        for number in range(60):
+            file.seek(number * 16384 + 8192)
+            file.write(b"%d" % number)
+        file.truncate(2 << 20)
+    os.utime(path, (0, -300_000_000))
+    (tmp_path / "root/link").symlink_to(name)
+    archive = subprocess.check_output(["tar", "--create", "--sparse", *options, "-C", tmp_path / "root", "."])
+    assert len(archive) < 1 << 20
+    [layer] = await store.stack(FOLDER, archive)
+    copy = layer / FILES / "link"
+    assert (copy.read_bytes(), copy.stat().st_mtime) == (path.read_bytes(), -300_000_000)
+
+
+async def test_an_image_cannot_steer_the_overlay_or_gain_rights_on_the_host(store):
+    names = ("trusted.overlay.redirect", "user.overlay.redirect", "security.capability", "user.kept")
+    marks = {f"SCHILY.xattr.{name}": "/x" for name in names}
+    layer = tar(folder("d", pax_headers=marks), entry("f", mode=0o6755, pax_headers=marks))
+    [made] = await store.stack(FOLDER, layer)
+    assert [os.listxattr(made / FILES / name) for name in "df"] == [["user.kept"]] * 2
+    assert stat.S_IMODE((made / FILES / "f").stat().st_mode) == 0o755
+    [made] = await store.stack(EROFS, layer)
+    assert b"kept" in (image := (made / FILES).read_bytes()) and b"overlay" not in image
+
+
+async def test_a_layer_is_copied_only_where_those_below_change_what_it_does(store):
+    for name, copied in (("etc/new", False), ("new/new", False), ("tmp/new", True), ("conf/new", True)):
+        [alone] = await store.stack(EROFS, layer := tar(entry(name)))
+        assert ((await store.stack(EROFS, BASE, layer))[1] != alone) == copied
+
+
+async def test_layers_that_show_nothing_are_not_mounted(store):
+    base, top = await store.stack(EROFS, BASE, TOP)
+    assert await store.stack(EROFS, TOP, tar(), BASE, b"", TOP) == [base, top]
+    assert len(await store.stack(EROFS, BASE, TOP, tar(entry(".wh..wh..opq"), entry("only")))) == 1
+    with pytest.raises(BadImage, match="empty"):
+        await store.stack(EROFS, tar(folder(".")))
+
+
+async def test_a_damaged_layer_is_read_again(store, monkeypatch):
+    monkeypatch.setattr("sandboxd.engine.catalog.cache._QUIET", 0.01)
+    [layer] = await store.stack(FOLDER, TOP)
+    (layer / FILES / "top").unlink()
+    await until(lambda: not store.cache.notes)
+    assert await store.stack(FOLDER, TOP) == [layer]
+    assert (layer / FILES / "top").exists()
+
+
+def test_merging_spares_large_layers_wherever_they_lie():
+    seeded = random.Random(0)
+    for count in range(1, 128, 7):
+        sizes = [seeded.randrange(1, 1000) for _ in range(count)]
+        large = seeded.sample(range(count), min(count, 5))
+        runs = group([10**9 if at in large else size for at, size in enumerate(sizes)], MOST_LAYERS)
+        assert [at for run in runs for at in run] == list(range(count))
+        assert len(runs) == min(count, MOST_LAYERS)
+        assert all(range(at, at + 1) in runs for at in large)
+    assert group([1] * 4, 3) == [range(1), range(1, 2), range(2, 4)]
+
+
+async def test_an_erofs_image_is_valid_and_little_larger_than_its_files(store, tmp_path):
+    seeded = random.Random(0)
+    files = {f"{number:040}": seeded.randbytes(int(seeded.expovariate(1 / 3000))) for number in range(1000)}
+    [layer] = await store.stack(EROFS, tar(*(entry(name, data) for name, data in files.items())))
+    subprocess.run(["fsck.erofs", f"--extract={tmp_path / 'out'}", layer / FILES], check=True)
+    assert {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()} == files
+    size = (layer / FILES).stat().st_size
+    assert not size % 4096 and size < 1.15 * sum(map(len, files.values()))
+    (tmp_path / "empty").write_bytes(empty_image())
+    subprocess.run(["fsck.erofs", "--extract", tmp_path / "empty"], check=True)
