@@ -120,6 +120,13 @@ class Bench(ExitStack):
 
         wait_until(full, "the pool to fill")
 
+    def python_layer(self) -> str:
+        """The file of the python template's one layer, where the daemon runs."""
+        images = "/var/lib/sandboxd/images"
+        note = json.loads(self.shell.run(f"cat {images}/{self.client.template('python').key}/note.json"))
+        (layer,) = note["layers"]
+        return f"{images}/{layer}/files"
+
     def wait_for_probes(self) -> None:
         wait_until(lambda: self.client.status().probes.state == "on", "the probes; see `sandboxctl status`")
 

@@ -111,7 +111,7 @@ def throttled_disk(bench: Bench, bytes_per_second: int) -> Iterator[None]:
 
 def uncache_root_disk(bench: Bench, _: Sandbox) -> None:
     """A limit on the disk binds only reads that reach it."""
-    bench.shell.run(f"dd if={_files(bench, 'root.ext4')} iflag=nocache count=0")
+    bench.shell.run(f"dd if={bench.python_layer()} iflag=nocache count=0")
 
 
 @contextmanager

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "command.h"
+#include "drives.h"
 #include "files.h"
 #include "loop.h"
 #include "prepare.h"
@@ -96,6 +97,7 @@ static void dispatch(uint32_t kind, struct request *r)
 		[RESIZE] = handle_resize,
 		[DESCRIBE] = handle_describe,
 		[START_WITH_STACK] = handle_start_with_stack,
+		[MOUNT] = handle_mount,
 		[CONNECT] = handle_connect,
 		[SEND] = handle_send,
 		[RECEIVE] = handle_receive,

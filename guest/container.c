@@ -1,4 +1,4 @@
-/* Bubblewrap provides /lower (the root files), /link (a directory of the host), /dev and /proc. */
+/* Bubblewrap provides /lower/N (the image's layers), /link (a directory of the host), /dev and /proc. */
 #include <fcntl.h>
 #include <grp.h>
 #include <sched.h>
@@ -8,7 +8,6 @@
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
 #include <sys/wait.h>
@@ -19,10 +18,10 @@
 #include "loop.h"
 #include "machine.h"
 #include "overlay.h"
+#include "root.h"
 
 #define ID_COUNT 65536
 #define KEEP_CAPABILITIES (1 << 2) /* SECBIT_NO_SETUID_FIXUP */
-#define LAYERS "lowerdir=/lower,upperdir=/scratch/upper,workdir=/scratch/work"
 
 static int listen_on_link(void)
 {
@@ -44,28 +43,20 @@ static void mount_tmpfs(const char *target, uint64_t bytes)
 	must_mount("tmpfs", target, "tmpfs", MS_NOSUID | MS_NODEV, options);
 }
 
-static void mount_layers(uint64_t disk_bytes, uid_t first_id)
+static void mount_layers(uint64_t disk_bytes, uid_t first_id, unsigned layers)
 {
 	mount_tmpfs("/scratch", disk_bytes);
-	mkdir("/scratch/upper", 0755);
-	mkdir("/scratch/work", 0755);
+	const char *options = root_options(layers, first_id ? "redirect_dir=on" : "userxattr");
+
 	if (chown("/scratch/upper", first_id, first_id) < 0)
 		fatal("cannot give the writable layer to uid %u", first_id);
-	must_mount("overlay", "/sandbox", "overlay", MS_NODEV,
-		   first_id ? LAYERS ",redirect_dir=on" : LAYERS ",userxattr");
+	must_mount("overlay", "/sandbox", "overlay", MS_NODEV, options);
 	overlay_keep("/scratch/upper", "/sandbox");
 }
 
 /* Leaves /link behind, so that nothing in the sandbox can replace the socket that the daemon dials. */
-static void switch_root(uint64_t disk_bytes, uint64_t memory_bytes, uid_t first_id)
+static void switch_root(uint64_t memory_bytes)
 {
-	struct statvfs lower;
-
-	/* They are writable only for a template's set-up, whose changes are to stay. */
-	if (statvfs("/lower", &lower) == 0 && !(lower.f_flag & ST_RDONLY))
-		must_mount("/lower", "/sandbox", NULL, MS_BIND, NULL);
-	else
-		mount_layers(disk_bytes, first_id);
 	must_mount("/dev", "/sandbox/dev", NULL, MS_BIND | MS_REC, NULL);
 	must_mount("/proc", "/sandbox/proc", NULL, MS_BIND | MS_REC, NULL);
 	mount_tmpfs("/sandbox/dev/shm", memory_bytes / 2);
@@ -119,11 +110,12 @@ static void on_orphaned(int fd, uint32_t events, void *context)
 	_exit(0);
 }
 
-int enter_container(uint64_t disk_bytes, uint64_t memory_bytes, uid_t first_id)
+int enter_container(uint64_t disk_bytes, uint64_t memory_bytes, uid_t first_id, unsigned layers)
 {
 	int listener = listen_on_link();
 
-	switch_root(disk_bytes, memory_bytes, first_id);
+	mount_layers(disk_bytes, first_id, layers);
+	switch_root(memory_bytes);
 	if (first_id)
 		give_up_host_root(first_id);
 	/* The parent's death signal is missed if it dies early. Its end of the console pipe is not. */

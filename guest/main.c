@@ -15,13 +15,13 @@
 #include "budget.h"
 #include "command.h"
 #include "connection.h"
-#include "etc.h"
 #include "fatal.h"
 #include "fs.h"
 #include "loop.h"
 #include "machine.h"
 #include "prepare.h"
 #include "processes.h"
+#include "root.h"
 #include "spawner.h"
 #include "tools.h"
 #include "waiters.h"
@@ -69,11 +69,12 @@ static void reset_signals(void)
 		syscall(SYS_rt_sigaction, number, default_action, NULL, sizeof(uint64_t));
 }
 
-static int start_container(char **arguments)
+static int start_container(char **arguments, int count)
 {
 	uint64_t disk = atoll(arguments[0]), first_id = atoll(arguments[1]), memory = atoll(arguments[2]);
-	int listener = enter_container(disk, memory, first_id);
+	int listener = enter_container(disk, memory, first_id, MIN(atoi(arguments[4]), MOST_LAYERS));
 
+	root_complete(arguments + 5, count - 5);
 	processes_init();
 	budget_init(memory, atoll(arguments[3]));
 	return listener;
@@ -81,7 +82,7 @@ static int start_container(char **arguments)
 
 int main(int argc, char **argv)
 {
-	bool container = argc == 6 && !strcmp(argv[1], "--container");
+	bool container = argc >= 7 && !strcmp(argv[1], "--container");
 
 	/* On the host it stands in for Firecracker, which the jailer would copy for every sandbox. See jail.py. */
 	if (argc && !strcmp(argv[0], "/firecracker")) {
@@ -97,18 +98,16 @@ int main(int argc, char **argv)
 	/* The kernel passes init the boot arguments that it does not know, so those are no error. */
 	if (getpid() != 1 || (!container && strcmp(argv[0], "/init"))) {
 		fputs("sandboxd-agent runs as PID 1: as /init of a microVM, or with\n"
-		      "--container DISK_BYTES FIRST_ID MEMORY_BYTES PROCESSES\n", stderr);
+		      "--container DISK_BYTES FIRST_ID MEMORY_BYTES PROCESSES LAYERS [FOLDER...]\n", stderr);
 		return 2;
 	}
 	umask(022);
 	reset_signals();
 	set_limits();
 	loop_init();
-	int listener = container ? start_container(argv + 2) : boot_microvm();
+	int listener = container ? start_container(argv + 2, argc - 2) : boot_microvm();
 
 	set_up_network();
-	etc_init();
-	make_shared_directory("/tmp", 01777);
 	prepare_init(!container);
 	commands_init();
 	connection_listen(listener);

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -12,11 +11,10 @@
 #include <unistd.h>
 
 #include "cgroup.h"
+#include "drives.h"
 #include "fatal.h"
 #include "fs.h"
 #include "machine.h"
-#include "overlay.h"
-#include "user.h"
 
 #define PORT 1024
 #define KERNEL_FS (MS_NOSUID | MS_NODEV | MS_NOEXEC)
@@ -54,42 +52,8 @@ static void load_modules(void)
 		free(modules[i]);
 	}
 	free(modules);
-}
-
-static bool root_is_writable(void)
-{
-	int disk = open("/dev/vda", O_RDONLY | O_CLOEXEC), read_only;
-
-	if (disk < 0 || ioctl(disk, BLKROGET, &read_only) < 0)
-		fatal("cannot open the root disk");
-	close(disk);
-	return !read_only;
-}
-
-static void mount_layers(void)
-{
-	must_mount("/dev/vda", "/lower", "ext4", MS_RDONLY, NULL);
-	/* The scratch disk dies with the sandbox, so nothing is done to survive a crash. */
-	must_mount("/dev/vdb", "/scratch", "ext4", MS_NOATIME, "noinit_itable,nobarrier,noauto_da_alloc");
-	mkdir("/scratch/upper", 0755);
-	mkdir("/scratch/work", 0755);
-	must_mount("overlay", "/sandbox", "overlay", 0,
-		   "lowerdir=/lower,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on,volatile");
-	overlay_keep("/scratch/upper", "/sandbox");
-}
-
-static void switch_root(void)
-{
-	must_mount("devtmpfs", "/dev", "devtmpfs", MS_NOSUID, "mode=0755");
-	/* Only for a template's set-up, whose changes are to stay. */
-	if (root_is_writable())
-		must_mount("/dev/vda", "/sandbox", "ext4", MS_NOATIME, "noinit_itable,nobarrier");
-	else
-		mount_layers();
-	must_mount("/dev", "/sandbox/dev", NULL, MS_MOVE, NULL);
-	unlink("/init");
-	if (chdir("/sandbox") < 0 || mount(".", "/", NULL, MS_MOVE, NULL) < 0 || chroot(".") < 0)
-		fatal("cannot switch to the root disk");
+	if (chdir("/") < 0)
+		fatal("cannot leave /modules");
 }
 
 static void mount_kernel_file_systems(void)
@@ -102,6 +66,7 @@ static void mount_kernel_file_systems(void)
 		{"/proc/self/fd/2", "/dev/stderr"},
 	};
 
+	must_mount("devtmpfs", "/dev", "devtmpfs", MS_NOSUID, "mode=0755");
 	must_mount("proc", "/proc", "proc", KERNEL_FS, NULL);
 	must_mount("sysfs", "/sys", "sysfs", KERNEL_FS, NULL);
 	must_mount("cgroup2", "/sys/fs/cgroup", "cgroup2", KERNEL_FS, NULL);
@@ -145,12 +110,11 @@ int boot_microvm(void)
 
 	fatal_resets_machine();
 	load_modules();
-	switch_root();
+	unlink("/init");
 	mount_kernel_file_systems();
+	drives_init();
 	tune_kernel();
 	cgroups_init();
-	/* Every command looks up its user, so the snapshot should have those files cached. */
-	user_find("", &(struct user){0});
 	int listener = socket(AF_VSOCK, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 
 	if (listener < 0 || bind(listener, (struct sockaddr *)&address, sizeof address) < 0 ||

@@ -17,6 +17,7 @@
 
 #include "archives.h"
 #include "changes.h"
+#include "drives.h"
 #include "entries.h"
 #include "fatal.h"
 #include "fs.h"
@@ -138,6 +139,8 @@ void run_tool(int argc, char **argv)
 	/* Only when the agent has started it: the same program is installed on the host. */
 	else if (argc == 3 && !strcmp(argv[1], "--signal-all") && getppid() == 1 && !strcmp(argv[0], "/proc/self/exe"))
 		signal_all(atoi(argv[2]));
+	else if (argc == 2 && !strcmp(argv[1], "--rehearse"))
+		drives_rehearse();
 	else
 		return;
 	exit(0);

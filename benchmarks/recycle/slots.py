@@ -26,7 +26,7 @@ from sandboxd.backends.firecracker.api import Vmm
 from sandboxd.config import parse_config
 from sandboxd.host.cgroups import Limits
 from sandboxd.host.files import remove_tree
-from sandboxd.host.jail import ROOT_DISK, SCRATCH_DISK, SHARED_BINARY
+from sandboxd.host.jail import SCRATCH_DISK, SHARED_BINARY, layer_drive
 from sandboxd.host.launcher.client import open_launcher
 from sandboxd.host.slots import Slot, Slots
 from sandboxd.host.topology import read_topology
@@ -70,15 +70,15 @@ class Rig:
     async def build(self) -> None:
         folder, jail, slot = self._image.path, self.backend._jail("build"), await self._slot()
         folder.mkdir()
-        for name in (ROOT_DISK, SCRATCH_DISK):
+        for name in (layer := layer_drive(0), SCRATCH_DISK):
             (folder / name).write_bytes(bytes(4096))
         binary = self.backend._firecracker
-        jail.populate({ROOT_DISK: folder / ROOT_DISK, SHARED_BINARY: binary}, folder / SCRATCH_DISK, slot.uid)
+        jail.populate({layer: folder / layer, SHARED_BINARY: binary}, folder / SCRATCH_DISK, slot.uid)
         (jail.root / "vmlinux").write_bytes(_kernel())
         (jail.root / "initramfs").write_bytes(bytes(4096))
         process = await self.backend._spawn("build", slot, binary)
         vmm = Vmm(jail, process)
-        await snapshot.boot(vmm, _RECIPE, self.site.config)
+        await snapshot.boot(vmm, _RECIPE, self.site.config, 1)
         await snapshot.save(vmm)
         await process.stop()
         snapshot.collect(jail, folder)

@@ -45,7 +45,7 @@ def wait_until_quiet(bench: Bench) -> None:
     """The pool is full, and every other VMM is reaped."""
     bench.wait_for_pool()
     status = bench.client.status()
-    living = status.leased + sum(template.pooled for template in status.templates)
+    living = status.leased + sum(node.pooled for node in status.nodes)
     jails = f"set -- {_STORE}/jails/firecracker/*; [ -e $1 ] && echo $# || echo 0"
     wait_until(lambda: int(bench.shell.run(jails)) <= living, "the reaping")
 
@@ -58,6 +58,7 @@ class Ways:
         self._nodes = [
             {"id": node.id, "cpus": sorted(node.cpus)} for node in bench.client.topology().usable()
         ]
+        self._layer = bench.python_layer()
         bench.wait_for_pool()
         bench.wait_for_probes()
         self._jailer = bench.shell.run("command -v jailer")
@@ -85,6 +86,7 @@ class Ways:
             "way": way,
             "folder": _FOLDER,
             "image": self._image,
+            "layer": self._layer,
             "firecracker": f"{_STORE}/bin/firecracker",
             "stand_in": f"{_STORE}/bin/stand-in/firecracker",
             "jailer": self._jailer,
@@ -94,7 +96,7 @@ class Ways:
         self._bench.shell.write(f"{_FOLDER}/plan.json", json.dumps(plan))
         line = f"python3 {_FOLDER}/script.py {_FOLDER}/plan.json"
         if way in CONTAINERS:
-            mount = f"mount -o loop,ro {self._image}/root.ext4 {_FOLDER}/root"
+            mount = f"mount -o loop,ro {self._layer} {_FOLDER}/root"
             line = f"unshare --mount sh -c {shlex.quote(f'{mount} && {line}')}"
         rows = [json.loads(row) for row in self._bench.shell.run(line).splitlines() if row.startswith("{")]
         self._bench.lost += sum(row.get("lost", 0) for row in rows)

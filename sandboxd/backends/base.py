@@ -4,8 +4,9 @@ import os
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 from sandboxd.config import Config
 from sandboxd.errors import HostError
@@ -18,7 +19,7 @@ from sandboxd.model.template import Recipe
 @dataclass(frozen=True)
 class Capabilities:
     #: A template's warm-up lives on in its image. Without this, it runs in every sandbox, and
-    #: `capture`, `thaw` and `balloon` are never called.
+    #: `build`, `insert_layers`, `capture`, `thaw` and `balloon` are never called.
     snapshots: bool
     #: Each slot needs a network namespace with a tap.
     taps: bool
@@ -28,6 +29,9 @@ class Capabilities:
     unenforced: tuple[str, ...]
     #: The exit statuses that only a sandbox's own code can bring about.
     crash_codes: tuple[int, ...] = ()
+    #: The form in which it mounts layers, and the host's id for their root where that is shifted.
+    layers: Literal["erofs", "folder"] = "erofs"
+    first_id: int | None = None
 
 
 @dataclass
@@ -55,15 +59,52 @@ def jails_folder(config: Config) -> Path:
 
 
 @dataclass(frozen=True)
+class Root:
+    """An image's files: its `layers`, the lowest first, and `folders` that each sandbox makes on top."""
+
+    layers: tuple[Path, ...]
+    folders: tuple[str, ...] = ()
+
+    def sizes(self) -> list[int]:
+        return [layer.stat().st_size for layer in self.layers]
+
+
+@dataclass(frozen=True)
 class Image:
-    """A built template: a folder that only its backend reads, and that never changes once published."""
+    """What a sandbox starts from. `path` is a folder of the store, which never changes once published."""
 
     template: str
     key: str
     path: Path
     recipe: Recipe
+    #: None where `path` has the drives too, as a blank's and a saved sandbox's do.
+    root: Root | None = None
+    #: On a backend with snapshots, `path` has none, so a sandbox is a clone of `blank` that is given `root`.
+    needs_blank: bool = False
+    blank: "Image | None" = None
     #: Saved from a running sandbox, by `Backend.capture`.
     captured: bool = False
+    #: Its pool is not the one of its template, which has another size or image.
+    pooled_apart: bool = False
+
+    @cached_property
+    def keys(self) -> tuple[str, ...]:
+        """What the cache must keep for it. The cache keeps their layers."""
+        return (self.key, self.blank.key) if self.blank else (self.key,)
+
+    @cached_property
+    def folders(self) -> frozenset[Path]:
+        """Damage to any of these reaches its sandboxes."""
+        layers = (layer.parent for layer in self.root.layers) if self.root else ()
+        return frozenset((self.path, *layers, *(self.blank.folders if self.blank else ())))
+
+    @cached_property
+    def pool(self) -> str:
+        """The name of the pool that its sandboxes come from."""
+        if self.blank:
+            return self.blank.pool
+        size = self.recipe.vcpus, self.recipe.memory, self.recipe.disk
+        return f"{self.template} {self.key} {size}" if self.pooled_apart else self.template
 
 
 @dataclass
@@ -93,18 +134,15 @@ class Stages:
 
 @dataclass(frozen=True)
 class Build:
-    """One template's build. `root` holds its unpacked files, which the backend may move or change."""
+    """A guest to boot and take the snapshot of."""
 
     image: Image
-    root: Path
     slot: Slot
-    #: Names the process and the files of a machine that the build starts.
+    #: Names the process and the files of the machine that the build starts.
     sandbox_id: str
-    #: Runs the recipe's warm-up in a booted guest.
+    #: Brings the booted guest to where its clones are to start.
     warm_up: Callable[[GuestLink], Awaitable[None]]
     progress: Callable[[str], None]
-    #: Runs the recipe's set-up steps, if it has any, in a guest that writes to the root files themselves.
-    set_up: Callable[[GuestLink], Awaitable[None]] | None = None
 
 
 class Backend(Protocol):
@@ -122,13 +160,16 @@ class Backend(Protocol):
         """Everything besides the recipe that an image depends on. A new value means a rebuild."""
 
     async def build(self, build: Build) -> int:
-        """Fill the empty folder `build.image.path`, which is renamed afterwards.
+        """Put a snapshot in the folder `build.image.path`, which is renamed afterwards.
 
         Returns the bytes that it will grow by for each NUMA node that uses it.
         """
 
     async def launch(self, image: Image, slot: Slot, sandbox_id: str, stages: Stages) -> Machine:
         """Start a clean sandbox, with a lap for `spawn` and, where it applies, `load`."""
+
+    async def insert_layers(self, machine: Machine, root: Root) -> None:
+        """Put layers in a blank clone's drives, in place of the placeholders. Its agent mounts them."""
 
     def attach(self, process: Process) -> Machine:
         """Take over a sandbox that an earlier daemon launched."""

@@ -103,6 +103,7 @@ class Images:
     cache_size: Annotated[int | None, v.size(MIB, 1024 * TIB)] = None
     keep_free: Annotated[int, v.size(0, 1024 * TIB)] = 512 * MIB
     build_concurrency: Annotated[int, v.whole(1, 256)] = 4
+    promote_after: Annotated[int, v.whole(0, 1_000_000)] = 64
     auth_file: Annotated[Path | None, v.path] = None
     registries: Annotated[tuple[str, ...], v.registries] = ()
     vcpus: Annotated[int, v.whole(1, MAX_VCPUS)] = 1

@@ -122,6 +122,7 @@ class LocalHost:
                 for node in self.topology.usable()
             ],
             templates=self._templates.active(),
+            pools=self._catalog.demand.describe(),
             cache_used=self._catalog.cache.used,
             cache_size=self._catalog.cache.budget,
             probes=self._observer.status(),
@@ -156,4 +157,5 @@ class LocalHost:
             if stale:
                 self._pool.drop(template.name)
             self._catalog.pooled.stock(template)
+        self._catalog.demand.restock(anew=stale)
         self._resize(capacity)

@@ -124,7 +124,10 @@ def _templates(status: Status, catalog: Catalog) -> Iterator[Metric]:
 def _storage(status: Status, catalog: Catalog, store: Path) -> Iterator[Metric]:
     cache = [(["used"], status.cache_used), (["budget"], status.cache_size)]
     yield family("cache_bytes", "The cache of built templates.", ["of"], cache)
-    yield family("cache_images", "Built templates in the cache.", [], [((), len(catalog.cache.notes))])
+    layers = sum(note.layer is not None for note in catalog.cache.notes.values())
+    others = len(catalog.cache.notes) - layers
+    yield family("cache_images", "Built templates and snapshots in the cache.", [], [((), others)])
+    yield family("cache_layers", "Layers in the cache.", [], [((), layers)])
     space = []
     with suppress(OSError):  # a store that is gone must not take the other figures with it
         usage = shutil.disk_usage(store)

@@ -49,6 +49,8 @@ class Leased(Struct, tag=True, kw_only=True):
     member: int = 0
     #: The store's disk has been full under this sandbox, or under the one that it is a copy of.
     disk_was_full: bool = False
+    #: Of the blank snapshot that it is a clone of, if any.
+    blank_key: str | None = None
 
 
 class Renewed(Struct, tag=True):

@@ -71,8 +71,8 @@ class LocalTemplates:
         return infos
 
     def _info(self, template: Template) -> TemplateInfo:
-        name, ledger = template.name, self._ledger
-        trouble = self._pool.trouble(name) if template.state == "ready" else None
+        name, ledger, pool = template.name, self._ledger, self._catalog.pool_of(template)
+        trouble = self._pool.trouble(pool) if template.state == "ready" else None
         ceiling, ceiling_by = ledger.ceiling(Need.of(name, template.recipe))
         return TemplateInfo(
             name=name,
@@ -82,8 +82,8 @@ class LocalTemplates:
             key=template.image.key if template.image else None,
             detail=template.detail,
             error=f"its sandboxes do not start: {trouble}" if trouble else template.error,
-            pooled=sum(self._pool.warm(name).values()),
-            pool_target=self._pool.target(name),
+            pooled=sum(self._pool.warm(pool).values()),
+            pool_target=self._pool.target(pool),
             leased=ledger.leased(template=name),
             ceiling=ceiling,
             ceiling_by=ceiling_by,

@@ -146,7 +146,9 @@ async def run_engine(path: Path, site: Site, backend: Backend, topology: Topolog
             stack.push_async_callback(close)
         stack.push_async_callback(programs.stop)
         stack.callback(governor.stop)
-        await recover(site, backend, store, clones, reaper, admission, leases, work, counters)
+        await recover(
+            site, backend, store, catalog.cache.notes, clones, reaper, admission, leases, work, counters
+        )
         snapshots.settle()
         work.start(disk.watch())
         work.start(Reclaim(site, leases, backend, work).run())

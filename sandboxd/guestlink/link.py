@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 import uuid
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Sequence
 from contextlib import suppress
 from functools import partial
 from weakref import WeakValueDictionary
@@ -51,6 +51,13 @@ class GuestLink:
     async def ping(self) -> None:
         if isinstance(reply := await self._channel.call(Kind.PING), Refusal):
             raise refusals.unexpected(reply)
+
+    async def mount(self, sizes: Sequence[int], folders: Sequence[str]) -> None:
+        """Give a microVM its root: the layers of these sizes in its drives, and `folders` on top."""
+        if isinstance(
+            reply := await self._channel.call(Kind.MOUNT, wire.encode_mount(sizes, folders)), Refusal
+        ):
+            raise refusals.about_mount(reply)
 
     async def prepare(self, hostname: str, workdir: str) -> None:
         """Give the sandbox fresh entropy, the right time, a boot id, a name and a working directory."""

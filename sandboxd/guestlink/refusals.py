@@ -13,6 +13,7 @@ from sandboxd.errors import (
     PortClosed,
     SandboxdError,
     SandboxLost,
+    TemplateError,
 )
 from sandboxd.guestlink.commands import Launch
 from sandboxd.guestlink.wire import Reason, Refusal
@@ -32,6 +33,15 @@ def unexpected(refusal: Refusal) -> SandboxdError:
     if refusal == Refusal(Reason.MALFORMED, errno.ENOSYS):
         return agent_too_old()
     return SandboxLost(f"the sandbox's agent refused a request ({refusal.reason.name}: {refusal.cause})")
+
+
+def about_mount(refusal: Refusal) -> SandboxdError:
+    if refusal == Refusal(Reason.MOUNT_FAILED, errno.ENODEV):
+        return TemplateError(
+            "the guest's kernel has no EROFS, in which layers are stored",
+            "upgrade sandboxd-guest too, or give `kernel` one with CONFIG_EROFS_FS and its xattrs",
+        )
+    return unexpected(refusal)
 
 
 def about_user(refusal: Refusal, user: str) -> SandboxdError:

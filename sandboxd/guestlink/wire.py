@@ -2,6 +2,7 @@
 
 import os
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -69,6 +70,7 @@ class Kind(IntEnum):
     RESIZE = 18
     DESCRIBE = 19
     START_WITH_STACK = 20
+    MOUNT = 21
     CONNECT = 24
     SEND = 25
     RECEIVE = 26
@@ -90,6 +92,7 @@ class Reason(IntEnum):
     NOT_REGULAR = 9
     PREPARE_FAILED = 10
     TOO_MUCH_MEMORY = 11
+    MOUNT_FAILED = 12
     STREAM_FAILED = 15
 
 
@@ -182,6 +185,11 @@ def decode_greeting(reply: Reply) -> int:
 def encode_prepare(time_ns: int, entropy: bytes, boot_id: str, hostname: str, workdir: str) -> bytes:
     names = _name(boot_id, "the boot id") + _name(hostname, "the hostname") + _name(workdir, "the workdir")
     return struct.pack("<Q32s", time_ns, entropy) + names
+
+
+def encode_mount(sizes: Sequence[int], folders: Sequence[str]) -> bytes:
+    names = b"".join(_name(folder, "a folder of the image") for folder in folders)
+    return struct.pack(f"<II{len(sizes)}Q", len(sizes), len(folders), *sizes) + names
 
 
 def encode_serial(serial: int) -> bytes:

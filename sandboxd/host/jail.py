@@ -11,7 +11,6 @@ from sandboxd.host.files import remove_tree
 from sandboxd.host.reflink import clone_file
 
 # The files' names in an image, and in a jail. A snapshot records them, so they are the same in every clone.
-ROOT_DISK = "root.ext4"
 SCRATCH_DISK = "scratch.ext4"
 VM_STATE = "vmstate"
 MEMORY = "memory"
@@ -19,6 +18,15 @@ BINARY = "firecracker"
 #: The jailer copies its program into each jail, which costs time and memory. So the jailer is given the
 #: small guest agent under Firecracker's name, and the agent executes this link to the real Firecracker.
 SHARED_BINARY = f"run/{BINARY}"
+
+
+def layer_drive(index: int) -> str:
+    return f"layer{index}"
+
+
+def is_read_only_drive(name: str) -> bool:
+    """A sandbox of the first release has a single root disk."""
+    return bool(re.fullmatch(r"layer\d+|root\.ext4", name))
 
 
 class Jail:

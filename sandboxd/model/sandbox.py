@@ -1,5 +1,6 @@
 """Sandboxes and their leases."""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -16,6 +17,8 @@ MAX_VCPUS = 32  # Firecracker's limit
 Vcpus = Annotated[int, Meta(ge=1, le=MAX_VCPUS)]
 MemorySize = Annotated[int, Meta(ge=MIN_MEMORY, le=8 * TIB)]
 DiskSize = Annotated[int, Meta(ge=MIN_DISK, le=8 * TIB)]
+#: The fields of a template's recipe that a create replaces.
+Size = Mapping[str, int]
 LabelKey = Annotated[str, Meta(min_length=1, max_length=128, pattern=r"^[^=]+$")]
 Labels = Annotated[dict[LabelKey, Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)]
 #: A duration of up to a year, which keeps timers and sums finite.
@@ -51,8 +54,7 @@ class CreateRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fie
     disk: DiskSize | None = None
 
     @property
-    def size(self) -> dict[str, int]:
-        """The fields of the template's recipe that this create replaces."""
+    def size(self) -> Size:
         asked = (("vcpus", self.vcpus, 1), ("memory", self.memory, MIB), ("disk", self.disk, MIB))
         return {name: value + -value % unit for name, value, unit in asked if value}
 

@@ -49,6 +49,17 @@ class NodeStatus(Struct, kw_only=True):
     gated: int = 0
 
 
+class PoolStatus(Struct, kw_only=True):
+    """A pool that follows demand. Without a `template`, its clones are blank and can take any image."""
+
+    template: str | None
+    vcpus: int
+    memory: int
+    disk: int
+    pooled: int
+    pool_target: int
+
+
 class ProbeStatus(Struct, kw_only=True):
     """`state` is `on`, `starting`, `off` or `failed`; `reason` says why it is not on."""
 
@@ -79,6 +90,7 @@ class Status(Struct, kw_only=True):
     nodes: list[NodeStatus]
     #: The templates that are pooled, leased or building. /v1/templates has all.
     templates: list[TemplateInfo]
+    pools: list[PoolStatus] = []
     #: Bytes of built templates, and their budget.
     cache_used: int = 0
     cache_size: int = 0

@@ -90,6 +90,10 @@ class Recipe(Struct, frozen=True, kw_only=True):
     container: ImageRecord | UnsetType = UNSET
 
     @property
+    def size(self) -> str:
+        return f"{self.vcpus} vCPU, {format_size(self.memory)} of memory, {format_size(self.disk)} of disk"
+
+    @property
     def steps(self) -> list[Step]:
         return [Step(run=step) if isinstance(step, str) else step for step in self.setup]
 

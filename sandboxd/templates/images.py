@@ -11,12 +11,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from sandboxd.errors import TemplateError
-from sandboxd.host.launcher.client import Launcher
-from sandboxd.host.programs import run_program
 from sandboxd.model.template import Recipe, Step
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_MOST_FOLDERS = 256
 _FOLDER_AND_NOTE = 16384
 _VARIABLE = re.compile(r"\$(?:(\$)|(\w+)|\{(\w+)\})", re.ASCII)
 
@@ -32,6 +30,12 @@ class Defaults(msgspec.Struct, frozen=True):
     config: dict[str, Any] = {}
     #: The digest of the image's config, which Docker shows as its id.
     id: str = ""
+
+    @property
+    def folders(self) -> tuple[str, ...]:
+        """Those that a container engine would make, as far as an agent takes them."""
+        named = (self.workdir, *self.volumes)
+        return tuple(it for it in named if it and "\0" not in it and len(it.encode()) < 4096)[:_MOST_FOLDERS]
 
 
 def image_key(recipe: Recipe, root_digest: str, fingerprint: str) -> str:
@@ -79,20 +83,3 @@ def disk_usage(folder: Path) -> int:
                 if entry.is_dir(follow_symlinks=False):
                     pending.append(entry.path)
     return 512 * sum(blocks.values()) + _FOLDER_AND_NOTE
-
-
-async def unpack_root(launcher: Launcher, archive: Path, root: Path) -> None:
-    """GNU tar refuses `..`, and makes links that lead outside only after every file is written."""
-    root.mkdir()
-    root.chmod(0o755)
-    keep = ("--numeric-owner", "--preserve-permissions", "--xattrs", "--xattrs-include=*")
-    try:
-        await run_program(
-            launcher, "tar", "tar", "--extract", "--force-local", *keep, "--file", archive, "-C", root
-        )
-    except TemplateError as error:
-        raise TemplateError(
-            f"cannot unpack the root files: {error.message}", "give a whole tar archive, plain or compressed"
-        ) from None
-    if not any(root.iterdir()):
-        raise TemplateError("the archive of root files is empty", "give a tar archive of a root file system")

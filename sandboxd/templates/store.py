@@ -2,7 +2,7 @@
 
 recipes/            templates made through the API, and pins
 roots/DIGEST.tar    uploads, tar or not: root files, images and their blobs, and files that set-up steps copy
-images/KEY/         built templates, each with a note, published by rename
+images/KEY/         layers, built templates and snapshots, each with a note, published by rename
 work/               whatever is half made or half deleted
 """
 
@@ -60,6 +60,8 @@ class Note(msgspec.Struct, kw_only=True):
     defaults: Defaults
     files: dict[str, Stamp] = {}
     layer: LayerNote | None = None
+    #: The keys of an image's layers, the lowest first.
+    layers: list[str] = []
 
 
 @contextmanager
@@ -218,7 +220,9 @@ class Store:
         """Note the image's files as they are, and flush them. `publish` follows."""
         note.files = await asyncio.to_thread(stamp, folder)
         (folder / _NOTE).write_bytes(msgspec.json.encode(note))
-        await asyncio.to_thread(sync_tree, folder)
+        if note.files:  # a note alone is soon made again
+            has_tree = any((folder / name).is_dir() for name in note.files)
+            await asyncio.to_thread(sync_tree if has_tree else sync_files, folder)
 
     async def amend(self, key: str, note: Note) -> None:
         """Replace a published image's note."""

@@ -85,6 +85,9 @@ _CULPRITS = {
     "build/queue": Culprit(
         "host", "other templates' builds", f"{_PREFETCH}, or raise `images.build_concurrency`"
     ),
+    "build/boot": Culprit(
+        "host", "booting the first guest of its size", "use fewer sizes, or raise `images.cache_size`"
+    ),
     "network": Culprit("host", "connecting the network", "ask for a network only where the code needs one"),
     "admission": Culprit(
         "host", "a full host", "raise `density` if `labsweep` allows, or ask for fewer sandboxes at once"

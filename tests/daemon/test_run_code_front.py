@@ -207,7 +207,8 @@ def test_its_token_opens_nothing_else_and_no_other_is_taken_in_the_url(daemon):
 def test_a_limit_above_the_template_gets_a_larger_one(daemon, client):
     code = "import time; held = b'x' * (300 << 20); time.sleep(0.1); print('held')"
     assert verl_scores(daemon, code, {"": "held"}) == (1.0, ["success"])
-    assert client.template("python.1280MiB").recipe.memory > GIB
+    assert [pool.memory > GIB for pool in client.status().pools] == [True]
+    assert not [info for info in client.templates() if info.name.startswith("python.")]
 
 
 def test_overload_queues_and_a_lost_sandbox_is_replaced(daemon, client, threads):

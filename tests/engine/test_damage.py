@@ -20,7 +20,9 @@ DAMAGE = {"damaged": flip, "truncated": lambda path: os.truncate(path, 0), "dele
 #: What each file's loss may cost.
 FILES = {
     "store/images/*/memory": {"leased"},
-    "store/images/*/note.json": set(),
+    "store/images/[!l]*/note.json": set(),
+    "store/images/layer-*/files": {"leased"},
+    "store/images/layer-*/note.json": set(),
     "store/images/.digest-*": set(),
     "store/checkpoints/*/memory": {"checkpoint"},
     "store/checkpoints/*/saved.json": {"checkpoint"},

@@ -90,7 +90,9 @@ async def test_a_build_that_a_restart_cuts_goes_on(memory, crash):
     root = (await memory.engine.templates.describe("python")).recipe.rootfs
     for word in ("old", "new"):
         hold = memory.steps.hold("build", times=1)
-        await memory.engine.templates.build("mine", Recipe(rootfs=root, env={"A": word}, pool=0))
+        await memory.engine.templates.build(
+            "mine", Recipe(rootfs=root, env={"A": word}, warmup="true", pool=0)
+        )
         await hold.reached()
         await memory.restart(crash=crash)
         info = await memory.engine.templates.describe("mine", wait=60)

@@ -13,7 +13,7 @@ from sandboxd.model.diagnosis import Selection
 from sandboxd.model.program import Program
 from sandboxd.model.template import Recipe
 from sandboxd.service import Submission
-from sandboxd.templates import oci
+from sandboxd.templates.sources import Sources
 
 
 def metric(memory, name, **labels):
@@ -32,7 +32,9 @@ async def first_cause(memory, **selection):
 
 async def register(memory, *names):
     root = str(memory.folder / "root.tar")
-    await memory.engine.templates.register({name: Recipe(rootfs=root, env={"NAME": name}) for name in names})
+    # With a warm-up, each is booted.
+    recipes = {name: Recipe(rootfs=root, env={"NAME": name}, warmup="true") for name in names}
+    await memory.engine.templates.register(recipes)
 
 
 async def test_a_wait_for_a_build_is_not_a_full_host(memory):
@@ -77,7 +79,7 @@ async def test_a_slow_registry_is_a_pull_whichever_way_the_create_fails(memory, 
         await asyncio.sleep(10)
         raise TemplateError("no such image")
 
-    monkeypatch.setattr(oci, "resolve", resolve)
+    monkeypatch.setattr(Sources, "resolve", resolve)
     memory.configure('images.registries = ["registry.example"]')
     with pytest.raises(error):
         await memory.create(image="registry.example/slow:1", timeout=timeout)

@@ -1,4 +1,4 @@
-"""A template from a real registry, set up in a microVM."""
+"""Images from a real registry, on blank microVMs."""
 
 import pytest
 
@@ -6,6 +6,7 @@ from sandboxd import Recipe, Step
 from sandboxd.model.units import MIB
 from tests.support import images
 from tests.support.host_registry import host_registry
+from tests.support.testhost import JAILS
 
 LISTEN = """
 ip link add setup-test type veth peer name setup-peer
@@ -26,38 +27,52 @@ def listener(testhost):
     testhost.configure("")
 
 
-def test_an_image_and_its_set_up_are_in_every_microvm(testhost, client, listener):
+# One blank serves all of these tests.
+SIZE = {"memory": 128 * MIB, "disk": 32 * MIB}
+
+
+@pytest.fixture(scope="module")
+def push(testhost):
+    with host_registry(testhost) as push:
+        yield push
+
+
+def test_an_image_and_its_set_up_are_in_every_microvm(testhost, client, listener, push):
     files = client.upload_root([images.tar(images.entry("copied", b"copied\n"))])
     setup = [
         f"{FETCH} >/fetched; busybox uname -r >/kernel; rm /bin/mkdir; (sleep 600; echo late >/kernel) &",
-        "busybox dd if=/dev/urandom of=/big bs=1M count=4",
         Step(copy=files, user="app"),
     ]
-    with host_registry(testhost) as push:
-        recipe = Recipe(
-            image=push("app:1", images.detailed()),
-            setup=setup,
-            setup_network=[listener],
-            warmup=f"! {FETCH}",
-            memory=128 * MIB,
-            disk=32 * MIB,
-            pool=0,
-        )
-        info = client.build_template("from-image", recipe)
+    recipe = Recipe(image=push("app:1", images.detailed()), setup=setup, setup_network=[listener], **SIZE)
+    client.build_template("from-image", recipe)
     try:
         with client.create_group("from-image", 2) as group:
             for box in group:
+                assert "mount" in box.info.stages
                 images.check_detailed(box)
-                script = (
-                    f'[ "$(cat /kernel)" = "$(busybox uname -r)" ] && ! {FETCH} && ! [ -e /bin/mkdir ] &&'
-                )
-                result = box.exec(f"{script} cat /fetched copied && stat -c %s /big && rm /big", user="root")
-                assert result.stdout.split() == [b"fetched", b"copied", b"4194304"], result
+                script = f'[ "$(cat /kernel)" = "$(busybox uname -r)" ] && ! {FETCH} && ! [ -e /bin/mkdir ]'
+                result = box.exec(f"{script} && cat /fetched copied && rm /fetched", user="root")
+                assert result.stdout.split() == [b"fetched", b"copied"], result
             assert group[0].read("/kernel").decode() != testhost.run("uname -r")
-        folder = f"/var/lib/sandboxd/images/{info.key}"
-        assert testhost.run(f"stat -c '%u %a' {folder}/root.ext4") == "0 444\n"
-        assert 'user.kind (1) = "x"' in testhost.run(f"debugfs -R 'ea_list /srv/app/own' {folder}/root.ext4")
-        # What the set-up wrote is shared, and not copied for each clone.
-        assert int(testhost.run(f"du -k {folder}/scratch.ext4").split()[0]) < 4096
     finally:
         client.remove_template("from-image")
+
+
+def test_a_guest_has_its_own_images_layers_and_no_others_through_all_its_life(testhost, client, push):
+    deep = [images.tar(images.entry(f"layers/{n}", b"%d\n" % n)) for n in range(14)]
+    made = {"deep": images.Image([images.shell_layer(), *deep]), "secret": images.marked("do" + "ssier")}
+    client.import_templates({n: Recipe(image=push(f"{n}:1", it), pool=0, **SIZE) for n, it in made.items()})
+    search = "cat /dev/vd[b-z] | busybox grep -c 'do[s]sier'"
+    try:
+        with client.create("secret") as other, client.create("deep") as box:
+            assert (other.exec(search).stdout, box.exec(search).stdout) == (b"1\n", b"0\n")
+            jail = f"{JAILS}/firecracker/{box.id}/root"
+            assert set(testhost.run(f"stat -c '%u %a' {jail}/layer*").splitlines()) == {"0 444"}
+            box.pause()
+            client.remove_template("deep")
+            box.resume()
+            (child,) = box.fork(1)
+            with child:
+                assert sorted(map(int, child.exec("cat /layers/*").stdout.split())) == list(range(14))
+    finally:
+        client.remove_template("secret")

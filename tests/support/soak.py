@@ -39,7 +39,7 @@ def census(daemon):
         seen = {name: int(value) for name, value in map(str.split, daemon.run(script).splitlines())}
         if hasattr(daemon, "count_guests"):  # they are not processes
             seen["processes"] = daemon.count_guests()
-        pooled = sum(template.pooled for template in status.templates)
+        pooled = sum(node.pooled for node in status.nodes)
         seen["slots"] = sum(node.slots for node in status.nodes)
         return not status.leased and seen["processes"] == seen["jails"] == pooled and seen
 

@@ -68,9 +68,9 @@ class Host:
 
         def clean():
             status = client.status()
-            pooled = sum(template.pooled for template in status.templates)
+            pooled = sum(node.pooled for node in status.nodes)
             seen.update(leased=status.leased, pooled=pooled)
-            if status.leased or pooled != sum(template.pool_target for template in status.templates):
+            if status.leased or any(it.pooled != it.pool_target for it in (*status.templates, *status.pools)):
                 return False
             seen.update(census := self.figures(_CENSUS))
             return census == {"vmms": pooled, "jails": pooled, "records": 0, "work": 0, "mounts": 0}

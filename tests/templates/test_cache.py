@@ -10,13 +10,16 @@ import pytest
 
 from sandboxd import AsyncClient, HostOverloaded, InvalidRequest, Recipe, TemplateError, TemplateNotFound
 from sandboxd.model.template import Imported
-from tests.support.images import marked, write_layout
+from tests.support.images import entry, marked, write_layout
 from tests.support.local import BIN
 from tests.support.waiting import wait_for
 
+#: What each image adds to the base that they share.
+OWN = 1 << 20
+
 
 def register(client, registry, *names, **recipe):
-    images = {name: marked(name) for name in names}
+    images = {name: marked(name, entry("padding", bytes(OWN))) for name in names}
     recipes = {
         n: Recipe(image=registry.push(f"{n}:1", it), **{"pool": 0, **recipe}) for n, it in images.items()
     }
@@ -34,10 +37,10 @@ def states(client):
 
 
 def room_for(count, daemon, client, name, more=""):
-    """Builds `name`, and sizes the cache by its image."""
+    """Builds `name`, and sizes the cache for the base and `count` such images."""
     wait_for(lambda: not client.status().cache_used, "an empty cache")
     assert mark_of(client, name) == name
-    budget = int((count + 0.5) * client.status().cache_used)
+    budget = client.status().cache_used + int((count - 0.5) * OWN)
     daemon.configure(f"images.cache_size = {budget}\n{more}")
     return budget
 
@@ -99,7 +102,7 @@ def test_with_more_images_than_the_cache_holds_every_create_succeeds(daemon, cli
     def use(name):
         with client.create(name) as box:
             assert client.status().cache_used <= budget
-            assert len(list(daemon.store.glob("images/[!.]*"))) <= 3
+            assert len(list(daemon.store.glob("images/layer-*"))) <= 1 + 3
             return box.read("/mark").decode()
 
     with ThreadPoolExecutor(6) as threads:
@@ -135,8 +138,8 @@ def test_a_build_waits_for_an_image_in_use_and_a_pool_gives_way(daemon, client, 
     room_for(1, daemon, client, "busy")
     with client.create("busy") as box:
         client.prefetch(["next"])
-        wait_for(lambda: client.template("next").detail == "placing it in the cache", "the build")
-        with pytest.raises(HostOverloaded, match="placing it in the cache"):
+        wait_for(lambda: client.template("next").detail == "making room in the cache", "the build")
+        with pytest.raises(HostOverloaded, match="making room in the cache"):
             client.create("next", timeout=0)
         assert box.exec("cat /mark").stdout == b"busy"
     assert mark_of(client, "next") == "next"

@@ -1,5 +1,6 @@
 """Stored files that are damaged or deleted: a cache heals, and anything else is a typed error."""
 
+import json
 import os
 import subprocess
 import sys
@@ -29,14 +30,15 @@ def word(client):
 def make(daemon, client, text=b"right"):
     upload = client.upload_root(tiny_root(text))
     client.import_templates({"t": Recipe(rootfs=upload, pool=1)})
-    return daemon.store / "images" / client.wait_for_template("t").key, upload
+    note = daemon.store / "images" / client.wait_for_template("t").key / "note.json"
+    return daemon.store / "images" / json.loads(note.read_text())["layers"][0], upload
 
 
 @pytest.mark.parametrize("how", DAMAGE)
 def test_an_image_is_built_again_and_its_sandboxes_are_lost(daemon, client, how):
     image, _ = make(daemon, client)
     box = client.create("t")
-    DAMAGE[how](image / "root/word")
+    DAMAGE[how](image / "files/word")
     with pytest.raises(SandboxLost, match="damaged or deleted"):
         box.read("/word")
     assert word(client) == b"right"
@@ -54,7 +56,7 @@ def test_a_starting_daemon_meets_damage_in_every_cache_at_once(daemon, client):
             spared = path in kept or path.suffix == ".tar" or image in path.parents
             if path.is_file() and not spared:
                 flip(path)
-    flip(image / "root/word")
+    flip(image / "files/word")
     daemon.start()
     with pytest.raises(SandboxLost, match="damaged or deleted"):
         box.read("/word")

@@ -38,7 +38,8 @@ def test_all_that_an_image_says_survives(daemon, client, registry):
     assert info.recipe.digest == image.digest
     with client.create("t") as box:
         images.check_detailed(box)
-    assert os.getxattr(daemon.store / f"images/{info.key}/root/srv/app/own", "user.kind") == b"x"
+    (own,) = daemon.store.glob("images/layer-*/files/srv/app/own")
+    assert os.getxattr(own, "user.kind") == b"x"
 
 
 def test_a_missing_workdir_and_volumes_are_made_inside_the_root(client, registry, tmp_path):
@@ -141,15 +142,18 @@ def test_a_bad_image_gets_a_clear_error_and_leaves_the_store_as_it_was(
     (tmp_path / "secret").touch()
     make, said = BAD[kind]
     image = make(tmp_path)
-    wait_for(
-        lambda: not any(name.startswith(("work", "images")) for name in daemon.files()), "an empty cache"
-    )
-    before = daemon.files()
+
+    def files():
+        """A sound layer stays, for the next image that has it."""
+        return {name for name in daemon.files() if not name.startswith("images/layer-")}
+
+    wait_for(lambda: not any(name.startswith(("work", "images")) for name in files()), "no image")
+    before = files()
     for source in (registry.push(f"{kind}:1", image), client.upload_root([images.oci_archive(v1=image)])):
         with pytest.raises(TemplateError, match=said) as caught:
             build(client, image=source)
         assert "\n" not in str(caught.value) and str(daemon.store) not in str(caught.value)
-    assert daemon.files() == before
+    assert files() == before
     assert [(path.name, path.stat().st_nlink) for path in tmp_path.iterdir()] == [("secret", 1)]
 
 

@@ -17,7 +17,7 @@ import pytest
 
 from sandboxd import HostOverloaded, TemplateError
 from sandboxd.config import Config
-from sandboxd.templates.archives import BadImage
+from sandboxd.model.layout import BadImage
 from sandboxd.templates.layers import FILES, MOST_LAYERS, empty_image
 from sandboxd.templates.layers.groups import group
 from tests.support.images import digest, entry, folder, hard_link, symlink, tar

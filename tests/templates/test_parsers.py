@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import posixpath
 
 import pytest
 from hypothesis import given
@@ -13,8 +12,6 @@ from sandboxd.cli.sandboxctl.template_list import read_template_list
 from sandboxd.model.reference import parse_prefix, parse_reference
 from sandboxd.model.units import GIB
 from sandboxd.templates.images import Defaults, image_key, plan
-from sandboxd.templates.vet_layers import Escape, add_entry
-from tests.support.images import entry, folder, hard_link, symlink
 
 DIGEST = "sha256:" + "a" * 64
 
@@ -89,32 +86,6 @@ def test_the_key_follows_content_and_not_names():
     assert key(image="a", pool=1, setup=["x"]) == key(image="b", setup=[Step(run="x")])
     others = [key(), key(setup=["x"]), key(setup=[Step(run="x", user="u")]), key(setup_network="internet")]
     assert len(set(others)) == len(others)
-
-
-def escapes(*entries):
-    root = {}
-    try:
-        for member, _ in entries:
-            add_entry(root, member)
-    except Escape:
-        return True
-    return False
-
-
-@given(st.lists(st.sampled_from(["a", "b", ".", ".."]), min_size=1, max_size=6))
-def test_a_name_that_climbs_out_of_the_root_is_refused(parts):
-    path = "/".join([*parts, "file"])
-    outside = posixpath.normpath(path).startswith("..")
-    assert escapes(entry(path)) == escapes(hard_link("link", path)) == outside
-
-
-def test_links_that_real_images_have_are_not_refused():
-    links = [folder("run"), symlink("var/run", "/run"), folder("usr/lib"), symlink("lib", "usr/lib")]
-    assert not escapes(*links, entry("var/run/pid"), entry("lib/x/y"), symlink("dangling", "../../nowhere"))
-    assert not escapes(symlink("a", "/nowhere"), entry(".wh.a"), entry("a/b"))
-    assert escapes(symlink("up", "../.."), entry("up/x"))
-    assert escapes(symlink("loop", "loop"), entry("loop/x"))
-    assert escapes(entry(".wh..."))
 
 
 ENTRIES = [{"name": "a", "image": "r.example/a:1", "memory": "1G"}, {"image": "r.example/x/b:2", "vcpus": 2}]

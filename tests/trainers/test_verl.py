@@ -24,8 +24,7 @@ PROGRAMS = {
 @pytest.mark.parametrize("daemon", ["firecracker"], indirect=True)
 def test_a_restart_changes_no_score(daemon, client):
     """Only under systemd, which holds the listening socket meanwhile."""
-    verl_scores(daemon, RIGHT, {"21": "42"})  # the emulator may need longer for the build than verl waits
-    client.wait_for_template("python.1280MiB")
+    client.create(memory=1280 << 20).destroy()  # the emulator may need longer for the boot than verl waits
     assert verl_scores(daemon, RIGHT, {"21": "42"}) == (1.0, ["success"])
     with ThreadPoolExecutor(4) as threads:
         scores = threads.map(lambda code: verl_scores(daemon, code, {"21": "42"}), PROGRAMS)

@@ -2,13 +2,14 @@
 
 import functools
 import itertools
+import os
 import subprocess
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
 
-from sandboxd.backends.base import Build, Image, Site, Stages, jails_folder
+from sandboxd.backends.base import Image, Root, Site, Stages, jails_folder
 from sandboxd.backends.bubblewrap.backend import BubblewrapBackend
 from sandboxd.config import Config
 from sandboxd.guestlink import Launch
@@ -64,15 +65,6 @@ class Rig:
         self.image = image
         self.machines = []
 
-    async def build(self, folder, root, warm_up):
-        folder.mkdir()
-        image, name = Image("python", "key", folder, RECIPE), next(_ids)
-        try:
-            await self.backend.build(Build(image, root, SLOT, name, warm_up, lambda step: None))
-        finally:
-            await self.destroy(name)
-        return image
-
     async def start(self):
         name = next(_ids)
         machine = await self.backend.launch(self.image, SLOT, name, Stages())
@@ -87,7 +79,7 @@ class Rig:
 
 @asynccontextmanager
 async def open_rig(folder, shared):
-    """The image is built once, in the folder `shared`."""
+    """The image is unpacked once, in the folder `shared`."""
     assert AGENT.exists() and ROOT_FILES.exists(), "run `make agent guest-assets` first"
     config = Config(backend="bubblewrap", store=folder, runtime_dir=folder, agent=AGENT)
     async with open_launcher(folder, [jails_folder(config)], config.agent) as launcher:
@@ -96,7 +88,12 @@ async def open_rig(folder, shared):
             root = shared / "agent-root"
             root.mkdir()
             subprocess.run(["tar", "--numeric-owner", "-xf", ROOT_FILES, "-C", root], check=True)
-            _images[shared] = await rig.build(shared / "agent-image", root, lambda link: link.ping())
+            if first_id := rig.backend.capabilities.first_id:
+                for path in (root, *root.rglob("*")):
+                    status = path.lstat()
+                    if status.st_uid < first_id:  # else it is a hard link to a file that is done
+                        os.lchown(path, first_id + status.st_uid, first_id + status.st_gid)
+            _images[shared] = Image("python", "key", shared, RECIPE, Root((root,)))
         rig.image = _images[shared]
         try:
             yield rig

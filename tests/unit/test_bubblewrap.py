@@ -11,9 +11,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from sandboxd.backends.base import Root
 from sandboxd.backends.bubblewrap.backend import BubblewrapBackend
 from sandboxd.backends.bubblewrap.command import SOCKET_NAME, bubblewrap_command
-from sandboxd.errors import HostError, TemplateError
+from sandboxd.errors import HostError
 from sandboxd.guestlink import GuestLink, dial_unix, read_changes
 from sandboxd.host.launcher.client import HOLDER_VARIABLE, open_launcher
 from tests.unit import agent_rig
@@ -121,16 +122,6 @@ async def test_a_full_disk_fails_only_the_write(link):
     await out(link, "rm big; echo again >small")
 
 
-async def test_a_failing_warm_up_fails_the_build(rig, tmp_path):
-    async def warm_up(link):
-        raise TemplateError("the warm-up failed")
-
-    (tmp_path / "empty").mkdir()
-    with pytest.raises(TemplateError, match="the warm-up failed"):
-        await rig.build(tmp_path / "image", tmp_path / "empty", warm_up)
-    assert not rig.backend.leftovers()
-
-
 async def test_a_missing_agent_is_named(rig):
     with pytest.raises(HostError, match="no guest agent at /gone"):
         BubblewrapBackend(replace(rig.site, config=replace(rig.site.config, agent=Path("/gone"))))
@@ -147,7 +138,7 @@ async def test_an_ordinary_user_can_run_one_on_an_empty_image(rig):
         for path in (folder, *folder.rglob("*")) if uid else ():
             os.chown(path, uid, uid)
         argv = bubblewrap_command(
-            shutil.which("bwrap"), folder / "agent", folder / "root", folder, RECIPE, 64, None
+            shutil.which("bwrap"), folder / "agent", Root((folder / "root",)), folder, RECIPE, 64, None
         )
         process = await rig.site.launcher.spawn("plain", argv, uid=uid)
         link = GuestLink(dial_unix(str(folder / SOCKET_NAME)), patience=30)

@@ -22,6 +22,7 @@ MODULES = (
     "virtio_balloon",
     "crc32c_generic",
     "ext4",
+    "erofs",
     "overlay",
 )
 

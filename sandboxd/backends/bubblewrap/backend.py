@@ -5,17 +5,17 @@ import os
 import re
 import signal
 import subprocess
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from pathlib import Path
 
-from sandboxd.backends.base import Build, Capabilities, Image, Machine, Site, Stages
+from sandboxd.backends.base import Build, Capabilities, Image, Machine, Root, Site, Stages
 from sandboxd.backends.bubblewrap.command import SOCKET_NAME, bubblewrap_command
-from sandboxd.backends.bubblewrap.ids import choose_first_id, shift_owners
+from sandboxd.backends.bubblewrap.ids import choose_first_id
 from sandboxd.backends.bubblewrap.init import Init
 from sandboxd.backends.bubblewrap.markers import hiding_folders
 from sandboxd.backends.bubblewrap.strays import Strays
-from sandboxd.errors import HostError, InvalidRequest, SandboxLost
+from sandboxd.errors import HostError, InvalidRequest
 from sandboxd.guestlink import GuestLink, read_changes
 from sandboxd.host.files import names_in, remove_tree
 from sandboxd.host.launcher.client import Process
@@ -23,8 +23,7 @@ from sandboxd.host.programs import find_program
 from sandboxd.host.slots import Slot
 
 #: Raise it when an image's files change.
-_IMAGE_FORMAT = 2
-_ROOT = "root"
+_IMAGE_FORMAT = 3
 
 
 class BubblewrapBackend:
@@ -45,41 +44,21 @@ class BubblewrapBackend:
             users=self._first_id is not None,
             unenforced=_unenforced(cgroups=site.launcher.cgroup is not None),
             crash_codes=tuple(128 + it for it in (signal.SIGSEGV, signal.SIGILL, signal.SIGTRAP)),
+            layers="folder",
+            first_id=self._first_id,
         )
 
     async def fingerprint(self) -> str:
         return repr((self.name, _IMAGE_FORMAT, self._first_id, os.geteuid()))
 
     async def build(self, build: Build) -> int:
-        build.progress("placing the root files")
-        root = build.root.rename(build.image.path / _ROOT)
-        if self._first_id is not None:
-            await asyncio.to_thread(shift_owners, root, self._first_id)
-        if build.set_up:
-            await self._run_once(build, build.set_up, writable=True)
-        # Nothing of this run is kept. It makes a bad warm-up, or a host without namespaces, fail the build.
-        build.progress("trying it")
-        await self._run_once(build, build.warm_up, writable=False)
-        return 0
+        raise InvalidRequest("bubblewrap cannot save a sandbox")
 
-    async def _run_once(
-        self, build: Build, work: Callable[[GuestLink], Awaitable[None]], *, writable: bool
-    ) -> None:
-        machine = await self.launch(build.image, build.slot, build.sandbox_id, Stages(), writable=writable)
-        process, link = machine.process, machine.link
-        link.patience = self._site.config.timeouts.boot
-        process.ended.add_done_callback(lambda end: link.close(SandboxLost(f"bubblewrap {end.result()}")))
-        try:
-            await link.ping()
-            await work(link)
-        finally:
-            link.close()
-        await process.stop()
-        await self.clean(build.sandbox_id)
+    async def insert_layers(self, machine: Machine, root: Root) -> None:
+        raise InvalidRequest("bubblewrap has no blank sandboxes")
 
-    async def launch(
-        self, image: Image, slot: Slot, sandbox_id: str, stages: Stages, *, writable: bool = False
-    ) -> Machine:
+    async def launch(self, image: Image, slot: Slot, sandbox_id: str, stages: Stages) -> Machine:
+        assert image.root
         config, folder = self._site.config, self._jails / sandbox_id
         folder.mkdir(mode=0o700, parents=True)
         if slot.cgroup and slot.limits:
@@ -87,14 +66,7 @@ class BubblewrapBackend:
             slot.cgroup.write("memory.max", str(slot.limits.memory + image.recipe.disk))
         pids = slot.limits.pids if slot.limits else config.limits.pids
         argv = bubblewrap_command(
-            self._bwrap,
-            config.agent,
-            image.path / _ROOT,
-            folder,
-            image.recipe,
-            pids,
-            self._first_id,
-            writable=writable,
+            self._bwrap, config.agent, image.root, folder, image.recipe, pids, self._first_id
         )
         process = await self._site.launcher.spawn(
             sandbox_id,

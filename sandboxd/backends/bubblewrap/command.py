@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from sandboxd.backends.base import Root
 from sandboxd.model.template import Recipe
 
 SOCKET_NAME = "agent.sock"
@@ -10,13 +11,11 @@ SOCKET_NAME = "agent.sock"
 def bubblewrap_command(
     bwrap: str,
     agent: Path,
-    root: Path,
+    root: Root,
     link: Path,
     recipe: Recipe,
     pids: int,
     first_id: int | None,
-    *,
-    writable: bool = False,
 ) -> list[str]:
     """The agent will listen in the folder `link`, and exits when nobody reads its stdout."""
     # Bubblewrap maps a single id. To get a range, the agent starts as root and makes these itself.
@@ -37,8 +36,9 @@ def bubblewrap_command(
         # With CAP_SYS_BOOT, reboot(2) would end the sandbox and leave no proof of who did it.
         *("--cap-add", "ALL", "--cap-drop", "CAP_SYS_BOOT"),
         *("--ro-bind", str(agent), "/sandboxd-agent"),
-        *("--bind" if writable else "--ro-bind", str(root), "/lower"),
+        *(word for i, layer in enumerate(root.layers) for word in ("--ro-bind", str(layer), f"/lower/{i}")),
         *("--bind", str(link), "/link"),
         *("--dev", "/dev", "--proc", "/proc", "--chdir", "/"),
         *("/sandboxd-agent", "--container", *map(str, (recipe.disk, first_id or 0, recipe.memory, pids))),
+        *(str(len(root.layers)), *root.folders),
     ]

@@ -4,11 +4,11 @@ import asyncio
 import os
 import re
 import socket
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from pathlib import Path
 
-from sandboxd.backends.base import Build, Capabilities, Image, Machine, Site, Stages
+from sandboxd.backends.base import Build, Capabilities, Image, Machine, Root, Site, Stages
 from sandboxd.backends.firecracker import capture, disks, snapshot
 from sandboxd.backends.firecracker.api import Refused, Vmm, check
 from sandboxd.backends.firecracker.guest_kernel import GuestKernel
@@ -22,7 +22,6 @@ from sandboxd.host.install.versions import firecracker_version, guest_kernel_ver
 from sandboxd.host.jail import (
     BINARY,
     MEMORY,
-    ROOT_DISK,
     SCRATCH_DISK,
     SHARED_BINARY,
     VM_STATE,
@@ -36,7 +35,7 @@ from sandboxd.host.slots import Slot
 from sandboxd.model.units import MIB
 
 #: Raise it when an image's files or devices change.
-_IMAGE_FORMAT = 2
+_IMAGE_FORMAT = 3
 # What the guest's kernel prints when it is told to go down. A bare reset or panic proves nothing.
 _SELF_INFLICTED = re.compile(
     r"reboot: (Restarting system|Power down|System halted)|sysrq triggered crash|sysrq: Resetting"
@@ -93,55 +92,34 @@ class FirecrackerBackend:
         ))  # fmt: skip
 
     async def build(self, build: Build) -> int:
-        launcher, recipe = self._site.launcher, build.image.recipe
+        config, launcher = self._site.config, self._site.launcher
         folder, jail = build.image.path, self._jail(build.sandbox_id)
-        root = folder / ROOT_DISK
-        build.progress("making the disks")
-        await disks.make_root_disk(launcher, build.root, root, recipe.disk if build.set_up else 0)
-        await disks.make_scratch_disk(launcher, folder / SCRATCH_DISK, recipe.disk)
-        if build.set_up:
-            build.progress("booting for the set-up")
-            os.chown(root, build.slot.uid, build.slot.uid)
-            _, process = await self._boot(build, build.set_up, writable_root=True)
-            await process.stop()
-            await self.clean(build.sandbox_id)
-            os.chown(root, 0, 0)
-        root.chmod(0o444)
-
-        build.progress("booting")
-        vmm, process = await self._boot(build, build.warm_up, writable_root=False)
+        await disks.make_scratch_disk(launcher, folder / SCRATCH_DISK, build.image.recipe.disk)
+        drives = disks.read_only_drives(build.image)
+        shared = {**drives, SHARED_BINARY: self._firecracker.path()}
+        await to_its_end(jail.populate, shared, folder / SCRATCH_DISK, build.slot.uid)
+        await to_its_end(snapshot.add_boot_files, jail, self._kernel, config.agent)
+        process = await self._spawn(build.sandbox_id, build.slot, self._firecracker.path())
+        await snapshot.boot(vmm := Vmm(jail, process), build.image.recipe, config, len(drives))
+        link = self._link(jail, config.timeouts.boot)
+        process.ended.add_done_callback(lambda end: link.close(SandboxLost(f"Firecracker {end.result()}")))
+        try:
+            await build.warm_up(link)
+            await link.quiesce()
+        finally:
+            link.close()
         build.progress("taking the snapshot")
         await snapshot.save(vmm)
         await process.stop()
-        await asyncio.to_thread(snapshot.collect, jail, folder)
+        await to_its_end(snapshot.collect, jail, folder)
         for name in (MEMORY, SCRATCH_DISK):
             await run_program(launcher, "util-linux", "fallocate", "--dig-holes", folder / name)
         return 512 * (folder / MEMORY).stat().st_blocks
 
-    async def _boot(
-        self, build: Build, work: Callable[[GuestLink], Awaitable[None]], *, writable_root: bool
-    ) -> tuple[Vmm, Process]:
-        """A guest that has done `work`, and written its files out."""
-        config, folder, jail = self._site.config, build.image.path, self._jail(build.sandbox_id)
-        shared = {ROOT_DISK: folder / ROOT_DISK, SHARED_BINARY: self._firecracker.path()}
-        await asyncio.to_thread(jail.populate, shared, folder / SCRATCH_DISK, build.slot.uid)
-        await asyncio.to_thread(snapshot.add_boot_files, jail, self._kernel, config.agent)
-        process = await self._spawn(build.sandbox_id, build.slot, self._firecracker.path())
-        vmm = Vmm(jail, process)
-        await snapshot.boot(vmm, build.image.recipe, config, writable_root=writable_root)
-        link = self._link(jail, config.timeouts.boot)
-        process.ended.add_done_callback(lambda end: link.close(SandboxLost(f"Firecracker {end.result()}")))
-        try:
-            await work(link)
-            await link.quiesce()
-        finally:
-            link.close()
-        return vmm, process
-
     async def launch(self, image: Image, slot: Slot, sandbox_id: str, stages: Stages) -> Machine:
         binary = image.path / BINARY if image.captured else self._firecracker.path()
-        shared = {
-            ROOT_DISK: f"{image.path}/{ROOT_DISK}",
+        shared: dict[str, str | Path] = {
+            **disks.read_only_drives(image),
             VM_STATE: f"{image.path}/{VM_STATE}",
             MEMORY: await self._memory_file(image, slot.node),
             SHARED_BINARY: binary,
@@ -158,6 +136,14 @@ class FirecrackerBackend:
         stages.lap("spawn", listening)
         stages.lap("load")
         return Machine(process, self._link(jail, self._site.config.timeouts.guest), tuple(threads))
+
+    async def insert_layers(self, machine: Machine, root: Root) -> None:
+        jail = self._jail(machine.process.name)
+        vmm = Vmm(jail, machine.process)
+        for name, layer in disks.layer_drives(root).items():
+            os.unlink(jail.root / name)
+            os.link(layer, jail.root / name)
+            await vmm.patch(f"/drives/{name}", {"drive_id": name, "path_on_host": name})
 
     def attach(self, process: Process) -> Machine:
         link = self._link(self._jail(process.name), self._site.config.timeouts.guest)

@@ -6,7 +6,7 @@ import stat
 from pathlib import Path
 
 from sandboxd.errors import SandboxLost
-from sandboxd.host.jail import BINARY, MEMORY, ROOT_DISK, SCRATCH_DISK, VM_STATE, Jail
+from sandboxd.host.jail import BINARY, MEMORY, SCRATCH_DISK, VM_STATE, Jail, is_read_only_drive
 from sandboxd.host.reflink import clone_file
 
 # The jail has files under the plain names already, and they are mapped.
@@ -23,7 +23,8 @@ def collect(jail: Jail, pid: int, node: int, image: Path) -> None:
     # Its pages were written from this node, so children there can share them as they lie.
     os.link(image / MEMORY, image / f"{MEMORY}.node{node}")
     # Links first: the VMM owns its folder, and could swap a name between a check and a use.
-    for name, link in ((ROOT_DISK, image / ROOT_DISK), (SCRATCH_DISK, image / "live")):
+    drives = {name: image / name for name in os.listdir(jail.root) if is_read_only_drive(name)}
+    for name, link in (*drives.items(), (SCRATCH_DISK, image / "live")):
         os.link(jail.root / name, link, follow_symlinks=False)
         _check(link)
     clone_file(image / "live", image / SCRATCH_DISK, owner=0)

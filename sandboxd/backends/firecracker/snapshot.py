@@ -1,4 +1,4 @@
-"""Boot a template's guest, and save it as the snapshot that clones start from."""
+"""Boot a guest, and save it as the snapshot that clones start from."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from sandboxd.backends.firecracker.api import Vmm, request
 from sandboxd.backends.firecracker.guest_kernel import GuestKernel
 from sandboxd.config import Config
 from sandboxd.errors import TemplateError
-from sandboxd.host.jail import MEMORY, ROOT_DISK, SCRATCH_DISK, VM_STATE, Jail
+from sandboxd.host.jail import MEMORY, SCRATCH_DISK, VM_STATE, Jail, layer_drive
 from sandboxd.host.tap import TAP_NAME
 from sandboxd.model.template import Recipe
 from sandboxd.model.units import MIB
@@ -52,14 +52,15 @@ def rate_limits(config: Config) -> tuple[object, object]:
     return disk, {"bandwidth": bucket(limits.network_bandwidth)}
 
 
-async def boot(vmm: Vmm, recipe: Recipe, config: Config, *, writable_root: bool = False) -> None:
+async def boot(vmm: Vmm, recipe: Recipe, config: Config, layers: int) -> None:
     disk_limit, network_limit = rate_limits(config)
     await vmm.put("/machine-config", {"vcpu_count": recipe.vcpus, "mem_size_mib": recipe.memory // MIB})
     boot_args = f"{BOOT_ARGS} {config.firecracker.extra_boot_args}".strip()
     await vmm.put(
         "/boot-source", {"kernel_image_path": "vmlinux", "initrd_path": "initramfs", "boot_args": boot_args}
     )
-    for name, path, read_only in (("root", ROOT_DISK, not writable_root), ("scratch", SCRATCH_DISK, False)):
+    for name, path in (("scratch", SCRATCH_DISK), *((layer_drive(i), layer_drive(i)) for i in range(layers))):
+        read_only = path != SCRATCH_DISK
         drive = {"drive_id": name, "path_on_host": path, "is_root_device": False, "is_read_only": read_only}
         await vmm.put(f"/drives/{name}", {**drive, "rate_limiter": disk_limit})
     interface = {"iface_id": "eth0", "host_dev_name": TAP_NAME, "guest_mac": _GUEST_MAC}

@@ -42,6 +42,20 @@ def _print_status(state: Status) -> None:
         click.echo(f"\n{limits}")
     click.echo()
     print_templates(state.templates)
+    if state.pools:
+        click.echo()
+        output.print_table(
+            ["POOL", "VCPUS", "MEMORY", "DISK", "POOLED"],
+            [
+                (
+                    it.template or "(blank)",
+                    it.vcpus,
+                    *map(format_size, (it.memory, it.disk)),
+                    f"{it.pooled}/{it.pool_target}",
+                )
+                for it in state.pools
+            ],
+        )
 
 
 def load_line(state: Status) -> str:

@@ -32,10 +32,12 @@ class Need:
     vcpus: int
     memory: int
     disk: int
+    #: The pool that it will take from, whose ready clones sway the choice of a NUMA node.
+    pool: str = field(default="", compare=False)
 
     @classmethod
-    def of(cls, template: str, recipe: Recipe) -> "Need":
-        return cls(template, recipe.vcpus, recipe.memory, recipe.disk)
+    def of(cls, template: str, recipe: Recipe, pool: str = "") -> "Need":
+        return cls(template, recipe.vcpus, recipe.memory, recipe.disk, pool)
 
     def amounts(self) -> dict[str, int]:
         return {"density": 1, "vcpus": self.vcpus, "memory": self.memory, "disk": self.disk}

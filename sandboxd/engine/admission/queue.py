@@ -36,12 +36,12 @@ class Admission:
         if self.draining:
             raise _draining()
         first_in_line = not self._waiters or self.ledger.within_reserve(need, count)
-        if first_in_line and (grants := self.ledger.take(need, count, self._warm(need.template))):
+        if first_in_line and (grants := self.ledger.take(need, count, self._warm(need.pool))):
             return grants
-        if error := self._impossible(need, count):
+        if error := self.impossible(need, count):
             raise error
         self.must_wait.notify(count)  # the governor may raise the limit
-        if not self._waiters and (grants := self.ledger.take(need, count, self._warm(need.template))):
+        if not self._waiters and (grants := self.ledger.take(need, count, self._warm(need.pool))):
             return grants
         if self.queued + count > queue_limit:
             raise HostOverloaded(
@@ -81,7 +81,7 @@ class Admission:
         """Leases beyond a smaller capacity run on. A waiter that can never fit would block the rest."""
         self.ledger.capacity = capacity
         for waiter in list(self._waiters):
-            if error := self._impossible(waiter.need, waiter.count):
+            if error := self.impossible(waiter.need, waiter.count):
                 self._answer(waiter, error)
         self._serve()
 
@@ -103,7 +103,7 @@ class Admission:
         self.ledger.limits = limits
         return fits
 
-    def _impossible(self, need: Need, count: int) -> LimitExceeded | None:
+    def impossible(self, need: Need, count: int) -> LimitExceeded | None:
         ceiling, kind = self.ledger.ceiling(need)
         if count <= ceiling:
             return None
@@ -124,7 +124,7 @@ class Admission:
                     break
 
     def _try(self, waiter: _Waiter) -> bool:
-        grants = self.ledger.take(waiter.need, waiter.count, self._warm(waiter.need.template))
+        grants = self.ledger.take(waiter.need, waiter.count, self._warm(waiter.need.pool))
         if grants:
             self._answer(waiter, grants)
         return bool(grants)

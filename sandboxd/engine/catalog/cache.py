@@ -1,11 +1,11 @@
-"""The built images in the store, held to a disk budget by evicting the one that was used longest ago."""
+"""The layers, images and snapshots in the store, held to a budget by evicting what was used longest ago."""
 
 import asyncio
 import os
 import shutil
 import time
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,12 +22,12 @@ from sandboxd.templates.store import Note, Store
 _LOOK_AGAIN = 0.5
 # An image that is being deleted by hand is left alone until it has not changed for this long.
 _QUIET = 2.0
-# A bubblewrap image takes one for each of its folders, out of an allowance that other programs share.
+# A bubblewrap layer takes one for each of its folders, out of an allowance that other programs share.
 _MOST_WATCHES = 16384
 
 
 class Cache:
-    """The cache never evicts an image that a sandbox uses, that is held, or that `needed` names."""
+    """It never evicts what a sandbox uses, what is held or `needed`, or a layer of an image that it has."""
 
     def __init__(
         self,
@@ -46,9 +46,11 @@ class Cache:
         #: In order of last use.
         self.notes = OrderedDict(store.notes())
         self._built_for: defaultdict[str, set[str]] = defaultdict(set)
+        #: The images that have each layer.
+        self._images_of: defaultdict[str, set[str]] = defaultdict(set)
+        self.used = 0
         for key, note in self.notes.items():
-            self._built_for[note.template].add(key)
-        self.used = sum(note.size for note in self.notes.values())
+            self._count(key, note)
         self._site = site
         self._backend = backend
         self._store = store
@@ -85,17 +87,22 @@ class Cache:
         return self._built_for.get(template, set())
 
     async def has(self, key: str, folder: Path | None = None) -> bool:
-        """Whether the image is here and intact. A caller that has its `folder` saves the making of it."""
+        """Whether it is here and intact, with its layers. `folder` saves the making of that path."""
         if (note := self.notes.get(key)) is None:
             return False
         if not self._watch.is_watched(folder := folder or self._store.image(key)):
             self._watch_fewer()
+            for layer in note.layers:
+                if not await self.has(layer):
+                    if self.notes.get(key) is note:
+                        self.delete(key)
+                    return False
             return await self._watch.is_intact(folder, note.files) and self.notes.get(key) is note
         return True
 
     async def check_adopted(self) -> None:
         """The images under the leases of an earlier daemon may have been damaged since."""
-        for key in list(self._reaper.image_users):
+        for key in self._with_layers(self._reaper.image_users):
             if key in self.notes:
                 await self.has(key)
             else:
@@ -110,11 +117,21 @@ class Cache:
             with suppress(OSError):
                 os.utime(self._store.image(key))
 
-    async def add(self, folder: Path, key: str, note: Note, *, always: bool) -> None:
-        """Publish an image once there is room. With `always`, go over the budget rather than wait."""
-        if note.size > self.budget and not always:
+    async def add(
+        self,
+        folder: Path,
+        key: str,
+        note: Note,
+        beside: Iterable[str],
+        progress: Callable[[str], None],
+        *,
+        always: bool,
+    ) -> None:
+        """Publish it once there is room `beside` its image's layers, or with `always`, over the budget."""
+        whole = note.size + sum(self.notes[key].size for key in beside if key in self.notes)
+        if whole > self.budget and not always:
             raise TemplateError(
-                f"its image takes {format_size(note.size)}, and the whole cache {format_size(self.budget)}",
+                f"its image takes {format_size(whole)}, and the whole cache {format_size(self.budget)}",
                 "raise images.cache_size",
             )
         await self._store.seal(folder, note)
@@ -129,14 +146,14 @@ class Cache:
                     f" for {format_duration(patience)}",
                     "use fewer images at once, or raise images.cache_size",
                 )
+            progress("making room in the cache")
             self._changed.clear()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), _LOOK_AGAIN)
         self.delete(key)  # one whose note was unreadable may lie there
         self._store.publish(folder, key)
         self.notes[key] = note
-        self._built_for[note.template].add(key)
-        self.used += note.size
+        self._count(key, note)
 
     async def keep_disk_free(self) -> None:
         """Running sandboxes write to this disk too, so a build must stop well before it is full."""
@@ -152,8 +169,11 @@ class Cache:
                 )
 
     def retire(self, template: str, serving: str | None = None) -> None:
-        """A template's other images go as soon as nothing needs them."""
-        self._unwanted |= self.built_for(template) - {serving}
+        """A template's other images go as soon as nothing needs them, and so do the layers only they have."""
+        # The keys of an image's snapshots begin with its own.
+        self._unwanted |= {
+            key for key in self.built_for(template) if not (serving and key.startswith(serving))
+        }
         self.tidy()
 
     def tidy(self) -> None:
@@ -162,9 +182,9 @@ class Cache:
             return
         if unused := {key for key in self._unwanted if not self._in_use(key)}:
             for key in unused - self._needed():
-                self.delete(key)
+                self._delete_unwanted(key)
         # A pool that is still filling gives way only once it is full, and nothing tells of that.
-        if not self._make_room(0) and not self.notes.keys() <= self._needed():
+        if not self._make_room(0) and not self.notes.keys() <= self._with_layers(self._needed()):
             if self._next_tidy:
                 self._next_tidy.cancel()
             self._next_tidy = asyncio.get_running_loop().call_later(_LOOK_AGAIN, self.tidy)
@@ -186,12 +206,34 @@ class Cache:
         self._closed = True
         await self._deleting.cancel()
 
+    def _delete_unwanted(self, key: str) -> None:
+        self._unwanted.discard(key)
+        if key not in self._images_of:
+            layers = self.notes[key].layers if key in self.notes else []
+            self.delete(key)
+            for layer in layers:
+                if self._in_use(layer):
+                    self._unwanted.add(layer)
+                else:
+                    self._delete_unwanted(layer)
+
+    def _with_layers(self, keys: Iterable[str]) -> set[str]:
+        return {it for key in keys for it in (key, *(self.notes[key].layers if key in self.notes else ()))}
+
+    def _count(self, key: str, note: Note) -> None:
+        self.used += note.size
+        self._built_for[note.template].add(key)
+        for layer in note.layers:
+            self._images_of[layer].add(key)
+
     def _drop_note(self, key: str) -> None:
         if note := self.notes.pop(key, None):
             self.used -= note.size
-            self._built_for[note.template].remove(key)
-            if not self._built_for[note.template]:
-                del self._built_for[note.template]
+            _discard(self._built_for, note.template, key)
+            for layer in note.layers:
+                _discard(self._images_of, layer, key)
+            for image in list(self._images_of.get(key, ())):
+                self.delete(image)
         self._on_gone(key)
 
     def _in_use(self, key: str) -> bool:
@@ -217,10 +259,9 @@ class Cache:
     def _watch_fewer(self) -> None:
         """An image that is not watched is checked again at its next use."""
         if self._watch.watches > _MOST_WATCHES:
-            needed = self._needed()
-            for key in self.notes:
-                if key not in needed and not self._in_use(key):
-                    self._watch.forget(self._store.image(key))
+            spared = self._with_layers((*self._needed(), *self._holds, *self._reaper.image_users))
+            for key in self.notes.keys() - spared:
+                self._watch.forget(self._store.image(key))
 
     def _make_room(self, size: int) -> bool:
         while self.used + size > self.budget:
@@ -232,9 +273,16 @@ class Cache:
     def _evict(self) -> bool:
         needed = self._needed()
         for key, note in self.notes.items():
-            if key not in needed and not self._in_use(key):
-                text = f"evicted the image of {note.template} ({format_size(note.size)})"
+            if key not in self._images_of and key not in needed and not self._in_use(key):
+                what = f"the image of {note.template}" if note.template else "a layer"
+                text = f"evicted {what} ({format_size(note.size)})"
                 journal.log("info", "evicted", text, template=note.template)
                 self.delete(key)
                 return True
         return False
+
+
+def _discard(groups: defaultdict[str, set[str]], group: str, key: str) -> None:
+    groups[group].discard(key)
+    if not groups[group]:
+        del groups[group]

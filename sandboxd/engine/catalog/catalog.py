@@ -9,21 +9,29 @@ from contextlib import contextmanager, nullcontext, suppress
 
 from sandboxd.backends.base import Backend, Image, Site
 from sandboxd.background import Background, as_error
-from sandboxd.engine.catalog.builds import Builds, Order
+from sandboxd.engine.catalog.boots import Boots
+from sandboxd.engine.catalog.builds import Builds
 from sandboxd.engine.catalog.cache import Cache
+from sandboxd.engine.catalog.layers import Layers
 from sandboxd.engine.catalog.pooled import PooledTemplates
 from sandboxd.engine.catalog.register import Register
+from sandboxd.engine.catalog.setup import Order, SetUp
+from sandboxd.engine.catalog.starts import Starts
 from sandboxd.engine.catalog.template import LONGEST_BACK_OFF, Template
 from sandboxd.engine.networks import Networks
 from sandboxd.engine.pool.clones import Clones
+from sandboxd.engine.pool.demand import DemandPools
 from sandboxd.engine.pool.image_watch import ImageWatch
 from sandboxd.engine.pool.pool import Pool
 from sandboxd.engine.pool.reaper import Reaper
 from sandboxd.errors import HostOverloaded, SandboxdError, TemplateError
 from sandboxd.host import journal
+from sandboxd.model.layout import BadImage
+from sandboxd.model.sandbox import Size
 from sandboxd.model.template import Imported, Recipe
 from sandboxd.model.units import format_duration
-from sandboxd.templates.archives import BadImage
+from sandboxd.templates.layers import Form
+from sandboxd.templates.sources import Sources
 from sandboxd.templates.store import Store
 from sandboxd.trace.stopwatch import Stopwatch
 from sandboxd.trace.totals import Distribution
@@ -48,7 +56,8 @@ class Catalog:
         #: Set while overrides are on, since the images that they displace will be wanted again.
         self.keep_images = False
         self.build_times = {"ready": Distribution(), "failed": Distribution()}
-        self.pooled = PooledTemplates(site, reaper, pool, store.recipes)
+        self.demand = DemandPools(site, pool)
+        self.pooled = PooledTemplates(site, reaper, pool, self.demand, store.recipes)
         self.cache = Cache(
             site,
             backend,
@@ -62,7 +71,17 @@ class Catalog:
         self._site = site
         self._backend = backend
         self._recipes = store.recipes
-        self._builds = Builds(site, backend, store, self.cache, clones, reaper, networks, memory)
+        self._sources = Sources(site, store)
+        boots = Boots(site, backend, clones, reaper, memory)
+        self._starts = starts = Starts(site, backend, store, self.cache, boots, self.demand)
+        layers = Layers(
+            site, store, self.cache, Form(backend.capabilities.layers, backend.capabilities.first_id)
+        )
+        set_up = SetUp(site, backend, store, layers, boots, starts, pool, clones, networks)
+        self._builds = Builds(
+            site, backend, store, self.cache, self._sources, set_up, boots, starts, networks
+        )
+        self.check_fits = self._builds.check_fits
         self._register = Register(site, store)
         self._followed = site.config
         #: Those whose build has begun, or that are resident and have failed.
@@ -88,6 +107,7 @@ class Catalog:
                 self._drop(name, retire=False)
                 self.templates[name] = Template(name, "api", Recipe())
                 self.templates[name].fail(recipe, for_good=True)
+        self._starts.follow_config()
         self.cache.open()
 
     def follow_config(self, *, recheck: bool = False) -> None:
@@ -104,6 +124,7 @@ class Catalog:
                         continue
                 self._drop(name, retire=template.source == "config")
         self._load_all(config.templates, recheck=recheck)
+        self._starts.follow_config()
         self.cache.tidy()
 
     def active(self, leased: Iterable[str]) -> list[Template]:
@@ -135,23 +156,54 @@ class Catalog:
                 self._handed_out.pop(name, None)
                 asyncio.get_running_loop().call_soon(self.cache.tidy)
 
-    async def image(self, name: str, timeout: float, waits: Stopwatch | None = None) -> Image:
-        """What the template serves, waiting for its build if need be."""
+    def pool_of(self, template: Template) -> str:
+        """The name of the pool that its creates take from."""
+        return self._starts.pool_of(template.image) if template.image else template.name
+
+    async def image(
+        self,
+        name: str,
+        timeout: float,
+        waits: Stopwatch | None = None,
+        size: Size | None = None,
+        count: int = 0,
+    ) -> Image:
+        """What `count` of the template's sandboxes start from, waiting for a build or a boot if need be."""
         deadline = time.monotonic() + timeout
+
+        async def await_boot(ended: asyncio.Event) -> None:
+            if waits:
+                waits.switch("build/boot")
+            try:
+                await asyncio.wait_for(ended.wait(), deadline - time.monotonic())
+            except TimeoutError:
+                raise HostOverloaded(
+                    f"the first guest of this size is still booting after {format_duration(timeout)}",
+                    "try again, or allow a longer timeout",
+                ) from None
+
         with self.holding(name):
-            await self.settled(name, 0)
-            while True:
-                template = self._want(name, soon=True)  # each time, since it may have been registered anew
-                if (image := template.image) is None:
-                    with waits.following(template.stopwatch) if waits else nullcontext():
-                        await self._await_build(name, deadline, timeout)
-                elif not await self.cache.has(image.key, image.path):
-                    self._lose_image(image.key)
-                elif template.image is image:
-                    self._handed_out.setdefault(name, set()).add(image.key)
-                    self.cache.touch(image.key)
-                    self.pooled.use(template)
-                    return image
+            image = await self._built(name, deadline, timeout, waits)
+            if not (size or image.needs_blank):
+                return image
+            start = await self._starts.choose(image, size or {}, count, await_boot)
+            self._handed_out.setdefault(name, set()).update(start.keys)
+            return start
+
+    async def _built(self, name: str, deadline: float, timeout: float, waits: Stopwatch | None) -> Image:
+        await self.settled(name, 0)
+        while True:
+            template = self._want(name, soon=True)  # each time, since it may have been registered anew
+            if (image := template.image) is None:
+                with waits.following(template.stopwatch) if waits else nullcontext():
+                    await self._await_build(name, deadline, timeout)
+            elif not await self.cache.has(image.key, image.path):
+                self._lose_image(image.key)
+            elif template.image is image:
+                self._handed_out.setdefault(name, set()).add(image.key)
+                self.cache.touch(image.key)
+                self.pooled.use(template)
+                return image
 
     async def _await_build(self, name: str, deadline: float, timeout: float) -> None:
         template = await self.settled(name, deadline - time.monotonic())
@@ -214,6 +266,9 @@ class Catalog:
     async def close(self) -> None:
         await self.cache.close()
         await self._work.cancel()
+        await self._starts.close()
+        await self._sources.close()
+        self.demand.close()
         await self.pooled.close()
 
     def _load_all(self, names: Iterable[str], *, recheck: bool) -> None:
@@ -353,12 +408,15 @@ class Catalog:
             sharers.discard(template)
             if not sharers:
                 del self._served[template.image.key]
+        if template.image and template.image != image:
+            self.demand.drop(lambda pooled: pooled.template == template.name)
         template.image = image
         # A listing looks at templates that are not loaded.
         if image and self.templates.get(template.name) is template:
             self._served.setdefault(image.key, set()).add(template)
 
     def _lose_image(self, key: str) -> None:
+        self.demand.drop(lambda image: image.key == key)
         for template in self._served.pop(key, ()):
             template.image = None
             self.pooled.drop(template.name)

@@ -13,7 +13,7 @@ from sandboxd.backends.base import Site
 from sandboxd.background import to_its_end
 from sandboxd.engine.catalog.cache import Cache
 from sandboxd.errors import HostError, TemplateError
-from sandboxd.templates.archives import BadImage
+from sandboxd.model.layout import BadImage
 from sandboxd.templates.blobs import Blob
 from sandboxd.templates.images import Defaults
 from sandboxd.templates.layers import MOST_LAYERS, Form
@@ -42,6 +42,7 @@ class _Ask:
 
     blobs: Sequence[Blob]
     held: ExitStack
+    progress: Callable[[str], None]
     report: Report
     resident: bool
 
@@ -55,7 +56,7 @@ class Layers:
         self._fitting: set[str] = set()
         self._transfers: WeakValueDictionary[str, Transfer] = WeakValueDictionary()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        # Apart, since a set-up step's `read` may wait for a merge.
+        # Apart, so that a merge waits for no slow registry.
         self._reading, self._deriving = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_AT_ONCE)
 
     def has(self, name: str) -> bool:
@@ -68,7 +69,7 @@ class Layers:
         """The keys to mount, lowest first and all different. `held` keeps them from eviction."""
         if len(blobs) > _MOST_BLOBS:
             raise BadImage(f"it has {len(blobs)} layers, and at most {_MOST_BLOBS} work", "squash some")
-        ask = _Ask(blobs, held, Report(blobs, self.has, self._transfers, progress), resident)
+        ask = _Ask(blobs, held, progress, Report(blobs, self.has, self._transfers, progress), resident)
         for blob in blobs:  # or making room for one might evict another
             if key := self._keys.get(blob.name):
                 held.enter_context(self._cache.holding(key))
@@ -159,7 +160,8 @@ class Layers:
         layer = LayerNote(diff_id=diff_id, names=names, empty=empty, opaque=opaque, depends=depends)
         note = Note(template="", size=size, defaults=Defaults(), layer=layer)
         try:
-            await self._cache.add(job.into, key, note, always=ask.resident)
+            beside = {self._keys.get(blob.name, "") for blob in ask.blobs}
+            await self._cache.add(job.into, key, note, beside, ask.progress, always=ask.resident)
         except TemplateError as error:
             raise error.about(job.what) from None
         await self._cache.has(key)  # which watches it for damage from now on

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from sandboxd.backends.base import Site
 from sandboxd.background import Background, Listeners
 from sandboxd.engine.catalog.template import Template
+from sandboxd.engine.pool.demand import DemandPools
 from sandboxd.engine.pool.pool import Pool
 from sandboxd.engine.pool.reaper import Reaper
 from sandboxd.host import journal
@@ -13,7 +14,7 @@ from sandboxd.templates.recipes import Recipes
 
 
 class PooledTemplates:
-    def __init__(self, site: Site, reaper: Reaper, pool: Pool, recipes: Recipes) -> None:
+    def __init__(self, site: Site, reaper: Reaper, pool: Pool, demand: DemandPools, recipes: Recipes) -> None:
         self.templates: dict[str, Template] = {}
         #: The share of the host that is kept for each template that has one.
         self.reserves: dict[str, float] = {}
@@ -22,7 +23,7 @@ class PooledTemplates:
         self._passing: OrderedDict[str, None] = OrderedDict()
         self._site = site
         self._reaper = reaper
-        self._pool = pool
+        self._pool, self._demand = pool, demand
         self._recipes = recipes
         self._saved = set(recipes.pooled())
         self._unsaved = False
@@ -37,17 +38,18 @@ class PooledTemplates:
     def use(self, template: Template) -> None:
         if template.name in self._passing:
             self._passing.move_to_end(template.name)
-        elif template.name not in self.templates:
+        elif template.name not in self.templates and template.image and not template.image.needs_blank:
             self.stock(template)
 
     def stock(self, template: Template) -> None:
         """Follow the template's present image."""
-        if template.image is None or (template.image.recipe.pool == 0 and not template.resident):
+        image = template.image
+        if image is None or image.needs_blank or (image.recipe.pool == 0 and not template.resident):
             self.drop(template.name)
             return
         self.templates[template.name] = template
-        self._pool.stock(template.image)
-        self._reserve(template.name, template.image.recipe.reserve)
+        self._pool.stock(image)
+        self._reserve(template.name, image.recipe.reserve)
         if template.resident:
             self._passing.pop(template.name, None)
         else:
@@ -66,15 +68,22 @@ class PooledTemplates:
 
     def drop_an_idle_one(self) -> None:
         """So that its image can be evicted."""
-        for name in self._passing:
-            image = self.templates[name].image
-            users = self._reaper.image_users[image.key] if image else 0
-            if 0 < users <= sum(self._pool.warm(name).values()):
-                self.drop(name)
+        own = (self.templates[name].image for name in self._passing)
+        for image in (*(image for image in self._demand.images() if image.root), *filter(None, own)):
+            if 0 < self._reaper.image_users[image.key] <= self._clones_of(image.key):
+                if image.pooled_apart:
+                    self._demand.drop(image.__eq__)
+                else:
+                    self.drop(image.template)
                 return
 
     async def close(self) -> None:
         await self._work.finish()
+
+    def _clones_of(self, key: str) -> int:
+        """In all pools, since templates may share an image."""
+        images = (*self._demand.images(), *(template.image for template in self.templates.values()))
+        return sum(sum(self._pool.warm(it.pool).values()) for it in images if it and it.key == key)
 
     def _reserve(self, name: str, share: float) -> None:
         if share != self.reserves.get(name, 0.0):

@@ -1,88 +1,124 @@
-"""A template's set-up steps, run in a guest that writes to the template's own root files."""
+"""A template's layers: its image's, and one for each set-up step, which runs only if the cache lacks it."""
 
 import asyncio
-import gzip
-import secrets
-import shlex
-import zlib
-from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
+import hashlib
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import NoReturn
+from weakref import WeakValueDictionary
 
-from sandboxd.engine.launches import argv_of, environment, guest_user
-from sandboxd.errors import InvalidRequest, TemplateError
-from sandboxd.guestlink import GuestLink, Launch
+import msgspec
+
+from sandboxd.backends.base import Backend, Image, Root, Site
+from sandboxd.engine.catalog.boots import Boots, Progress, within
+from sandboxd.engine.catalog.layers import Layers
+from sandboxd.engine.catalog.starts import Starts
+from sandboxd.engine.catalog.steps import run_setup_step, title_of
+from sandboxd.engine.networks import Networks
+from sandboxd.engine.pool.clones import Clone, Clones
+from sandboxd.engine.pool.pool import Pool
+from sandboxd.errors import HostError
 from sandboxd.model.template import Recipe, Step
 from sandboxd.model.units import MIB
+from sandboxd.templates.blobs import Blob
+from sandboxd.templates.images import Defaults, plan
+from sandboxd.templates.layers import FILES
+from sandboxd.templates.sources import Contents
+from sandboxd.templates.sources.uploads import open_root
 from sandboxd.templates.store import Store
 
-_OUTPUT = 8192
-_LINES_IN_ERROR = 5
-_UNPACK = ["tar", "-x", "-o", "-f", "-"]
+
+def root_of(store: Store, layers: list[str], defaults: Defaults) -> Root:
+    return Root(tuple(store.image(key) / FILES for key in layers), defaults.folders)
 
 
-async def run_setup(
-    link: GuestLink, steps: list[Step], store: Store, progress: Callable[[str], None]
-) -> None:
-    """`steps` are from `plan`, with all their settings."""
-    for number, step in enumerate(steps, 1):
-        line = step.run if isinstance(step.run, str) else shlex.join(step.run or ["copy", "files"])
-        title = f"step {number} of {len(steps)} ({_short(line, 60)})"
-        progress(f"set-up {title}")
+@dataclass(frozen=True)
+class Order:
+    """A `resident` template's image never waits for room in the cache."""
+
+    name: str
+    recipe: Recipe
+    resident: bool
+    progress: Progress
+
+
+@dataclass(eq=False)
+class SetUp:
+    _site: Site
+    _backend: Backend
+    _store: Store
+    _layers: Layers
+    _boots: Boots
+    _starts: Starts
+    _pool: Pool
+    _clones: Clones
+    _networks: Networks
+
+    def __post_init__(self) -> None:
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def layers(self, order: Order, contents: Contents, held: ExitStack) -> list[str]:
+        """Their keys, the lowest first. `held` keeps them in the cache."""
+        stack = partial(self._layers.stack, held=held, progress=order.progress, resident=order.resident)
+        blobs, steps = list(contents.blobs), plan(order.recipe, contents.defaults)[0]
+        # None stands for layers that have yet to be stacked. The pull is not on the set-up's time.
+        layers = await stack(blobs) if blobs else None
+        fix = "shorten it, or raise timeouts.setup"
+        async with within(self._site.config.timeouts.setup, "the set-up", fix):
+            for number, step in enumerate(steps, 1):
+                if step.upload and step.is_layer:
+                    blobs += (await open_root(self._store, step.upload)).blobs
+                    layers = None
+                    continue
+                below = root_of(self._store, layers or await stack(blobs), contents.defaults)
+                async with self._changes(order, step, title_of(step, number, len(steps)), below) as blob:
+                    blobs.append(blob)
+                    layers = await stack(blobs, progress=_as_conversion(order.progress))
+                blobs[-1] = Blob(blob.name, _gone)
+        return layers or await stack(blobs)
+
+    @asynccontextmanager
+    async def _changes(self, order: Order, step: Step, title: str, below: Root) -> AsyncIterator[Blob]:
+        """What a step does to the files below it. The blob can be read only within the block."""
+        # The keys stand for the layers' contents, so a step follows one below that has run anew.
+        keys = [layer.parent.name for layer in below.layers]
+        inputs = msgspec.json.encode((keys, below.folders, step, order.recipe.setup_network), order="sorted")
+        name = f"step:{hashlib.sha256(inputs).hexdigest()}"
+        async with self._locks.setdefault(name, asyncio.Lock()):
+            if self._layers.has(name):
+                yield Blob(name, _gone)
+                return
+            order.progress(f"set-up {title}")
+            if step.upload:
+                await self._store.check_upload(step.upload)
+            async with self._sandbox(order.name, order.recipe, below) as clone:
+                await run_setup_step(clone.machine.link, step, self._store, title, order.progress)
+                yield Blob(name, partial(self._backend.changes, clone.machine))
+
+    @asynccontextmanager
+    async def _sandbox(self, name: str, recipe: Recipe, root: Root) -> AsyncIterator[Clone]:
+        snapshots = self._backend.capabilities.snapshots
+        # Without a disk of its own, a sandbox's files take only the memory that they need.
+        disk = recipe.disk if snapshots else max(recipe.disk, self._boots.most_memory // 2 // MIB * MIB)
+        bare = Recipe(vcpus=recipe.vcpus, memory=recipe.memory, disk=disk, workdir="/")
+        top = root.layers[-1].parent if root.layers else self._store.path
+        image = Image(name, top.name, top, bare, root, needs_blank=snapshots)
+        clone, _ = await self._pool.claim(await self._starts.choose(image, {}, 0), self._boots.node)
         try:
-            await link.prepare("template", step.workdir)
-            await _run(link, step, store, title, progress)
-        except InvalidRequest as error:
-            raise TemplateError(f"set-up {title} cannot start: {error.message}", error.hint) from None
+            if recipe.setup_network != "none":
+                link = clone.machine.link
+                await self._networks.connect(clone.slot, link, recipe.setup_network, lambda: clone.discarded)
+            yield clone
+        finally:
+            self._clones.discard(clone)
 
 
-async def _run(
-    link: GuestLink, step: Step, store: Store, title: str, progress: Callable[[str], None]
-) -> None:
-    command_id, settings = f"setup-{secrets.token_hex(8)}", Recipe(env=step.env, user=step.user)
-    launch = Launch(
-        argv_of(step.run or _UNPACK),
-        environment(settings),
-        step.workdir,
-        guest_user(settings, None),
-        max_output=_OUTPUT,
-    )
-    await link.start(command_id, replace(launch, keep_stdin=bool(step.copy)))
-    if step.copy:
-        await _feed(link, command_id, store.root(step.copy))
-    offsets = 0, 0
-    while (chunk := await link.read(command_id, *offsets)).exit is None:
-        offsets = chunk.stdout_offset, chunk.stderr_offset
-        if lines := _lines(chunk.stdout or chunk.stderr):
-            progress(f"set-up {title}: {_short(lines[-1], 120)}")
-        await asyncio.sleep(0.05)
-    outcome = await link.wait(command_id)
-    # Whatever it left running could still be writing when the files are taken.
-    await link.kill(command_id)
-    link.release(command_id)
-    if outcome.exit.exit_code:
-        said = " | ".join(_lines(outcome.stderr or outcome.stdout)[-_LINES_IN_ERROR:])[-1000:]
-        how, fix = f"exited with {outcome.exit.exit_code}", "correct it"
-        if outcome.exit.oom_killed:
-            how, fix = "ran out of memory", "give the template more"
-        raise TemplateError(f"set-up {title} {how}" + (f": {said}" if said else ""), fix)
+def _as_conversion(progress: Progress) -> Progress:
+    """Reading a sandbox's changes is no pull."""
+    return lambda _: progress("converting a set-up step's changes")
 
 
-async def _feed(link: GuestLink, command_id: str, archive: Path) -> None:
-    try:
-        with archive.open("rb") as raw:
-            source = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            while data := await asyncio.to_thread(source.read, MIB):
-                await link.write_stdin(command_id, data)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise TemplateError(f"the archive to copy is damaged: {error}", "upload it again") from None
-    await link.write_stdin(command_id, b"", close=True)
-
-
-def _lines(output: bytes) -> list[str]:
-    return [line.strip() for line in output.decode(errors="replace").splitlines() if line.strip()]
-
-
-def _short(text: str, most: int) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= most else text[: most - 3] + "..."
+def _gone() -> NoReturn:
+    raise HostError("the layer of a set-up step left the cache just as it was needed")

@@ -99,9 +99,8 @@ class Creates:
         request = _with_template_of_image(request)
         if (key := request.idempotency_key) is None:
             return await self.make(request, count)
-        digest = digest_of(
-            (request.template, None, request.labels, request.env, request.network, count), None
-        )
+        asked = (request.template, None, request.labels, request.env, request.network, count)
+        digest = digest_of(asked, request.size or None)
         return await self.once(key, digest, count, partial(self.make, request, count, None, digest))
 
     async def once(
@@ -150,11 +149,16 @@ class Creates:
     async def _from_template(
         self, request: CreateRequest, count: int, digest: str, timeout: float, waits: Stopwatch
     ) -> list[Lease]:
-        began, left = time.monotonic(), timeout
+        began, left, name = time.monotonic(), timeout, request.template
+        if size := request.size:  # refused before a guest of that size is booted
+            sized = replace(self._catalog.find(name).recipe, **size)
+            if error := self._admission.impossible(Need.of(name, sized), count):
+                raise error
+            self._catalog.check_fits(name, sized)
         while True:
-            image = await self._catalog.image(request.template, left, waits)
+            image = await self._catalog.image(name, left, waits, size, count)
             waits.switch("admission")
-            losses, need = self._clones.losses[image.path], Need.of(image.template, image.recipe)
+            losses, need = self._clones.losses(image), Need.of(image.template, image.recipe, image.pool)
             left = max(0.0, timeout - (time.monotonic() - began))
             grants = await self._admission.admit(need, count, left, self._site.config.limits.queue)
             try:
@@ -162,7 +166,7 @@ class Creates:
             except SandboxdError:
                 # An image that was damaged meanwhile is built again.
                 left = timeout - (time.monotonic() - began)
-                if self._clones.losses[image.path] == losses or left <= 0:
+                if self._clones.losses(image) == losses or left <= 0:
                     raise
                 waits.switch("template")
 
@@ -189,7 +193,8 @@ class Creates:
         """The template may have been rebuilt while the caller stood in line."""
         template = self._catalog.templates.get(image.template)
         newest = template.image if template else None
-        return newest if newest and Need.of(newest.template, newest.recipe) == need else image
+        fits = newest and not newest.needs_blank and Need.of(newest.template, newest.recipe) == need
+        return newest if newest and fits else image
 
     async def _restore_as(self, sandbox_id: str, image: Image, node: int) -> Clone:
         """With as many tries as the pool makes."""

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 
 from sandboxd.backends.base import Backend, Image, Site
 from sandboxd.background import Background
 from sandboxd.engine.admission.queue import Admission
+from sandboxd.engine.catalog.setup import root_of
 from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.leases.table import Leases, grant_of
 from sandboxd.engine.pool.clones import Clones
@@ -14,13 +16,14 @@ from sandboxd.engine.pool.reaper import Reaper
 from sandboxd.engine.records import Change, Held, Leased, Record, Renewed
 from sandboxd.errors import ConfigError, SandboxLost
 from sandboxd.host import journal
-from sandboxd.templates.store import Store
+from sandboxd.templates.store import Note, Store
 
 
 async def recover(
     site: Site,
     backend: Backend,
     store: Store,
+    notes: Mapping[str, Note],
     clones: Clones,
     reaper: Reaper,
     admission: Admission,
@@ -62,8 +65,7 @@ async def recover(
                 leases.record_missed_exit(terms, clones.exit_reason(ending) if ending else lost)
             continue
         info = terms.info
-        image = Image(info.template, terms.image_key, store.image(terms.image_key), terms.recipe)
-        clone = clones.adopt(process, image, info.slot, info.node, info.stages)
+        clone = clones.adopt(process, _image_of(terms, store, notes), info.slot, info.node, info.stages)
         admission.ledger.enter(grant_of(terms))
         clone.watch.leased(info, recovered=True)
         lease = leases.add(terms, record, clone)
@@ -76,6 +78,14 @@ async def recover(
         record.changes = len(changes)
         counters["recovered"] += 1
         journal.log("info", "recovered", "taken over after a restart of the daemon", sandbox_id=name)
+
+
+def _image_of(terms: Leased, store: Store, notes: Mapping[str, Note]) -> Image:
+    """Enough of it to tell which damage reaches the sandbox."""
+    key, note = terms.image_key, notes.get(terms.image_key)
+    root = root_of(store, note.layers, note.defaults) if note else None
+    blank = Image("", it, store.image(it), terms.recipe) if (it := terms.blank_key) else None
+    return Image(terms.info.template, key, store.image(key), terms.recipe, root, blank=blank)
 
 
 async def _end_capture(lease: Lease, held: bool, clones: Clones, backend: Backend, seconds: float) -> None:

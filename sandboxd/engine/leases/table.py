@@ -188,6 +188,7 @@ class Leases:
             env=request.env,
             recipe=recipe,
             image_key=clone.image.key,
+            blank_key=clone.image.blank.key if clone.image.blank else None,
             seats=grant.seats,
             idempotency_key=request.idempotency_key,
             request_digest=digest,

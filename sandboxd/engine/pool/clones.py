@@ -68,8 +68,8 @@ class Clones:
         plans: Mapping[int, NodePlan],
     ) -> None:
         self.plans = plans
-        #: How often each image's folder has been found damaged.
-        self.losses: Counter[Path] = Counter()
+        #: How often each folder has been found damaged.
+        self._losses: Counter[Path] = Counter()
         self._site = site
         self._disk = disk
         self._backend = backend
@@ -83,13 +83,16 @@ class Clones:
         plan, memory = self.plans[node], _memory_limit(recipe)
         return Limits(plan.cpus, plan.mems, memory, 100 * recipe.vcpus, 0.0, self._site.config.limits.pids)
 
+    def losses(self, image: Image) -> int:
+        """Goes up whenever one of its folders is found damaged."""
+        return sum(self._losses[folder] for folder in image.folders) if self._losses else 0
+
     async def make(self, image: Image, node: int, pace: Pace, sandbox_id: str | None = None) -> Clone:
         """A clone that has answered."""
         self._disk.check()
-        if image.path in self._unusable:
-            raise _damaged(image)
+        self._check_folders(image)
         sandbox_id, stages = sandbox_id or new_sandbox_id(self._site.config.fleet.tag), Stages()
-        since, losses = time.monotonic(), self.losses[image.path]
+        since, losses = time.monotonic(), self.losses(image)
         slot = await self._reaper.hold(sandbox_id, image.key, node, self.limits(image.recipe, node))
         stages.lap("slot")
         timeouts, clone = self._site.config.timeouts, None
@@ -101,8 +104,8 @@ class Clones:
                 async with _paced(pace, slot, patience):
                     machine = await self._backend.launch(image, slot, sandbox_id, stages)
                     clone = self._follow(image, slot, machine, stages.seconds, since)
-                    if self.losses[image.path] != losses:
-                        raise _damaged(image)
+                    if self.losses(image) != losses:
+                        raise _damaged(max(image.folders, key=self._losses.__getitem__))
                     await self._wake(clone, stages)
             except TimeoutError:
                 raise SandboxLost(
@@ -129,6 +132,29 @@ class Clones:
             vmm_pid=machine.process.pid,
         )
         return clone
+
+    async def mount(self, clone: Clone, image: Image) -> None:
+        """Make a blank clone a sandbox of `image`. A failure discards it."""
+        assert image.root
+        began, patience = time.monotonic(), self._site.config.timeouts.restore
+        try:
+            self._reaper.use(clone.id, image.key)
+            clone.image, clone.prepared_at = image, float("-inf")
+            self._check_folders(image)
+            async with asyncio.timeout(patience):
+                await self._backend.insert_layers(clone.machine, image.root)
+                await clone.machine.link.mount(image.root.sizes(), image.root.folders)
+                await self.refresh(clone)
+        except BaseException as error:
+            self.discard(clone)
+            if isinstance(error, TimeoutError):
+                raise SandboxLost(
+                    f"a new sandbox did not mount its image within {format_duration(patience)}",
+                    "on a slow host, raise timeouts.restore",
+                ) from None
+            self._blame_host(error, clone.since)
+            raise
+        clone.stages["mount"] = time.monotonic() - began
 
     async def prefault(self, clone: Clone, pace: Pace) -> None:
         """Make its first command as quick as its second. A failure discards it."""
@@ -164,6 +190,8 @@ class Clones:
         """Take over a leased sandbox from an earlier daemon."""
         slot = self._site.slots.reclaim(index, node)
         self._reaper.adopt(process.name, image.key, slot)
+        if image.blank:
+            self._reaper.use(process.name, image.blank.key)
         return self._follow(image, slot, self._backend.attach(process), stages, time.monotonic())
 
     def saw_full_disk(self, clone: Clone) -> bool:
@@ -171,10 +199,10 @@ class Clones:
 
     def lose_image(self, folder: Path, rewritten: bool) -> None:
         """End the sandboxes that damage to an image reaches. A microVM has its own links to the files."""
-        self.losses[folder] += 1
+        self._losses[folder] += 1
         if rewritten or not self._backend.capabilities.snapshots:
-            for clone in [clone for clone in self._live if clone.image.path == folder]:
-                self._lose(clone, _damaged(clone.image))
+            for clone in [clone for clone in self._live if folder in clone.image.folders]:
+                self._lose(clone, _damaged(folder))
 
     async def raise_memory_limit(self, clone: Clone) -> None:
         """For a capture, whose files pass through the page cache on the VMM's account."""
@@ -215,6 +243,10 @@ class Clones:
             if clone.slot.cgroup and not clone.discarded and self._backend.capabilities.snapshots:
                 limit = _memory_limit(clone.image.recipe) + extra
                 await to_its_end(clone.slot.cgroup.write, "memory.max", str(limit))
+
+    def _check_folders(self, image: Image) -> None:
+        for folder in image.folders & self._unusable:
+            raise _damaged(folder)
 
     def _blame_host(self, error: BaseException, since: float) -> None:
         """No caller's code has run in a sandbox that has yet to be leased."""
@@ -268,9 +300,9 @@ def _memory_limit(recipe: Recipe) -> int:
     return recipe.memory + recipe.memory // _PAGE_TABLE_SHARE + _VMM_MEMORY
 
 
-def _damaged(image: Image) -> SandboxLost:
+def _damaged(folder: Path) -> SandboxLost:
     return SandboxLost(
-        f"the sandbox's files in {image.path} were damaged or deleted on the host",
+        f"the sandbox's files in {folder} were damaged or deleted on the host",
         "run the rollout again in a new sandbox",
     )
 

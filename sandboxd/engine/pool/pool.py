@@ -1,7 +1,8 @@
-"""The warm pool: ready clones for each template on each NUMA node, refilled behind the requests."""
+"""The warm pool: ready clones of each image that has one, on each NUMA node, refilled behind the requests."""
 
 import asyncio
 import copy
+import math
 import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from sandboxd.backends.base import Image, Site
 from sandboxd.background import Background, as_error
 from sandboxd.engine.pool.clones import Clone, Clones
 from sandboxd.engine.pool.pace import Pace
-from sandboxd.errors import SandboxdError
+from sandboxd.errors import SandboxdError, SandboxLost
 from sandboxd.host import journal
 
 # One lost restore is chance. This many in a row is the template or the host. Restores that were under way
@@ -25,11 +26,13 @@ _TRUSTED_FOR = 5.0
 _CHECK_SHARE_OF_RESTORE = 0.125
 # A refill begins at full priority, so a pool that is over half full lets the first command go ahead.
 _HEAD_START = 0.2
+# A pool that follows demand keeps this fraction of its full size, for the first of a burst.
+_IDLE_FRACTION = 4
 
 
 @dataclass(eq=False)
 class _NodePool:
-    """One template's ready clones on one NUMA node."""
+    """One image's ready clones on one NUMA node."""
 
     image: Image
     node: int
@@ -91,39 +94,45 @@ class Pool:
         self._work = Background()
         self._closed = False
 
-    def warm(self, template: str) -> dict[int, int]:
-        return {node: len(pool.ready) for node, pool in self._pools.get(template, {}).items()}
+    def warm(self, name: str) -> dict[int, int]:
+        """`name` is an image's `pool`."""
+        return {node: len(pool.ready) for node, pool in self._pools.get(name, {}).items()}
 
-    def target(self, template: str) -> int:
-        return sum(pool.target for pool in self._pools.get(template, {}).values())
+    def target(self, name: str) -> int:
+        return sum(pool.target for pool in self._pools.get(name, {}).values())
 
     def pooled_on(self, node: int) -> int:
         return sum(len(pools[node].ready) for pools in self._pools.values() if node in pools)
 
-    def trouble(self, template: str) -> SandboxdError | None:
-        return next((s.error for s in self._pools.get(template, {}).values() if s.error), None)
+    def trouble(self, name: str) -> SandboxdError | None:
+        return next((s.error for s in self._pools.get(name, {}).values() if s.error), None)
 
-    def stock(self, image: Image) -> None:
-        """Keep clones of this image for its template, in place of any other's."""
-        pools = self._pools.get(image.template, {})
+    def stock(self, image: Image, demand: float | None = None) -> None:
+        """Keep clones of this image, in place of any other's. A `demand` on the host may call for fewer."""
+        pools = self._pools.get(image.pool, {})
         if any(pool.image != image for pool in pools.values()):
-            self.drop(image.template)
-        pools = self._pools.setdefault(image.template, {})
+            self.drop(image.pool)
+        pools = self._pools.setdefault(image.pool, {})
         size = self._site.config.pool.size if image.recipe.pool is None else image.recipe.pool
         for node in self._clones.plans:
             pool = pools.setdefault(node, _NodePool(image, node))
-            pool.target = min(max(self._cpus[node], 4), 32) if size is None else size
+            pool.target = full = min(max(self._cpus[node], 4), 32) if size is None else size
+            if demand is not None:
+                share = math.ceil(demand / len(self._clones.plans))
+                pool.target = min(full, max(share, full // _IDLE_FRACTION, 1))
             self._settle(pool)
 
-    def drop(self, template: str) -> None:
+    def drop(self, name: str) -> None:
         """Callers who are waiting already still get their clones."""
-        for pool in self._pools.pop(template, {}).values():
+        for pool in self._pools.pop(name, {}).values():
             pool.target = 0
             self._settle(pool)
 
     async def claim(self, image: Image, node: int) -> tuple[Clone, bool]:
         """A clone for one caller alone, and whether it was ready. The caller sets its `on_death`."""
-        pool = self._pools.get(image.template, {}).get(node)
+        if image.blank:
+            return await self._claim_blank(image, image.blank, node)
+        pool = self._pools.get(image.pool, {}).get(node)
         if pool is None or pool.image != image:
             pool = _NodePool(image, node)
         hit = True
@@ -140,9 +149,23 @@ class Pool:
 
     async def close(self) -> None:
         self._closed = True
-        for template in list(self._pools):
-            self.drop(template)
+        for name in list(self._pools):
+            self.drop(name)
         await self._work.cancel()
+
+    async def _claim_blank(self, image: Image, blank: Image, node: int) -> tuple[Clone, bool]:
+        failures = 0
+        while True:
+            clone, hit = await self.claim(blank, node)
+            clone.on_death = None
+            try:
+                await self._clones.mount(clone, image)
+            except (SandboxLost, OSError) as error:
+                self._note_broken(clone, str(error))
+                if (failures := failures + 1) == FAILURES_TO_GIVE_UP:
+                    raise
+            else:
+                return clone, hit and not failures
 
     async def _wait(self, pool: _NodePool) -> Clone:
         waiter: asyncio.Future[Clone | SandboxdError] = asyncio.get_running_loop().create_future()

@@ -12,10 +12,10 @@ from sandboxd.host.cgroups import Limits
 from sandboxd.host.slots import Slot
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Hold:
     slot: Slot
-    image_key: str
+    image_keys: list[str]
 
 
 class Reaper:
@@ -48,7 +48,12 @@ class Reaper:
 
     def adopt(self, sandbox_id: str, image_key: str, slot: Slot) -> None:
         self._in_hand.add(sandbox_id)
-        self._holds[sandbox_id] = _Hold(slot, image_key)
+        self._holds[sandbox_id] = _Hold(slot, [])
+        self.use(sandbox_id, image_key)
+
+    def use(self, sandbox_id: str, image_key: str) -> None:
+        """The sandbox stands on this image too, until it is reaped."""
+        self._holds[sandbox_id].image_keys.append(image_key)
         self.image_users[image_key] += 1
 
     def reap(self, sandbox_id: str) -> asyncio.Task[SandboxdError | None]:
@@ -92,8 +97,9 @@ class Reaper:
             del self._reaping[sandbox_id]
         if hold:
             del self._holds[sandbox_id]
-            self.image_users[hold.image_key] -= 1
-            if not self.image_users[hold.image_key]:
-                del self.image_users[hold.image_key]
-                self.image_unused.notify()
+            for key in hold.image_keys:
+                self.image_users[key] -= 1
+                if not self.image_users[key]:
+                    del self.image_users[key]
+                    self.image_unused.notify()
         return None

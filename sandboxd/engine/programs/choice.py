@@ -1,8 +1,4 @@
-"""Which language and template a program gets."""
-
-from contextlib import suppress
-
-from msgspec.structs import replace
+"""Which language a program gets, and how large a sandbox."""
 
 from sandboxd.config.languages import Language, all_languages
 from sandboxd.config.schema import RunCode
@@ -18,8 +14,8 @@ def memory_for(limit: int) -> int:
     return limit + 5 * limit // 32 + 96 * MIB
 
 
-def choose(catalog: Catalog, settings: RunCode, source: Source) -> tuple[Language, str]:
-    """The program's language, and a template of it that has room for the program's memory limit."""
+def choose(catalog: Catalog, settings: RunCode, source: Source) -> tuple[Language, int | None]:
+    """The program's language, and its sandbox's memory if the template's has no room for its limit."""
     languages = all_languages(settings.languages)
     if (language := languages.get(source.language)) is None:
         raise InvalidRequest(
@@ -40,19 +36,6 @@ def choose(catalog: Catalog, settings: RunCode, source: Source) -> tuple[Languag
             "ask for less, or raise run_code.max_memory",
         )
     if not limit or memory_for(limit) <= recipe.memory:
-        return language, language.template
-    # Powers of two, so that callers cannot make more than a few templates.
-    memory = memory_for(max(1 << (limit - 1).bit_length(), 16 * MIB))
-    return language, _with_memory(catalog, language.template, memory)
-
-
-def _with_memory(catalog: Catalog, name: str, memory: int) -> str:
-    """The template that is `name` but for its memory. It is made if need be, and follows `name`'s changes."""
-    recipe = replace(catalog.find(name).recipe, memory=memory, reserve=0.0)
-    larger = f"{name}.{memory // MIB}MiB"
-    with suppress(TemplateNotFound):
-        known = catalog.find(larger).recipe
-        if known == replace(recipe, digest=recipe.digest or known.digest):
-            return larger
-    catalog.put(larger, recipe)
-    return larger
+        return language, None
+    # Powers of two, so that callers cannot make more than a few pools.
+    return language, memory_for(max(1 << (limit - 1).bit_length(), 32 * MIB))

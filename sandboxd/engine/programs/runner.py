@@ -67,7 +67,7 @@ class Runner:
         self._turns = Turns(lambda: self._site.config.run_code.concurrency or _RUNS_PER_CPU * self._cpus)
         self._compiles = Compiles(lambda: self._site.config.run_code.compile_cache)
 
-    def choose(self, source: Source) -> tuple[Language, str]:
+    def choose(self, source: Source) -> tuple[Language, int | None]:
         """Raises for a source that can never run."""
         return choose(self._catalog, self._site.config.run_code, source)
 
@@ -76,9 +76,9 @@ class Runner:
         while True:
             progress.began = None
             try:
-                language, template = self.choose(job.source)
-                with self._backlog.enter(template, job.labels) as ticket:
-                    return await self._attempt(job, language, template, progress, ticket)
+                language, memory = self.choose(job.source)
+                with self._backlog.enter(language.template, job.labels) as ticket:
+                    return await self._attempt(job, language, memory, progress, ticket)
             except (SandboxdError, OSError) as failure:
                 error = as_error(failure)
             if (isinstance(error, _REQUESTS_OWN) and error.origin != "host") or next(tries) == most_tries:
@@ -96,14 +96,15 @@ class Runner:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _attempt(
-        self, job: Job, language: Language, template: str, progress: Progress, ticket: Ticket
+        self, job: Job, language: Language, memory: int | None, progress: Progress, ticket: Ticket
     ) -> Outcome:
+        template, size = language.template, {"memory": memory} if memory else {}
         async with AsyncExitStack() as compiling:
             shared, image = Compile(settled=True), None
             if language.compile and self._site.config.run_code.compile_cache:
                 progress.delay = "the program is waiting for its compile step"
                 image = await self._catalog.image(
-                    template, self._site.config.timeouts.create, ticket.stopwatch
+                    template, self._site.config.timeouts.create, ticket.stopwatch, size
                 )
                 settings = msgspec.json.encode((image.recipe, language, job.source.compile_timeout))
                 shared = self._compiles.of((image.key, settings, job.source.digest))
@@ -118,7 +119,7 @@ class Runner:
             progress.delay = Progress.delay
             async with self._turn(job, progress):
                 self._backlog.leave(ticket)
-                async with self._sandbox(job, template) as box:
+                async with self._sandbox(job) as box:
                     ticket.sandbox = box.id
                     shared.stopwatch.switch("compile")
                     if image and self._leases.find(box.id).terms.image_key != image.key:
@@ -129,7 +130,7 @@ class Runner:
                     if not outcome.compile or outcome.compile.ok:
                         await run_job(box, language, job, outcome)
                 progress.began = None
-                await self._check_template(job, language, template, outcome)
+                await self._check_template(job, language, outcome)
             if outcome.compile and not shared.settled:
                 self._compiles.settle(shared, outcome.compile, None)
             return outcome
@@ -161,11 +162,11 @@ class Runner:
                 self._compiles.settle(shared, outcome.compile, left)
         return outcome
 
-    async def _check_template(self, job: Job, language: Language, template: str, outcome: Outcome) -> None:
+    async def _check_template(self, job: Job, language: Language, outcome: Outcome) -> None:
         """A missing compiler is not the program's failure, and only a clean sandbox can tell."""
         if missing := seems_missing(language, outcome):
             role, name = missing
-            async with self._sandbox(job, template) as box:
+            async with self._sandbox(job) as box:
                 if (await box.run(ExecRequest(command=name, timeout=1))).exit_code == NOT_FOUND:
                     raise ConfigError(
                         f"the template {language.template!r} has no {role} {name!r}", "install it there"
@@ -175,7 +176,7 @@ class Runner:
         """Whether a sandbox without the program outlasts the one that was lost with it."""
         lasted = asyncio.get_running_loop().time() - began
         try:
-            async with self._sandbox(job, self.choose(job.source)[1]) as box:
+            async with self._sandbox(job) as box:
                 await asyncio.sleep(min(2 * lasted + 0.5, _LONGEST_CONTROL))
                 return not (await box.run(ExecRequest(command="true", timeout=_LONGEST_CONTROL))).crashed
         except (SandboxdError, OSError):
@@ -192,12 +193,12 @@ class Runner:
                 progress.has_turn = False
 
     @asynccontextmanager
-    async def _sandbox(self, job: Job, template: str) -> AsyncIterator[LocalSandbox]:
+    async def _sandbox(self, job: Job) -> AsyncIterator[LocalSandbox]:
         # Nobody renews this lease. It is meant to run out only if the daemon is killed.
         ttl = min(4 * (job.source.compile_timeout + job.timeout) + 30, 366 * 86400)
-        (lease,) = await self._snapshots.create(
-            CreateRequest(template=template, labels=job.labels, ttl=ttl), 1
-        )
+        language, memory = self.choose(job.source)
+        request = CreateRequest(template=language.template, memory=memory, labels=job.labels, ttl=ttl)
+        (lease,) = await self._snapshots.create(request, 1)
         box = LocalSandbox(lease.id, self._leases, self._snapshots)
         try:
             yield box

@@ -22,13 +22,13 @@ from sandboxd.errors import Conflict, HostError, NotFound
 from sandboxd.host import journal
 from sandboxd.host.files import own_folder, sync_files
 from sandboxd.host.install.versions import numbers
-from sandboxd.host.jail import BINARY, MEMORY, ROOT_DISK
+from sandboxd.host.jail import BINARY, MEMORY, is_read_only_drive
 from sandboxd.host.stamps import Stamp, first_damaged, stamp
 from sandboxd.model.sandbox import SandboxInfo
 from sandboxd.model.template import Recipe
 from sandboxd.templates.work import WorkFolder
 
-VERSION = 1
+VERSION = 2
 _MANIFEST = "saved.json"
 # A damaged VMM fails to start, and a NUMA node's copy of the memory is made again.
 _UNSTAMPED = (BINARY, f"{MEMORY}.node")
@@ -155,11 +155,11 @@ class SavedStore:
         self.unreadable.pop(name, None)
 
     def size(self, name: str) -> int:
-        """Without the root disk, which it may share."""
+        """Without its image's layers, which it may share."""
         blocks = {}
         for path in self.path(name).glob("*"):
             with suppress(FileNotFoundError):
-                if path.name != ROOT_DISK:
+                if not is_read_only_drive(path.name):
                     stat = path.stat()
                     blocks[stat.st_ino] = stat.st_blocks
         return 512 * sum(blocks.values())

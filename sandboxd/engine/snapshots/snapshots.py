@@ -122,6 +122,8 @@ class Snapshots:
             return await self._creates.create(request, count)
         if request.image is not None:
             raise InvalidRequest("the create names an image beside a template or a checkpoint", "give one")
+        if request.size:
+            raise InvalidRequest("a checkpoint's sandboxes have the size that it was saved with", "give none")
         digest = COPY + digest_of("checkpoint", name, request.labels, request.env, request.network, count)
 
         async def make() -> list[Lease]:

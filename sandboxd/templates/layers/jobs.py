@@ -12,8 +12,8 @@ from pathlib import Path
 from sandboxd.backends.base import Site
 from sandboxd.errors import HostError, HostOverloaded, SandboxdError, TemplateError
 from sandboxd.host.launcher.client import Ending
+from sandboxd.model.layout import BadImage
 from sandboxd.model.units import format_size
-from sandboxd.templates.archives import BadImage
 from sandboxd.templates.blobs import Blob
 from sandboxd.templates.layers import limits, program
 from sandboxd.templates.layers.apply import fits

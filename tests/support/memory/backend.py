@@ -70,8 +70,8 @@ class MemoryBackend:
         await self._steps.at("build", build.sandbox_id)
         machine = await self._start(build.sandbox_id, [VMM])
         try:
-            if build.set_up:
-                await build.set_up(machine.link)
+            if build.image.root:
+                await self._insert(machine, build.image.root)
             await build.warm_up(machine.link)
             await machine.link.quiesce()
             await self._ask(machine.process, "capture", path=str(build.image.path / "memory"))
@@ -86,6 +86,13 @@ class MemoryBackend:
         await self._steps.at("load", sandbox_id)
         stages.lap("load")
         return machine
+
+    async def insert_layers(self, machine, root):
+        await self._steps.at("insert", machine.process.name)
+        await self._insert(machine, root)
+
+    async def _insert(self, machine, root):
+        await self._ask(machine.process, "insert", paths=list(map(str, root.layers)))
 
     def attach(self, process):
         async def dial():

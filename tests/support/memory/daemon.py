@@ -11,6 +11,7 @@ import uvloop
 from tests.support.local import CHECKOUT, LocalDaemon
 from tests.support.memory.disk import SCRATCH, pretended_disk
 from tests.support.memory.holder import Holder, guests_socket
+from tests.support.memory.layers import ROOT_FILES, pretended_converter
 from tests.support.memory.steps import Steps
 
 
@@ -25,7 +26,7 @@ class MemoryDaemon(LocalDaemon):
 
     def __init__(self, drop_in=""):
         super().__init__(drop_in)
-        (self.folder / "root.tar").touch()
+        (self.folder / "root.tar").write_bytes(ROOT_FILES)
         (self.folder / "conf.d/10-memory.toml").write_text(f"""
             backend = "firecracker"
             log_level = "warning"
@@ -50,7 +51,11 @@ def run_daemon():
         async with open_memory_engine(path, config, Steps()) as (engine, _):
             yield engine
 
-    with patch("sandboxd.engine.wiring.open_engine", open_engine), pretended_disk():
+    with (
+        patch("sandboxd.engine.wiring.open_engine", open_engine),
+        pretended_disk(),
+        pretended_converter(Steps()),
+    ):
         main()
 
 

@@ -50,6 +50,8 @@ class Guest:
         self.files = {}
         #: The files as its image has them.
         self.lower = {}
+        #: The layers that it can mount.
+        self.drives = []
         #: By id, until they are released.
         self.commands = {}
         #: How many commands it has started.
@@ -179,6 +181,16 @@ class Guest:
         return b"SBXD" + struct.pack("<I", 1)
 
     def _on_ping(self, request):
+        return b""
+
+    def _on_mount(self, request):
+        count, _ = request.numbers("II")
+        assert list(request.numbers(f"{count}Q")) == list(map(len, self.drives))
+        if not request.repeated:
+            assert not self.lower, "a guest was given a second root"
+            for layer in self.drives:
+                self.lower |= pickle.loads(layer)
+            self.files = dict(self.lower)
         return b""
 
     def _on_prepare(self, request):

@@ -124,9 +124,7 @@ class Holder:
         if program == VMM:
             saved = Path(arguments[0]).read_bytes() if arguments else None
             self.guests[name] = Guest(name, self._steps, on_exit, saved)
-        else:  # a host program, of which only tar has to leave something
-            if "-C" in arguments:
-                Path(arguments[arguments.index("-C") + 1], "unpacked").touch()
+        else:
             asyncio.get_running_loop().call_soon(on_exit, 0, "")
         self._pids[name] = pid
         return {"pid": pid}
@@ -154,6 +152,9 @@ class Holder:
         guest = self.guests[request["name"]]
         guest.stop()
         Path(request["path"]).write_bytes(guest.save())
+
+    def _op_insert(self, request):
+        self.guests[request["name"]].drives = [Path(path).read_bytes() for path in request["paths"]]
 
     def _op_thaw(self, request):
         guest = self.guests[request["name"]]

@@ -18,6 +18,7 @@ from tests.support.memory.backend import TOPOLOGY, open_memory_engine
 from tests.support.memory.clock import virtual_time
 from tests.support.memory.disk import DISK, SCRATCH, pretended_disk
 from tests.support.memory.holder import Holder
+from tests.support.memory.layers import ROOT_FILES, pretended_converter
 from tests.support.memory.steps import Steps
 
 _BUGS = ("bug", "background_failed")
@@ -42,7 +43,7 @@ class MemoryHost:
         self._running = AsyncExitStack()
         self._config = folder / "sandboxd.toml"
         (folder / "conf.d").mkdir()
-        (folder / "root.tar").touch()
+        (folder / "root.tar").write_bytes(ROOT_FILES)
         self._config.write_text(f"""
             store = "{self.store}"
             runtime_dir = "{self.runtime_dir}"
@@ -137,7 +138,9 @@ class MemoryHost:
             "leases": status.leased,
             "grants": sum(node.leased for node in status.nodes),
             "queued": status.queued + sum(node.gated for node in status.nodes),
-            "missing from the pool": sum(t.pool_target - t.pooled for t in status.templates),
+            "missing from the pool": sum(
+                t.pool_target - t.pooled for t in (*status.templates, *status.pools)
+            ),
             "slots": len(self.backend.site.slots.taken) - pooled,
             "processes": len(self.guests) - pooled,
             "stopped guests": [name for name, guest in self.guests.items() if guest.stopped],
@@ -171,6 +174,7 @@ async def memory_host(drop_in="", topology=TOPOLOGY):
         for patched in (
             patch.dict(os.environ, {HOLDER_VARIABLE: socket}),
             pretended_disk(lambda: host.free_disk),
+            pretended_converter(steps),
             patch.object(
                 journal, "log", lambda _, event, message, **fields: host.log.append((event, message))
             ),

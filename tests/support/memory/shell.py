@@ -129,6 +129,8 @@ class Command:
                 self.end(now)
             case ["true" | "python3", *_]:
                 pass
+            case ["/proc/self/exe", "--rehearse"]:
+                pass
             case ["false"] | ["cat", _]:
                 self.exit_code = 1
             case ["/proc/self/exe", "--changes"]:
