@@ -1,11 +1,12 @@
 """The languages of `/run_code`: where each one's code goes, and what compiles and runs it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sandboxd.config import values as v
 from sandboxd.model.command import CommandLine
+from sandboxd.model.program import RUN_CODE_TEMPLATE
 from sandboxd.model.text import suggest
 
 
@@ -24,6 +25,12 @@ class Language:
 
 _BUILT_IN: dict[str, dict[str, Any]] = {
     "python": {"template": "python", "file": "main.py", "run": ["python3", "main.py"]},
+    # The file's name is one that a request's own `files` are unlikely to have.
+    "pytest": {
+        "template": RUN_CODE_TEMPLATE,
+        "file": "run_code_test.py",
+        "run": ["pytest", "run_code_test.py"],
+    },
     "bash": {"template": "python", "file": "main.sh", "run": ["bash", "main.sh"]},
     "cpp": {
         "template": "cpp",
@@ -55,3 +62,13 @@ def all_languages(changes: Mapping[str, dict[str, Any]]) -> dict[str, Language]:
     return {
         name: Language(**_BUILT_IN.get(name, {}) | changes.get(name, {})) for name in {**_BUILT_IN, **changes}
     }
+
+
+def find_language(
+    name: str, changes: Mapping[str, dict[str, Any]], is_built: Callable[[str], bool]
+) -> Language | None:
+    """A built-in language moves to the `run-code` template once that is built, unless it has its own."""
+    language = all_languages(changes).get(name)
+    if language is None or "template" in changes.get(name, ()) or not is_built(RUN_CODE_TEMPLATE):
+        return language
+    return language if name == "cpp" and is_built("cpp") else replace(language, template=RUN_CODE_TEMPLATE)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from sandboxd.client.calls import Call, error_in, target
-from sandboxd.config.languages import Language, all_languages
+from sandboxd.config.languages import Language, find_language
 from sandboxd.engine.engine import Engine
 from sandboxd.engine.programs.queue import restarting
 from sandboxd.errors import FileError, HostOverloaded, InvalidRequest, LimitExceeded, NotFound, SandboxdError
@@ -19,7 +19,7 @@ from sandboxd.fleet.placement import choose_for_program
 from sandboxd.fleet.recipe_sync import RecipeSync
 from sandboxd.model.cases import CasesRequest, CasesResult
 from sandboxd.model.fleet import WAITED_HEADER
-from sandboxd.model.program import TRY_AGAIN, ProgramResult, Source
+from sandboxd.model.program import RUN_CODE_TEMPLATE, TRY_AGAIN, ProgramResult, Source
 from sandboxd.service import Submission
 
 # With less time left, a host's 504 is its last word, and it keeps the run for the caller's next try.
@@ -104,9 +104,12 @@ class Programs:
         return await self.run_cases_here(request)
 
     def _language(self, name: str) -> Language | None:
-        return all_languages(self._engine.host.config.run_code.languages).get(name)
+        return find_language(
+            name, self._engine.host.config.run_code.languages, self._engine.catalog.is_stored
+        )
 
     async def _install(self, name: str) -> None:
+        await self._recipes.install(RUN_CODE_TEMPLATE)  # which decides where a built-in language runs
         if language := self._language(name):
             await self._recipes.install(language.template)
 

@@ -13,6 +13,8 @@ from msgspec import Meta, Struct
 from sandboxd.model.text import Name
 from sandboxd.model.units import MIB
 
+#: The template that `sandboxctl template build --preset run-code` is for.
+RUN_CODE_TEMPLATE = "run-code"
 #: The start of the message of a 504.
 TRY_AGAIN = "no result in time, so send the request again: "
 #: Bytes of `fetch_files` in one reply.

@@ -63,6 +63,9 @@ class Recipes:
                 if entry.name.endswith(".json") and is_template_name(entry.name[:-5]):
                     yield entry.name[:-5]
 
+    def has(self, name: str) -> bool:
+        return os.path.exists(f"{self._folder}/{name}.json")
+
     def read(self, name: str) -> Recipe | None:
         stored = _read(self._folder / f"{name}.json", _StoredRecipe) if is_template_name(name) else None
         return stored.recipe if stored else None

@@ -12,11 +12,12 @@ import pytest
 import requests
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from sandboxd import AsyncClient, Case
 from sandboxd.api.run_code import read_program
 from sandboxd.config.parse import parse_config
-from sandboxd.errors import ConfigError, InvalidRequest
+from sandboxd.errors import ConfigError, InvalidRequest, TemplateError
 from sandboxd.model.program import Program
 from sandboxd.model.units import GIB
 from tests.support.fronts import variables, verl_scores
@@ -93,6 +94,7 @@ def test_a_compile_step_comes_first_and_its_failure_ends_the_run(daemon):
     [
         ({"language": "cobol"}, 400, "'cobol' is unsupported"),
         ({"language": "go"}, 400, "'go', which does not exist"),
+        ({"language": "pytest"}, 400, "--preset run-code"),
         ({"language": "cpp"}, 400, "has no compiler"),
         ({"language": "ruby"}, 400, "has no interpreter 'ruby'"),
         ({"memory_limit_MB": 5000}, 413, "run_code.max_memory"),
@@ -125,6 +127,23 @@ def test_whatever_a_program_does_is_its_result(daemon, language, code, status, r
     reply = response.json()
     assert (response.status_code, reply["status"], reply["files"]) == (200, status, {})
     assert remark in reply["message"]
+
+
+def test_built_in_languages_move_to_the_run_code_template_once_it_is_built(daemon, client):
+    def mark():
+        return post(daemon, "echo ${MARK-none}", language="bash").json()["run_result"]["stdout"]
+
+    recipe = replace(client.template("python").recipe, env={"MARK": "moved"}, warmup=None)
+    try:
+        with pytest.raises(TemplateError):
+            client.build_template("run-code", replace(recipe, warmup="false"))
+        assert mark() == "none\n"
+        client.build_template("run-code", recipe)
+        assert mark() == "moved\n"
+        assert "'python' has no compiler" in post(daemon, "", language="cpp").text, "as the config says"
+    finally:
+        client.remove_template("run-code")
+    assert mark() == "none\n"
 
 
 def compiles_for(daemon, client, threads, code, cases=4):

@@ -10,6 +10,7 @@ import click
 from msgspec.structs import replace
 
 from sandboxd.cli import output
+from sandboxd.cli.sandboxctl.presets import PRESETS
 from sandboxd.cli.sandboxctl.progress import follow_build
 from sandboxd.cli.sandboxctl.shared import POLICY, connect
 from sandboxd.cli.sandboxctl.template_list import read_template_list
@@ -58,12 +59,18 @@ def _given(settings: dict[str, Any]) -> dict[str, Any]:
     return given | {"env": dict(given["env"]), "setup": list(given["setup"])}
 
 
+def _laid_over(recipe: Recipe, fields: dict[str, Any]) -> Recipe:
+    added = {"env": recipe.env | fields.get("env", {}), "setup": recipe.setup + fields.get("setup", [])}
+    return replace(recipe, **fields | added)
+
+
 @template.command(
     examples="""
         sandboxctl template build app --image python:3.12 --setup 'pip install six' --setup-network internet
         sandboxctl template build app --image oci:layout:v1
         docker save app:v1 -o app.tar && sandboxctl template build app --image app.tar
         sandboxctl template build big --from python --vcpus 2 --memory 2G
+        sandboxctl template build run-code --preset run-code
         docker export $container | sandboxctl template build app --rootfs - --workdir /app
     """
 )
@@ -71,6 +78,9 @@ def _given(settings: dict[str, Any]) -> dict[str, Any]:
 @click.option("--image", metavar="REF", help="In a registry; or an OCI layout or `docker save` archive here.")
 @click.option("--rootfs", type=click.File("rb"), metavar="TAR", help="The root files. `-` is stdin.")
 @click.option("--from", "base", metavar="TEMPLATE", help="Start from this template's files and settings.")
+@click.option(
+    "--preset", type=click.Choice(list(PRESETS)), help="Ready-made set-up, by default --from python."
+)
 @_recipe_options
 @click.option("--pool", type=int, metavar="N", help="Clones kept ready on each node. Default: pool.size.")
 @click.option("--reserve", type=float, default=0.0, metavar="SHARE", help="Of the host, 0 to 1. Default: 0.")
@@ -81,6 +91,7 @@ def build(
     image: str | None,
     rootfs: BinaryIO | None,
     base: str | None,
+    preset: str | None,
     no_wait: bool,
     as_json: bool,
     **settings: Any,
@@ -89,12 +100,13 @@ def build(
 
     An older one of that name serves until the new one is ready, and its leases are left alone.
     """
+    if preset and not (image or rootfs):
+        base = base or "python"
     if sum(map(bool, (image, rootfs, base))) != 1:
         raise click.UsageError("give one of --image, --rootfs and --from")
     client, given = connect(), _given(settings)
     recipe = client.template(base).recipe if base else Recipe()
-    given |= {"env": recipe.env | given["env"], "setup": recipe.setup + given["setup"]}
-    recipe = replace(recipe, **given)
+    recipe = _laid_over(_laid_over(recipe, PRESETS[preset] if preset else {}), given)
     check_template(name, recipe)  # before a long upload
     if image:
         recipe = replace(recipe, image=_upload(client, image) if is_local(image) else image)

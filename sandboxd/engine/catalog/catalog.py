@@ -135,6 +135,10 @@ class Catalog:
     def find(self, name: str) -> Template:
         return self.templates.get(name) or self.templates.setdefault(name, self._register.load(name))
 
+    def is_stored(self, name: str) -> bool:
+        """Whether the template exists, apart from one whose first build is under way or has failed."""
+        return name in self._site.config.templates or self._recipes.has(name)
+
     async def listing(self) -> list[Template]:
         known = {template.name: template for template in await self._register.stored()} | self.templates
         fingerprint = await self._backend.fingerprint()

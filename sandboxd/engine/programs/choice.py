@@ -1,10 +1,10 @@
 """Which language a program gets, and how large a sandbox."""
 
-from sandboxd.config.languages import Language, all_languages
+from sandboxd.config.languages import Language, all_languages, find_language
 from sandboxd.config.schema import RunCode
 from sandboxd.engine.catalog.catalog import Catalog
 from sandboxd.errors import ConfigError, InvalidRequest, LimitExceeded, TemplateNotFound
-from sandboxd.model.program import Source
+from sandboxd.model.program import RUN_CODE_TEMPLATE, Source
 from sandboxd.model.text import suggest
 from sandboxd.model.units import MIB, format_size
 
@@ -16,8 +16,8 @@ def memory_for(limit: int) -> int:
 
 def choose(catalog: Catalog, settings: RunCode, source: Source) -> tuple[Language, int | None]:
     """The program's language, and its sandbox's memory if the template's has no room for its limit."""
-    languages = all_languages(settings.languages)
-    if (language := languages.get(source.language)) is None:
+    if (language := find_language(source.language, settings.languages, catalog.is_stored)) is None:
+        languages = all_languages(settings.languages)
         raise InvalidRequest(
             f"the language {source.language!r} is unsupported",
             f"{suggest(source.language, languages)}, or add it under [run_code.languages]",
@@ -25,9 +25,11 @@ def choose(catalog: Catalog, settings: RunCode, source: Source) -> tuple[Languag
     try:
         recipe = catalog.find(language.template).recipe
     except TemplateNotFound:
+        preset = f"run `sandboxctl template build {RUN_CODE_TEMPLATE} --preset {RUN_CODE_TEMPLATE}`"
+        build = preset if language.template in (RUN_CODE_TEMPLATE, "cpp") else "build it"
         raise ConfigError(
             f"{source.language} runs in the template {language.template!r}, which does not exist",
-            f"build it, or set run_code.languages.{source.language}.template",
+            f"{build}, or set run_code.languages.{source.language}.template",
         ) from None
     limit = source.memory
     if limit > settings.max_memory:

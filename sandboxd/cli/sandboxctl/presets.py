@@ -1,0 +1,38 @@
+"""Ready-made recipes for `template build --preset`, as fields to lay over the python template's."""
+
+from typing import Any
+
+from sandboxd.model.program import RUN_CODE_TEMPLATE
+from sandboxd.model.units import MIB
+
+_PACKAGE_SOURCES = ["deb.debian.org:80", "pypi.org:443", "files.pythonhosted.org:443"]
+# What solutions to contest and mathematics problems import. numpy stays at 1, for which those were written.
+_SOLUTIONS_IMPORT = (
+    *("numpy==1.26.4", "scipy==1.11.4", "sympy==1.13.3", "mpmath==1.3.0", "gmpy2==2.1.5", "numba==0.59.1"),
+    *("networkx==3.2.1", "sortedcontainers==2.4.0", "pandas==2.2.3", "scikit-learn==1.4.2"),
+    *("matplotlib==3.8.4", "pytest==7.4.4", "pytest-mock==3.12.0"),
+)
+
+
+def _apt_install(*packages: str) -> str:
+    install = "DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends"
+    return f"apt-get update && {install} {' '.join(packages)} && apt-get clean"
+
+
+def _pip_install(*packages: str) -> str:
+    return f"pip install --no-cache-dir --only-binary :all: --root-user-action ignore {' '.join(packages)}"
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    RUN_CODE_TEMPLATE: {
+        "setup": [
+            _apt_install("g++", "git"),
+            _pip_install(*_SOLUTIONS_IMPORT),
+            "python3 -c 'import matplotlib.pyplot'",  # its first import lists the fonts
+        ],
+        "setup_network": _PACKAGE_SOURCES,
+        # Room for verl's limit of 1024 MB, so that its sandboxes start from the warmed-up snapshot.
+        "memory": 1280 * MIB,
+        "warmup": "python3 -c 'import json, re, typing, statistics, numpy, sortedcontainers, sympy, pytest'",
+    },
+}
