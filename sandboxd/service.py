@@ -35,7 +35,7 @@ from sandboxd.model.diagnosis import Activity, Diagnosis, Latency, Operations, S
 from sandboxd.model.files import Change, Entry
 from sandboxd.model.fleet import FleetDiagnosis, FleetStatus
 from sandboxd.model.image import BuildRequest, ContainerImage, ImageConfig
-from sandboxd.model.network import Network
+from sandboxd.model.network import Network, NetworkLog
 from sandboxd.model.program import Program, ProgramResult, Source
 from sandboxd.model.recording import Recorded, RecordRequest
 from sandboxd.model.sandbox import CreateRequest, FileWritten, MemoryUse, SandboxInfo, Usage
@@ -133,6 +133,7 @@ class Sandbox(Protocol):
 
     def renew(self, ttl: float | None) -> None: ...
     async def set_network(self, network: Network) -> None: ...
+    async def network_log(self) -> NetworkLog: ...
     async def memory(self) -> MemoryUse: ...
     async def usage(self) -> list[Usage]:
         """Takes a sample, and gives it after the earlier ones."""

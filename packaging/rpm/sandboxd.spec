@@ -15,7 +15,7 @@ Name:           sandboxd
 Version:        %{sandboxd_version}
 Release:        1
 Summary:        Recycled Firecracker microVMs for reinforcement-learning rollouts
-License:        Apache-2.0 AND MIT AND BSD-3-Clause AND LGPL-2.1-or-later
+License:        Apache-2.0 AND MIT AND BSD-3-Clause AND ISC AND LGPL-2.1-or-later
 Group:          System Environment/Daemons
 Packager:       %{maintainer}
 ExclusiveArch:  x86_64

@@ -33,6 +33,7 @@ from sandboxd.model.command import (
     SignalRequest,
     TerminalSize,
 )
+from sandboxd.model.network import NetworkLog
 from sandboxd.model.ports import PortAccess
 from sandboxd.model.sandbox import FileWritten, SandboxInfo
 
@@ -145,6 +146,11 @@ class BaseSandbox(ABC, Generic[C]):
         self.info = await self._client._call(
             Call("PUT", f"{self._path}/network", SandboxInfo, encode({"network": network}))
         )
+
+    @shared
+    async def network_log(self) -> NetworkLog:
+        """What it has tried to reach, allowed or not, since it was created, forked or resumed."""
+        return await self._client._call(Call("GET", f"{self._path}/network/log", NetworkLog))
 
     @shared
     async def renew(self, ttl: float | None = None) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from sandboxd.errors import InvalidRequest
-from sandboxd.model.network import DNS, Destination, parse_destination
+from sandboxd.model.network import DNS, Destination, parse_destination, parse_entry
 from sandboxd.model.reference import parse_prefix, parse_reference
 from sandboxd.model.template import Step
 from sandboxd.model.text import Argument, suggest
@@ -176,7 +176,7 @@ def policy(value: object) -> object:
         return one_of("none", "internet")(value)
     for entry in value:
         if entry != DNS:
-            parse_destination(text(entry))
+            parse_entry(text(entry))
     return value
 
 

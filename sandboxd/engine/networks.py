@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from sandboxd.backends.base import Backend, Site
@@ -12,10 +12,13 @@ from sandboxd.config.schema import Networking
 from sandboxd.errors import Conflict, FileError, InvalidRequest
 from sandboxd.guestlink import GuestLink, Launch
 from sandboxd.guestlink.files import in_one_piece
-from sandboxd.host.net.firewall import Surroundings, read_policy
+from sandboxd.host.net.firewall import GATEWAY
+from sandboxd.host.net.policy import Surroundings, read_policy
+from sandboxd.host.net.proxy.client import Proxy
+from sandboxd.host.net.proxy.messages import Grant
 from sandboxd.host.net.uplink import Uplinks, surroundings
 from sandboxd.host.slots import Slot
-from sandboxd.model.network import AGENT, Network
+from sandboxd.model.network import AGENT, Network, NetworkLog, hosts_in
 
 _TOOL_SECONDS = 600
 _SURROUNDINGS_SECONDS = 5.0
@@ -27,8 +30,18 @@ class Networks:
         self._backend = backend
         self._work = Background()
         self._uplinks = Uplinks(site.launcher)
+        self._proxy = Proxy(site.launcher, site.config.runtime_dir / "proxy.sock")
         self._known: tuple[Networking, Surroundings] | None = None
         self._looked_at = 0.0
+
+    async def recover(self, leased: Mapping[Slot, Network]) -> None:
+        """At start. The rules and the proxy have outlived the last daemon, and are left as they are."""
+        await self._proxy.take_over(
+            {slot: Grant(hosts_in(network), self._surroundings()) for slot, network in leased.items()}
+        )
+
+    async def keep_proxy(self) -> None:
+        await self._proxy.keep_running()
 
     def check(self, network: Network | None) -> None:
         if network and network != "none":
@@ -63,6 +76,7 @@ class Networks:
             async with slot.wiring:
                 if not ended() and (policy or not slot.fresh_tap):
                     await self._uplinks.apply(slot, policy, around)
+                    await self._proxy.grant(slot, Grant(policy.hosts, around))
                 if in_force:
                     in_force()
 
@@ -76,10 +90,18 @@ class Networks:
                 f"the guest's interface did not come up: {outcome.stderr.decode(errors='replace')}",
                 origin="sandbox" if used else "request",
             )
-        if policy.dns:
+        if policy.dns or policy.hosts:
+            resolvers = around.resolvers if policy.dns else [GATEWAY]
             with suppress(FileError):  # the sandbox's own code has made it so
-                text = "".join(f"nameserver {address}\n" for address in around.resolvers)
+                text = "".join(f"nameserver {address}\n" for address in resolvers)
                 await link.write_file("/etc/resolv.conf", in_one_piece(text.encode()), mode=0o644)
+
+    async def log(self, slot: Slot) -> NetworkLog:
+        async with slot.wiring:
+            if not (slot.namespace and self._uplinks.is_connected(slot)):
+                return NetworkLog()
+            names, addresses = await self._proxy.log(slot), await self._uplinks.log(slot)
+        return NetworkLog(names.attempts + addresses.attempts, names.truncated or addresses.truncated)
 
     def _surroundings(self) -> Surroundings:
         """Listing the addresses of thousands of links is slow, so that is mostly done on the side."""

@@ -22,7 +22,7 @@ from sandboxd.model.command import (
     StartRequest,
     TerminalSize,
 )
-from sandboxd.model.network import Network
+from sandboxd.model.network import Network, NetworkLog
 from sandboxd.model.sandbox import FileWritten, MemoryUse, SandboxInfo, Usage
 from sandboxd.model.template import Recipe
 from sandboxd.service import Sandbox, Sink, Stream
@@ -73,6 +73,9 @@ class LocalSandbox:
 
     async def set_network(self, network: Network) -> None:
         await self._lease.set_network(network)
+
+    async def network_log(self) -> NetworkLog:
+        return await self._lease.network_log()
 
     async def memory(self) -> MemoryUse:
         return await asyncio.to_thread(memory_use, self._lease.info.pid)

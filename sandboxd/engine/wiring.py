@@ -149,6 +149,8 @@ async def run_engine(path: Path, site: Site, backend: Backend, topology: Topolog
         await recover(
             site, backend, store, catalog.cache.notes, clones, reaper, admission, leases, work, counters
         )
+        await networks.recover({lease.clone.slot: lease.info.network for lease in leases.live.values()})
+        work.start(networks.keep_proxy())
         snapshots.settle()
         work.start(disk.watch())
         work.start(Reclaim(site, leases, backend, work).run())

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -31,6 +31,8 @@ class Slot:
     fresh_tap: bool = False
     #: Held while the slot's network is being changed.
     wiring: asyncio.Lock = field(default_factory=asyncio.Lock)
+    #: Ends what the proxy does for the slot's sandbox. Call it under `wiring`, before the slot is released.
+    leave_proxy: Callable[[], Awaitable[None]] | None = None
 
 
 class Slots:

@@ -109,7 +109,7 @@ def test_what_is_unsupported_says_so():
         for call in (
             sandbox.pause,
             sandbox.fork,
-            lambda: sandbox.update_network({"allow_out": ["example.org"], "deny_out": [ALL]}),
+            lambda: sandbox.update_network({"deny_out": ["example.org"]}),
             lambda: Sandbox.create(memory_mb=4096),
             lambda: Sandbox.create(lifecycle={"on_timeout": "pause"}),
         ):
@@ -170,6 +170,7 @@ def test_a_build_runs_copies_and_sets_user_workdir_and_environment(tmp_path):
         ({"allow_internet_access": True, "denyOut": [ALL, "::/0"]}, "none"),
         ({"denyOut": [ALL], "allowOut": ["192.0.2.7", "192.0.2.9/24"]}, ["192.0.2.7/32", "192.0.2.0/24"]),
         ({"denyOut": [ALL], "allowOut": [ALL]}, "internet"),
+        ({"denyOut": [ALL], "allowOut": ["*.a.test", "192.0.2.7"]}, ["192.0.2.7/32", "*.a.test"]),
     ],
 )
 def test_network_options_become_a_policy(options, policy):

@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support.world import world  # noqa: F401
+
 
 @pytest.fixture(autouse=True)
 def _leak_audit(testhost):

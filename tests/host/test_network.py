@@ -1,49 +1,18 @@
 """Each policy, against listeners of the test's own."""
 
-from pathlib import Path
-
 import pytest
 
 from sandboxd import InvalidRequest
 from tests.support.docker import Docker
 from tests.support.waiting import wait_for
+from tests.support.world import CONFIG
 
 PUBLIC, OTHER_PORT, OTHER_PUBLIC = "203.0.113.2/8001", "203.0.113.2/8002", "203.0.113.3/8001"
 PRIVATE, OPENED_PRIVATE = "10.99.0.2/8001", "10.99.0.2/8002"
 HOST, OPENED_HOST, DAEMON = "203.0.113.1/8001", "203.0.113.1/8002", "203.0.113.1/7070"
 EVERYTHING = (PUBLIC, OTHER_PORT, OTHER_PUBLIC, PRIVATE, OPENED_PRIVATE, HOST, OPENED_HOST, DAEMON)
 
-SET_UP = """
-set -e
-cat >/run/world.py
-ip netns add world
-ip -batch - <<END
-link add world type veth peer name eth0 netns world
-address add 203.0.113.1/24 dev world
-link set world up
-route add 10.99.0.0/24 via 203.0.113.2
-END
-ip -n world -batch - <<END
-address add 203.0.113.2/24 dev eth0
-address add 203.0.113.3/24 dev eth0
-address add 10.99.0.2/24 dev eth0
-link set eth0 up
-END
-ip netns exec world python3 -IS /run/world.py 10.99.0.2 >/run/world.log 2>&1 &
-echo $!
-python3 -IS /run/world.py 203.0.113.1 >/run/world-host.log 2>&1 &
-echo $!
-until grep -qs ready /run/world.log && grep -qs ready /run/world-host.log; do sleep 0.2; done
-"""
-
-
-@pytest.fixture(scope="module", autouse=True)
-def world(testhost):
-    pids = testhost.run(SET_UP, stdin=Path(__file__).with_name("world.py").read_text()).split()
-    testhost.configure('network = { open = ["10.99.0.2:8002", "203.0.113.1:8002"], dns = ["10.99.0.2"] }')
-    yield
-    testhost.run(f"kill {' '.join(pids)}; ip link delete world; ip netns delete world; rm /run/world*")
-    testhost.configure("")
+pytestmark = pytest.mark.usefixtures("world")
 
 
 def reachable(box, targets=EVERYTHING):
@@ -85,6 +54,9 @@ def test_each_policy_in_one_lease(testhost, client):
         with pytest.raises(InvalidRequest, match=r"network\.open"):
             box.set_network(["10.99.0.2:8001"])
         assert box.refresh().network == ["203.0.113.2:8001", "10.99.0.0/24"]
+        log = {(f"{each.host}/{each.port}", each.allowed): each.count for each in box.network_log().attempts}
+        assert (log[PUBLIC, True], log[OTHER_PORT, True], log[OTHER_PORT, False]) == (2, 1, 1)
+        assert (log[PRIVATE, False], log[DAEMON, False]) == (2, 2)
 
         box.set_network("none")
         # The guest is root, and may bring its interface up again by itself.
@@ -135,6 +107,7 @@ def test_a_reused_slot_keeps_nothing_of_the_last_policy(testhost, client):
             others.append(box)
         with box:
             assert state(box) == bare
+            assert box.network_log().attempts == []
     finally:
         for other in others:
             other.destroy()
@@ -151,3 +124,36 @@ def test_a_container_has_the_operators_policy_or_none(testhost, client):
     with Docker(testhost.docker_host) as docker:
         assert reaches() == {PUBLIC, OTHER_PORT, OTHER_PUBLIC, OPENED_PRIVATE, OPENED_HOST}
         assert reaches("--network", "none") == set()
+
+
+SERVICES = """
+table ip services {
+    chain rewrite {
+        ip daddr 10.96.0.10 udp dport 53 dnat to 10.99.0.2
+        ip daddr 10.96.0.11 tcp dport { 1000, 1001 } dnat to 10.99.0.2:8001
+        ip daddr 203.0.113.3 dnat to 10.99.0.2
+    }
+    chain prerouting { type nat hook prerouting priority dstnat; jump rewrite; }
+    chain output { type nat hook output priority -100; jump rewrite; }
+}
+"""
+
+
+def test_a_resolver_and_an_opened_address_may_be_kubernetes_services(testhost, client):
+    """Such an address is rewritten before the host's rules see it."""
+    testhost.run("nft --file -", stdin=SERVICES)
+    testhost.configure('network = { open = ["10.96.0.11:1000"], dns = ["10.96.0.10"] }')
+    try:
+        with client.create("python", network="internet") as box:
+            assert resolves(box)
+            targets = ["10.96.0.11/1000", "10.96.0.11/1001", PRIVATE, OTHER_PUBLIC]
+            assert reachable(box, targets) == {"10.96.0.11/1000"}
+
+            box.set_network(["name.test", "other-address.test"])
+            assert resolves(box)
+            ask = r"exec 3<>/dev/tcp/$0/80; printf 'GET / HTTP/1.0\r\nHost: %s\r\n\r\n' $0 >&3; tail -1 <&3"
+            refused = box.exec(["bash", "-c", ask, "other-address.test"], timeout=60)
+            assert b"took no connection" in refused.stdout, "a public address that leads to a private one"
+    finally:
+        testhost.run("nft delete table ip services")
+        testhost.configure(CONFIG)

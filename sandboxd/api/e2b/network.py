@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, field
 
 from sandboxd.api.e2b.calls import unsupported
-from sandboxd.model.network import Network
+from sandboxd.model.network import Network, read_entry
 from sandboxd.model.text import Name
 from sandboxd.service import Host
 
@@ -34,25 +34,29 @@ def policy_of(options: NetworkOptions, default: Network) -> Network:
     for name in ("dns_servers", "egress_proxy", "rules"):
         if getattr(options, name):
             raise unsupported(f"the network option {name}")
-    allowed, denied = _ranges(options.allow_out), _ranges(options.deny_out)
+    (allowed, names), (denied, denied_names) = _read(options.allow_out), _read(options.deny_out)
+    if denied_names:
+        raise unsupported(f"denying the host name {denied_names[0]!r}", "deny 0.0.0.0/0 and allow the others")
     if _EVERYTHING in allowed:
         return "internet"
     closed = default == "none" if options.allow_internet_access is None else not options.allow_internet_access
     if closed or _EVERYTHING in denied:
-        return [str(addresses) for addresses in allowed] or "none"
+        return [*map(str, allowed), *names] or "none"
     if denied:
         raise unsupported("denying some addresses", "deny 0.0.0.0/0 and allow the others")
     return "internet"
 
 
-def _ranges(entries: list[str] | None) -> list[IPv4Network]:
-    """Sandboxes have no IPv6, so there is none to deny, and none can be allowed."""
-    ranges = []
+def _read(entries: list[str] | None) -> tuple[list[IPv4Network], list[str]]:
+    """The ranges and the host names. Sandboxes have no IPv6, so none is denied and none allowed."""
+    ranges, names = [], []
     for entry in entries or ():
         try:
             addresses = ip_network(entry, strict=False)
         except ValueError:
-            raise unsupported(f"the host name {entry!r} in a network rule", "give its addresses") from None
-        if isinstance(addresses, IPv4Network):
-            ranges.append(addresses)
-    return ranges
+            read_entry(entry)  # else the word "dns" would open the resolvers
+            names.append(entry)
+        else:
+            if isinstance(addresses, IPv4Network):
+                ranges.append(addresses)
+    return ranges, names

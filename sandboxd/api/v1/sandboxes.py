@@ -13,7 +13,7 @@ from sandboxd.errors import InvalidRequest
 from sandboxd.model.cases import CasesRequest, CasesResult
 from sandboxd.model.command import ExecResult, RunRequest
 from sandboxd.model.fleet import FIRST_TRY_HEADER
-from sandboxd.model.network import NetworkRequest
+from sandboxd.model.network import NetworkLog, NetworkRequest
 from sandboxd.model.sandbox import (
     CreateRequest,
     Destroyed,
@@ -96,6 +96,12 @@ async def set_network(box: Sandbox, body: NetworkRequest) -> SandboxInfo:
     """Change what a sandbox may reach."""
     await box.set_network(body.network)
     return box.info
+
+
+@routes.add("GET", "/v1/sandboxes/{id}/network/log")
+async def network_log(box: Sandbox) -> NetworkLog:
+    """List what a sandbox has tried to reach, allowed or not."""
+    return await box.network_log()
 
 
 @routes.add("GET", "/v1/sandboxes/{id}/memory")

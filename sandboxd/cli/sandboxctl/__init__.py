@@ -28,6 +28,7 @@ COMMANDS: dict[str, str] = {
     "resume": "fork_pause:resume",
     "checkpoint": "fork_pause:checkpoint",
     "network": "network_forward:network",
+    "network-log": "network_forward:network_log",
     "forward": "network_forward:forward",
     "template": "templates:template",
     "status": "status:status",

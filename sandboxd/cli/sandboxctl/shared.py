@@ -33,7 +33,7 @@ size_options = output.together(
     click.option("--disk", type=output.SIZE, help="Room for what it writes. Default: the template's."),
 )
 network_option = click.option(
-    "--network", type=POLICY, help="none (the default), internet, or a list like 192.0.2.7:443,dns."
+    "--network", type=POLICY, help="none (the default), internet, or a list like pypi.org,192.0.2.7:443."
 )
 template_option = click.option(
     "-t", "--template", metavar="NAME", default="python", show_default=True, help="What it starts as."

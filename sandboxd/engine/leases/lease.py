@@ -21,7 +21,7 @@ from sandboxd.engine.pool.disk import Disk
 from sandboxd.engine.records import Change, Held, Leased, Record, Renewed
 from sandboxd.errors import InvalidRequest, SandboxdError, SandboxLost, SandboxNotFound
 from sandboxd.host import journal
-from sandboxd.model.network import Network
+from sandboxd.model.network import Network, NetworkLog
 from sandboxd.model.sandbox import FileWritten
 from sandboxd.model.units import format_duration
 
@@ -168,6 +168,12 @@ class Lease:
                     clone.slot, link, network, lambda: clone.discarded, in_force, used=True
                 )
             )
+
+    async def network_log(self) -> NetworkLog:
+        log = await self._networks.log(self.clone.slot)
+        if self.exit_reason:  # the slot may be another sandbox's by now
+            raise copy.copy(self.exit_reason)
+        return log
 
     def mark_full_disk(self) -> None:
         if not self.terms.disk_was_full:

@@ -16,6 +16,7 @@ from sandboxd.engine.pool.reaper import Reaper
 from sandboxd.engine.records import Change, Held, Leased, Record, Renewed
 from sandboxd.errors import ConfigError, SandboxLost
 from sandboxd.host import journal
+from sandboxd.host.net.proxy.client import PROXY
 from sandboxd.templates.store import Note, Store
 
 
@@ -52,7 +53,7 @@ async def recover(
             )
 
     # Their slots count as free, so they must be gone before anything new starts.
-    orphans = (children.keys() | set(backend.leftovers())) - (found.keys() & children.keys())
+    orphans = (children.keys() | set(backend.leftovers())) - (found.keys() & children.keys()) - {PROXY}
     await asyncio.gather(*map(reaper.reap, orphans))
 
     for name, (record, terms, changes) in found.items():

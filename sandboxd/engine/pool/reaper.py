@@ -87,6 +87,8 @@ class Reaper:
             await self._backend.clean(sandbox_id)
             if hold := self._holds.get(sandbox_id):
                 async with hold.slot.wiring:
+                    if hold.slot.leave_proxy:
+                        await hold.slot.leave_proxy()
                     self._site.slots.release(hold.slot)
         except Exception as failure:
             error = as_error(failure)

@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
+from typing import IO, Any
 
 import psutil
 
@@ -16,10 +17,12 @@ from sandboxd.config.schema import Networking
 from sandboxd.errors import HostError
 from sandboxd.host import journal
 from sandboxd.host.launcher.client import Launcher
-from sandboxd.host.net.firewall import GATEWAY, HOST_LINK_PREFIX, Policy, Surroundings, host_rules, slot_rules
+from sandboxd.host.net.firewall import GATEWAY, HOST_LINK_PREFIX, TABLE, host_rules, read_log, slot_rules
+from sandboxd.host.net.policy import Policy, Surroundings
 from sandboxd.host.programs import find_program
 from sandboxd.host.slots import Slot
 from sandboxd.host.tap import TAP_NAME, UPLINK, inside
+from sandboxd.model.network import NetworkLog
 
 _RELOAD_AFTER = 5.0
 _FORWARDING = Path("/proc/sys/net/ipv4/ip_forward")
@@ -63,6 +66,24 @@ class Uplinks:
         namespace = await self._launcher.namespace(slot.namespace)
         await asyncio.to_thread(_connect, namespace, slot.index, around.subnet)
 
+    @staticmethod
+    def is_connected(slot: Slot) -> bool:
+        """Whether its sandbox has ever had network. A slot loses its link before its next use."""
+        try:
+            return bool(socket.if_nametoindex(f"{HOST_LINK_PREFIX}{slot.index}"))
+        except OSError:
+            return False
+
+    async def log(self, slot: Slot) -> NetworkLog:
+        """The addresses that the slot's rules have seen."""
+        with tempfile.TemporaryFile() as file:
+            # The launcher keeps only the end of a program's output.
+            argv = ["/bin/sh", "-c", 'exec "$@" >"$0"', _path_of(file), _nft(), "--json", "list", "table"]
+            ending = await self._launcher.run([*argv, *TABLE.split()], namespace=slot.namespace)
+            if ending.code:
+                raise HostError(f"cannot read the firewall's log: nft {ending}")
+            return read_log(file.read())
+
     async def _prepare_host(self, around: Surroundings) -> None:
         async with self._loading:
             # Unchanged rules are loaded again now and then: another firewall's reload flushes every table.
@@ -78,12 +99,17 @@ class Uplinks:
         with tempfile.TemporaryFile("w") as file:
             file.write(rules)
             file.flush()
-            path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-            ending = await self._launcher.run(
-                [find_program("nft", "install nftables"), "--file", path], namespace=namespace
-            )
+            ending = await self._launcher.run([_nft(), "--file", _path_of(file)], namespace=namespace)
         if ending.code:
             raise HostError(f"cannot load the firewall's rules: nft {ending}")
+
+
+def _nft() -> str:
+    return find_program("nft", "install nftables")
+
+
+def _path_of(file: IO[Any]) -> str:
+    return f"/proc/{os.getpid()}/fd/{file.fileno()}"
 
 
 def _connect(namespace: Path, index: int, subnet: IPv4Network) -> None:
