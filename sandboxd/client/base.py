@@ -4,7 +4,7 @@ import builtins
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar, Unpack
 
 from sandboxd.client import calls
@@ -195,6 +195,24 @@ class BaseClient(ABC, Generic[S]):
         """Store an OCI layout, or an OCI or `docker save` archive. Returns a recipe's `image`."""
         image = local_images.LocalImage.parse(source)
         return image.in_upload(await BaseClient.upload_root(self, image.chunks()))
+
+    @shared
+    async def build_dockerfile(
+        self,
+        /,
+        dockerfile: PathLike,
+        context: PathLike | None = None,
+        *,
+        log: Callable[[str], object] = lambda _: None,
+        **options: Any,
+    ) -> Recipe:
+        """Run its steps, and give a recipe for `build_template`. The context is by default its folder.
+
+        The `options` are `target`, `arguments`, `network`, `no_cache`, `pull`, and the steps' sizes.
+        """
+        from sandboxd.client.dockerfile import build  # few programs need the reader
+
+        return await build(self._transport, dockerfile, context, log, options)
 
     @shared
     async def import_templates(self, recipes: Mapping[str, Recipe]) -> Imported:

@@ -36,12 +36,16 @@ class Ignored:
             for line in lines
             if (parts := parts_of(re.sub(r"(^|/)\*\*(?=[^/*])", r"\1**/*", line.removeprefix("!").strip())))
         ]
-        #: Whether something in an ignored folder may be wanted all the same.
-        self.has_exceptions = not all(ignores for ignores, _ in self._rules)
 
     def __contains__(self, path: str) -> bool:
         parts = parts_of(path)
         return next((ignores for ignores, rule in reversed(self._rules) if _covers(rule, parts)), False)
+
+    def may_keep_inside(self, folder: str) -> bool:
+        """Whether an exception could match something in it. If not, an ignored folder need not be read."""
+        parts = parts_of(folder)
+        starts = (rule[: len(parts)] for ignores, rule in self._rules if not ignores)
+        return any("**" in start or all(map(matches_part, start, parts)) for start in starts)
 
 
 def _covers(rule: Sequence[str], parts: Sequence[str]) -> bool:

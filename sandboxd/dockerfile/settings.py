@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -28,6 +29,7 @@ PLATFORM_ARGUMENTS = {
 }
 _PORTS = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?(?:/(tcp|udp|sctp))?")
 _MOST_TEXT = 4 * MIB
+_MOST_VARIABLES = 4096
 
 
 @dataclass(frozen=True)
@@ -90,8 +92,7 @@ class Settings:
                 self.config = replace(config, working_dir=folder)
                 return Copy([], {}, folder.rstrip("/") + "/", owner=config.user)
             case "ARG":
-                for word in instruction.words:
-                    self._declare(instruction, word)
+                self._declare(instruction)
             case "ENV":
                 env = config.variables | self._pairs(instruction)
                 self.config = replace(config, env=[f"{name}={value}" for name, value in env.items()])
@@ -117,6 +118,8 @@ class Settings:
                 self.config = replace(config, volumes=_with(config.volumes, paths))
             case "MAINTAINER":
                 self.author = rest
+        if len(self.arguments) + len(self.config.env or ()) > _MOST_VARIABLES:
+            raise LimitExceeded(f"the stage has over {_MOST_VARIABLES} variables", "use a file")
         return None
 
     def _counted(self, text: str) -> str:
@@ -125,16 +128,18 @@ class Settings:
             raise LimitExceeded(f"the stage's settings come to over {format_size(_MOST_TEXT)}", "use files")
         return text
 
-    def _declare(self, instruction: Instruction, word: str) -> None:
-        name, equals, default = word.partition("=")
-        if not name:
-            raise InvalidRequest(f"{word[:200]!r} is not NAME or NAME=DEFAULT")
-        if name in self.given:
-            self.arguments[name] = self.given[name]
-        elif equals:
-            self.arguments[name] = self.expand(instruction, [default])[0]
-        elif name in self.outer:
-            self.arguments[name] = self.outer[name]
+    def _declare(self, instruction: Instruction) -> None:
+        variables = ChainMap(self.config.variables, self.arguments)
+        for word in instruction.words:
+            name, equals, default = word.partition("=")
+            if not name:
+                raise InvalidRequest(f"{word[:200]!r} is not NAME or NAME=DEFAULT")
+            if name in self.given:
+                self.arguments[name] = self.given[name]
+            elif equals:
+                self.arguments[name] = self._counted(expand(default, variables, instruction.escape))
+            elif name in self.outer:
+                self.arguments[name] = self.outer[name]
 
     def _pairs(self, instruction: Instruction) -> dict[str, str]:
         names, values = (self.expand(instruction, side) for side in zip(*pairs_of(instruction), strict=True))

@@ -11,6 +11,8 @@ from sandboxd.model.reference import DIGEST
 from sandboxd.model.sandbox import DiskSize, MemorySize, Vcpus
 from sandboxd.model.text import Argument, Name, VariableName
 
+#: The name in the archive for a Dockerfile that is no part of the context, and that no COPY sees.
+BESIDE_CONTEXT = ".sandboxd.dockerfile"
 _Digest = Annotated[str, Meta(pattern=f"^{DIGEST}$(?!\n)")]
 
 

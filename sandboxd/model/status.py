@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from msgspec import Meta, Struct
 
 from sandboxd.errors import Origin, SandboxdError, error_from_code
-from sandboxd.model.template import TemplateInfo
+from sandboxd.model.template import Recipe, TemplateInfo
 from sandboxd.model.text import Name, sendable
 
 Setting = bool | int | float | str
@@ -137,3 +137,11 @@ class ErrorBody(Struct, kw_only=True):
         # A daemon that sends no origin also says of some faults of its host that they are not retryable.
         retryable = self.retryable if self.origin else self.retryable or None
         return error_from_code(self.code, self.message, self.hint, origin=self.origin, retryable=retryable)
+
+
+class BuildEvent(Struct, kw_only=True, omit_defaults=True):
+    """One line of the reply to a Dockerfile's build."""
+
+    log: str = ""
+    recipe: Recipe | None = None
+    error: ErrorBody | None = None

@@ -30,6 +30,9 @@ class Defaults(msgspec.Struct, frozen=True):
     config: dict[str, Any] = {}
     #: The digest of the image's config, which Docker shows as its id.
     id: str = ""
+    diff_ids: list[str] = []
+    #: As its config spells the time.
+    created: str = ""
 
     @property
     def folders(self) -> tuple[str, ...]:

@@ -67,7 +67,7 @@ def test_start_up_imports_nothing_slow():
         ("rm", 2, "give either ids or --label; see `sandboxctl rm --help`"),
         ("cp a b", 2, "exactly one side must be ID:PATH"),
         ("cp a:a b:b", 2, "exactly one side must be ID:PATH"),
-        ("template build a", 2, "give one of --image, --rootfs and --from"),
+        ("template build a", 2, "give one of --image, --rootfs, --dockerfile and --from"),
         ("template build a --rootfs none.tar", 2, "'none.tar': No such file"),
         ("template build a --from python --memory lots", 2, "'lots' is not a size"),
         ("template build a --rootfs /dev/null --memory 512", 1, "cannot have 512 B of memory"),

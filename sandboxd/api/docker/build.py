@@ -1,19 +1,23 @@
 """New images: `build` from a Dockerfile, and `commit` of a container."""
 
-from typing import TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from aiohttp import web
-from msgspec import ValidationError, convert
+from msgspec import ValidationError, convert, to_builtins
+from msgspec.structs import replace
 
+from sandboxd.api.bodies import json_response
 from sandboxd.api.docker.calls import Routes, flag, integer, unsupported
 from sandboxd.api.docker.images import new_name
 from sandboxd.api.docker.messages import Messages
-from sandboxd.api.intake import decode
+from sandboxd.api.docker.table import CONTAINERS
+from sandboxd.api.intake import decode, read_json
 from sandboxd.errors import InvalidRequest, SandboxdError
-from sandboxd.model.image import BuildRequest, check_platform
+from sandboxd.model.image import BuildRequest, ImageConfig, check_platform
 from sandboxd.model.reference import parse_reference
 from sandboxd.model.units import KIB, MIB
-from sandboxd.service import Sandboxes
+from sandboxd.service import OtherHost, Sandboxes
 
 T = TypeVar("T")
 
@@ -70,6 +74,53 @@ async def build(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespons
         for name in names:
             await log(f"Successfully tagged {parse_reference(name).short}\n")
     return messages.response
+
+
+async def _at_container(sandboxes: Sandboxes, request: web.Request) -> OtherHost | None:
+    return await request.app[CONTAINERS].locate(sandboxes, request.query.get("container", ""))
+
+
+@routes.add("POST", "/commit", at=_at_container)
+async def commit(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
+    query, body = request.query, (await read_json(request)).strip()
+    given = {} if body == b"null" else decode(body, dict[str, Any])
+    container = request.app[CONTAINERS].find(query.get("container", ""))
+    names = [new_name(query["repo"], query.get("tag", ""))] if query.get("repo") else []
+    config = _config(to_builtins(container.record.config), given)
+    pause = container.record.status == "running" and ("pause" not in query or flag(request, "pause"))
+    if pause:
+        await container.set_paused(True)
+    try:
+        recipe = await sandboxes.images.commit(container.box.id, config, query.getall("changes", []))
+    finally:
+        if pause:
+            with suppress(SandboxdError):  # somebody has stopped or unpaused it meanwhile
+                await container.set_paused(False)
+    assert recipe.container
+    record = replace(recipe.container, author=query.get("author", ""), comment=query.get("comment", ""))
+    image = await sandboxes.images.add(replace(recipe, container=record), names)
+    return json_response({"Id": image.id}, 201)
+
+
+def _config(own: dict[str, Any], given: dict[str, Any]) -> ImageConfig:
+    """The container's, under what the caller gives. Variables, labels, ports and volumes add up."""
+    merged = own | {key: value for key, value in given.items() if value}
+    for key in ("Entrypoint", "Cmd"):
+        merged[key] = [merged[key]] if isinstance(merged[key], str) else merged[key]
+    try:
+        before, after = (
+            convert(own | {"Entrypoint": None, "Cmd": None}, ImageConfig),
+            convert(merged, ImageConfig),
+        )
+    except ValidationError as error:
+        raise InvalidRequest(f"bad config: {error}") from None
+    return replace(
+        after,
+        env=[f"{name}={value}" for name, value in (before.variables | after.variables).items()],
+        labels=(before.labels or {}) | (after.labels or {}) or None,
+        exposed_ports=(before.exposed_ports or {}) | (after.exposed_ports or {}) or None,
+        volumes=(before.volumes or {}) | (after.volumes or {}) or None,
+    )
 
 
 def _request(sandboxes: Sandboxes, request: web.Request) -> BuildRequest:

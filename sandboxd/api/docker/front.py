@@ -9,7 +9,17 @@ from aiohttp import web
 
 from sandboxd.api.auth import Scope, matches
 from sandboxd.api.bodies import json_response
-from sandboxd.api.docker import archives, create, describe, exec_routes, images, lifecycle, output, system
+from sandboxd.api.docker import (
+    archives,
+    build,
+    create,
+    describe,
+    exec_routes,
+    images,
+    lifecycle,
+    output,
+    system,
+)
 from sandboxd.api.docker.calls import API_VERSION, OLDEST_API_VERSION, Handler, unsupported
 from sandboxd.api.docker.peers import PREFIX
 from sandboxd.api.docker.table import CONTAINERS, Containers
@@ -23,6 +33,7 @@ from sandboxd.service import Sandboxes
 _ROUTES = [
     *system.routes,
     *images.routes,
+    *build.routes,
     *create.routes,
     *describe.routes,
     *lifecycle.routes,

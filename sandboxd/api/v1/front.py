@@ -9,7 +9,7 @@ from aiohttp import web
 from sandboxd.api.auth import Scope, require
 from sandboxd.api.bodies import json_response
 from sandboxd.api.front import Endpoint, Front
-from sandboxd.api.v1 import admin, commands, diagnosis, ports, sandboxes, snapshots, templates
+from sandboxd.api.v1 import admin, builds, commands, diagnosis, ports, sandboxes, snapshots, templates
 from sandboxd.api.v1.openapi import describe_api
 from sandboxd.api.v1.routes import Route, Routes
 from sandboxd.background import as_error
@@ -18,7 +18,9 @@ from sandboxd.errors import HostOverloaded, NotFound, Unauthorized
 from sandboxd.model.status import ErrorBody
 
 routes = Routes(
-    it for part in (sandboxes, commands, ports, snapshots, templates, admin, diagnosis) for it in part.routes
+    it
+    for part in (sandboxes, commands, ports, snapshots, templates, builds, admin, diagnosis)
+    for it in part.routes
 )
 
 

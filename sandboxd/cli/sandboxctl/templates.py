@@ -10,6 +10,7 @@ import click
 from msgspec.structs import replace
 
 from sandboxd.cli import output
+from sandboxd.cli.sandboxctl import dockerfile
 from sandboxd.cli.sandboxctl.presets import PRESETS
 from sandboxd.cli.sandboxctl.progress import follow_build
 from sandboxd.cli.sandboxctl.shared import POLICY, connect
@@ -67,6 +68,7 @@ def _laid_over(recipe: Recipe, fields: dict[str, Any]) -> Recipe:
 @template.command(
     examples="""
         sandboxctl template build app --image python:3.12 --setup 'pip install six' --setup-network internet
+        sandboxctl template build app --dockerfile . --build-arg VERSION=2 --setup-network internet
         sandboxctl template build app --image oci:layout:v1
         docker save app:v1 -o app.tar && sandboxctl template build app --image app.tar
         sandboxctl template build big --from python --vcpus 2 --memory 2G
@@ -77,6 +79,7 @@ def _laid_over(recipe: Recipe, fields: dict[str, Any]) -> Recipe:
 @click.argument("name")
 @click.option("--image", metavar="REF", help="In a registry; or an OCI layout or `docker save` archive here.")
 @click.option("--rootfs", type=click.File("rb"), metavar="TAR", help="The root files. `-` is stdin.")
+@dockerfile.options
 @click.option("--from", "base", metavar="TEMPLATE", help="Start from this template's files and settings.")
 @click.option(
     "--preset", type=click.Choice(list(PRESETS)), help="Ready-made set-up, by default --from python."
@@ -100,12 +103,16 @@ def build(
 
     An older one of that name serves until the new one is ready, and its leases are left alone.
     """
-    if preset and not (image or rootfs):
+    steps = dockerfile.DockerfileBuild.take(settings)
+    if preset and not (image or rootfs or steps):
         base = base or "python"
-    if sum(map(bool, (image, rootfs, base))) != 1:
-        raise click.UsageError("give one of --image, --rootfs and --from")
+    if sum(map(bool, (image, rootfs, steps, base))) != 1:
+        raise click.UsageError("give one of --image, --rootfs, --dockerfile and --from")
     client, given = connect(), _given(settings)
     recipe = client.template(base).recipe if base else Recipe()
+    if steps:
+        check_template(name, replace(recipe, **given))  # before a long build
+        recipe = steps.run(client, given)
     recipe = _laid_over(_laid_over(recipe, PRESETS[preset] if preset else {}), given)
     check_template(name, recipe)  # before a long upload
     if image:

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -115,7 +116,7 @@ class Catalog:
         config, before, self._followed = self._site.config, self._followed, self._site.config
         names = list(before.templates)
         if config.images != before.images:
-            names += [name for name, template in self.templates.items() if template.source == "image"]
+            names += [name for name, it in self.templates.items() if it.source == "image" and not it.is_draft]
         for name in names:
             if (template := self.templates.get(name)) and name not in config.templates:
                 with suppress(SandboxdError):
@@ -248,6 +249,18 @@ class Catalog:
         self._set(Template(name, "api", recipe), recheck=True)
         self._work.start(self._register.sweep_uploads(self.templates))
         return self.templates[name]
+
+    @contextmanager
+    def draft(self, recipe: Recipe) -> Iterator[Template]:
+        """A template that builds now, is stored nowhere and ends with the block. Its layers stay cached."""
+        name = f"draft+{secrets.token_hex(4)}"  # which no stored template can have
+        self._set(template := Template(name, "image", recipe, is_draft=True), recheck=False)
+        try:
+            with self.holding(name):
+                yield template
+        finally:
+            self._drop(name, retire=False)
+            self._work.start(self._register.sweep_uploads(self.templates))
 
     async def register(self, recipes: Mapping[str, Recipe]) -> Imported:
         """Store recipes without building them, all or none."""
@@ -392,7 +405,11 @@ class Catalog:
 
     async def _save(self, template: Template, recipe: Recipe, build: object) -> None:
         async with self._register.writing:
-            if self.templates.get(template.name) is template and template.build is build:
+            if (
+                self.templates.get(template.name) is template
+                and template.build is build
+                and not template.is_draft
+            ):
                 await self._register.save(template, recipe)
 
     def _forget_failed(self, template: Template) -> None:

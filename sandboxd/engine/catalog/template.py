@@ -26,6 +26,7 @@ class Template:
     source: Source
     recipe: Recipe
     image: Image | None = None
+    is_draft: bool = False
     build: asyncio.Task[None] | None = None
     #: Its build is a prefetch that has not begun.
     queued: bool = False

@@ -13,9 +13,10 @@ from typing import IO, Self
 from sandboxd.dockerfile.patterns import Ignored, has_wildcard, matches_part, parts_of
 from sandboxd.dockerfile.stages import LARGEST
 from sandboxd.errors import InvalidRequest, LimitExceeded
+from sandboxd.model.image import BESIDE_CONTEXT
 
-MOST_ENTRIES = 1_000_000
-MOST_LINKS = 40
+_MOST_ENTRIES = 1_000_000
+_MOST_LINKS = 40
 _IGNORE_FILE = ".dockerignore"
 
 
@@ -40,8 +41,8 @@ class Archive:
             self._tar = tarfile.open(path)  # noqa: SIM115
             try:
                 for count, member in enumerate(self._tar):
-                    if count == MOST_ENTRIES:
-                        raise LimitExceeded(f"there are over {MOST_ENTRIES} files", "ignore or copy fewer")
+                    if count == _MOST_ENTRIES:
+                        raise LimitExceeded(f"there are over {_MOST_ENTRIES} files", "ignore or copy fewer")
                     self._add(member)
             except BaseException:
                 self._tar.close()
@@ -69,7 +70,8 @@ class Archive:
             raise InvalidRequest(f"the context has no Dockerfile {name!r}", "name it with --file")
         ignored = Ignored(self._read(_IGNORE_FILE) or b"")
         for path in {"/".join(parts_of(name)), _IGNORE_FILE}:
-            if path in ignored and self._members.pop(path, None):
+            if (path in ignored or path == BESIDE_CONTEXT) and path in self._members:
+                del self._members[path]
                 self._children[posixpath.dirname(path)].remove(path)
         return text
 
@@ -84,8 +86,8 @@ class Archive:
                 ]
             else:
                 found = [posixpath.join(path, part) for path in found]
-            if len(found) > MOST_ENTRIES:  # links can make a small tree endless
-                raise LimitExceeded(f"over {MOST_ENTRIES} paths match {pattern}")
+            if len(found) > _MOST_ENTRIES:  # links can make a small tree endless
+                raise LimitExceeded(f"over {_MOST_ENTRIES} paths match {pattern}")
         return sorted(path for path in found if self.resolve(path, last=False) is not None)
 
     def resolve(self, path: str, *, last: bool = True) -> str | None:
@@ -96,7 +98,7 @@ class Archive:
             step = posixpath.dirname(here) if part == ".." else posixpath.join(here, part)
             if part in ("", "."):
                 continue
-            if (member := self._members.get(step)) is None or links > MOST_LINKS:
+            if (member := self._members.get(step)) is None or links > _MOST_LINKS:
                 return None
             if member.issym() and (last or pending):
                 here, links = "" if member.linkname.startswith("/") else here, links + 1

@@ -64,7 +64,7 @@ class Build:
             target = dockerfile.target(self._request.target)
             for instruction in dockerfile.arguments:
                 with at_line(instruction.line):
-                    self._outer.apply(instruction)
+                    await asyncio.to_thread(self._outer.apply, instruction)
             stages = ((number, dockerfile.stages[number]) for number in self._needed(dockerfile, target))
             todo = [(number, it) for number, stage in stages for it in (stage.start, *stage.body)]
             for count, (number, instruction) in enumerate(todo, 1):
@@ -103,7 +103,7 @@ class Build:
             return
         stage, steps = self._built[number], self._steps
         image = self._image(stage)  # from before a WORKDIR, whose folder a sandbox would make by itself
-        match action := stage.settings.apply(instruction):
+        match action := await asyncio.to_thread(stage.settings.apply, instruction):
             case Run():
                 proxies = {k: v for k, v in self._request.arguments.items() if k.lower() in _PROXIES}
                 source, make = "", partial(steps.changes, image, partial(steps.run, action, proxies))

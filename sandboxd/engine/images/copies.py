@@ -5,6 +5,7 @@ import copy as copying
 import hashlib
 import io
 import posixpath
+import stat
 import tarfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
@@ -12,15 +13,16 @@ from contextlib import aclosing, suppress
 from functools import partial
 from typing import IO
 
-from sandboxd.dockerfile.patterns import has_wildcard, parts_of
+from sandboxd.dockerfile.patterns import has_wildcard, matches_part, parts_of
 from sandboxd.dockerfile.settings import Copy
-from sandboxd.engine.images.archive import MOST_LINKS, Archive, Selection, reading
+from sandboxd.engine.images.archive import Archive, Selection, reading
 from sandboxd.errors import FileError, InvalidRequest
+from sandboxd.model.files import Entry
 from sandboxd.model.units import MIB
 from sandboxd.service import Sandbox
 
 #: A path in the destination, its header, and what opens its content.
-_Entry = tuple[str, tarfile.TarInfo, Callable[[tarfile.TarInfo], IO[bytes] | None]]
+_Item = tuple[str, tarfile.TarInfo, Callable[[tarfile.TarInfo], IO[bytes] | None]]
 _Receive = Callable[[AsyncIterator[bytes]], Awaitable[Archive]]
 _TOP = "top"
 _ZSTD = b"\x28\xb5\x2f\xfd"
@@ -38,27 +40,17 @@ def select_in_context(context: Archive, copy: Copy) -> list[Selection]:
 
 
 async def select_in_sandbox(box: Sandbox, copy: Copy, receive: _Receive) -> list[Selection]:
-    async def fetch(path: str) -> Archive:
-        async with aclosing(box.read_archive(path, _TOP)) as pieces:
-            return await receive(pieces)
-
     selections = []
     for source in copy.sources:
         paths = ["/"]
         for part in parts_of(source):
-            found = []
-            for path in paths:
-                names = [part]
-                if has_wildcard(part) and await _is_folder(box, path):
-                    names = [
-                        it.partition("/")[2] for it in (await fetch(f"{path}/.")).matching(f"{_TOP}/{part}")
-                    ]
-                found += [posixpath.join(path, name) for name in names]
-            paths = found
-        targets = {path: target for path in paths if (target := await _followed(box, path))}
+            paths = [found for folder in paths for found in await _matching(box, folder, part)]
+        targets = {path: entry.target or path for path in paths if (entry := await _stat(box, path))}
         if not (targets or has_wildcard(source)):
             raise InvalidRequest(f"{copy.origin} has no file {source!r}", "give its path from the root")
-        selections += [Selection(await fetch(target), _TOP, path) for path, target in targets.items()]
+        for path, target in targets.items():
+            async with aclosing(box.read_archive(target, _TOP)) as pieces:
+                selections.append(Selection(await receive(pieces), _TOP, path))
     return selections
 
 
@@ -69,7 +61,7 @@ def fingerprint(selections: Iterable[Selection]) -> str:
         for number, selection in enumerate(selections):
             for name, member, content in _entries(selection, posixpath.basename(selection.name)):
                 file = content(member) if member.isreg() else None
-                digest = hashlib.file_digest(file, "sha256").hexdigest() if file else ""  # type: ignore[arg-type]
+                digest = hashlib.file_digest(file, "sha256").hexdigest() if file else ""  # type: ignore[call-overload]
                 digests.append((number, name, member.type, member.mode, member.linkname, digest))
     return hashlib.sha256(repr(sorted(digests)).encode()).hexdigest()
 
@@ -77,7 +69,7 @@ def fingerprint(selections: Iterable[Selection]) -> str:
 async def copy_in(copy: Copy, selections: list[Selection], box: Sandbox) -> None:
     owner = f"{copy.owner}:{copy.owner}" if copy.owner.isdigit() else copy.owner or None
     write = partial(box.write_archive, owner=owner, make=True, strict=True)
-    is_folder = copy.destination.endswith("/") or await _is_folder(box, copy.destination)
+    is_folder = copy.destination.endswith("/") or _is_folder(await _stat(box, copy.destination))
     if len(selections) + len(copy.texts) > 1 and not is_folder:
         raise InvalidRequest(f"several files cannot all become {copy.destination}", "end it with a slash")
     folder, new_name = (copy.destination, "") if is_folder else posixpath.split(copy.destination)
@@ -99,44 +91,38 @@ async def copy_in(copy: Copy, selections: list[Selection], box: Sandbox) -> None
         await write(folder, _pieces(_tar(files, copy)))
 
 
-async def _header(box: Sandbox, path: str) -> tarfile.TarInfo | None:
+async def _stat(box: Sandbox, path: str) -> Entry | None:
     with suppress(FileError):
-        async with aclosing(box.read_archive(path, _TOP)) as pieces:
-            start = b""
-            async for piece in pieces:
-                if len(start := start + piece) > MIB:
-                    break
-                with suppress(tarfile.TarError), tarfile.open(fileobj=io.BytesIO(start), mode="r:") as tar:
-                    return tar.next()
+        return await box.files.stat(path)
     return None
 
 
-async def _followed(box: Sandbox, path: str) -> str | None:
-    for _ in range(MOST_LINKS):
-        if not ((header := await _header(box, path)) and header.issym()):
-            return path if header else None
-        path = posixpath.join(posixpath.dirname(path), header.linkname)
-    return None
-
-
-async def _is_folder(box: Sandbox, path: str) -> bool:
+def _is_folder(entry: Entry | None) -> bool:
     """Or a link to one."""
-    return await _header(box, f"{path}/.") is not None
+    return entry is not None and stat.S_ISDIR(entry.target_mode or entry.mode)
 
 
-async def _linked_folders(box: Sandbox, destination: str, entries: Iterable[_Entry]) -> set[str]:
+async def _matching(box: Sandbox, folder: str, part: str) -> list[str]:
+    names = [part]
+    if has_wildcard(part):
+        entries = await box.files.entries(folder, 1) if _is_folder(await _stat(box, folder)) else []
+        names = [name for it in entries if matches_part(part, name := posixpath.basename(it.path))]
+    return [posixpath.join(folder, name) for name in names]
+
+
+async def _linked_folders(box: Sandbox, destination: str, entries: Iterable[_Item]) -> set[str]:
     """The folders that are links to folders there, like /bin in Debian, and must not replace them."""
-    existing, links = {""}, set()
+    existing, links = {""} if await _stat(box, destination) else set(), set()
     for name, member, _ in entries:
-        path = posixpath.join(destination, name)
-        if member.isdir() and posixpath.dirname(name) in existing and await _is_folder(box, path):
+        may_exist = member.isdir() and posixpath.dirname(name) in existing
+        if may_exist and (there := await _stat(box, posixpath.join(destination, name))) and _is_folder(there):
             existing.add(name)
-            if await _followed(box, path) != path:
+            if there.link:
                 links.add(name)
     return links
 
 
-def _entries(selection: Selection, name: str) -> Iterator[_Entry]:
+def _entries(selection: Selection, name: str) -> Iterator[_Item]:
     """A file under that name, or what a folder holds: folders first, then in the archive's order."""
     members = (
         selection.archive.below(selection.path) if selection.member.isdir() else [(name, selection.member)]
@@ -145,7 +131,7 @@ def _entries(selection: Selection, name: str) -> Iterator[_Entry]:
         yield path, member, selection.archive.open
 
 
-def _text(name: str, text: str) -> _Entry:
+def _text(name: str, text: str) -> _Item:
     member, data = tarfile.TarInfo(), text.encode()
     member.size, member.mtime = len(data), int(time.time())
     return name, member, lambda _: io.BytesIO(data)
@@ -163,14 +149,14 @@ def _is_archive(selection: Selection) -> bool:
     return False
 
 
-def _unpacked(selection: Selection) -> Iterator[_Entry]:
+def _unpacked(selection: Selection) -> Iterator[_Item]:
     with tarfile.open(fileobj=selection.archive.open(selection.member), mode="r|*") as tar:
         while member := tar.next():
             yield member.name, member, tar.extractfile
             tar.members.clear()  # type: ignore[attr-defined]
 
 
-def _tar(entries: Iterable[_Entry], copy: Copy, *, keep_owners: bool = False) -> Iterator[bytes]:
+def _tar(entries: Iterable[_Item], copy: Copy, *, keep_owners: bool = False) -> Iterator[bytes]:
     first_names: dict[tarfile.TarInfo, str] = {}
     with reading("what is copied"):
         for name, member, content in entries:

@@ -95,6 +95,11 @@ class ImageLibrary:
         return self._drafts.derive(base, [await keep_changes(self._sandboxes, box)], config)
 
     async def add(self, recipe: Recipe, names: Sequence[str]) -> ContainerImage:
+        # The stored template finds this build in the cache, so its first container needs no registry.
+        async with self._drafts.template(recipe):
+            return await self._store(recipe, names)
+
+    async def _store(self, recipe: Recipe, names: Sequence[str]) -> ContainerImage:
         record, full = record_of(recipe), [str(parse_reference(name)) for name in names]
         async with self._drafts.lock(template := _template_of(record.id)):
             older = []
@@ -109,7 +114,7 @@ class ImageLibrary:
     async def tag(self, name: str, new_name: str) -> None:
         if (recipe := await self._base(name)) is None:
             raise _missing(name)
-        await self.add(recipe, [new_name])
+        await self._store(recipe, [new_name])
 
     async def remove(self, name: str, *, force: bool = False) -> list[str]:
         image_id = record_of(await self._stored(name)).id
@@ -138,17 +143,12 @@ class ImageLibrary:
         return await self._template_as_base(name)
 
     async def _template_as_base(self, name: str) -> Recipe | None:
-        if recipe := await self._plain_template(name):
-            recipe = replace(recipe, warmup=None, prefault=None, pool=0, reserve=0.0)
-            if not name.startswith(_PREFIX):
-                own, recipe = recipe.container, await self._drafts.examine(recipe, silently)
-                if own:
-                    config = record_of(recipe).config
-                    kept = replace(
-                        own.config, env=config.env, user=config.user, working_dir=config.working_dir
-                    )
-                    recipe = with_record(recipe, config=kept)
-        return recipe
+        if (recipe := await self._plain_template(name)) is None or (
+            recipe.container and name.startswith(_PREFIX)
+        ):
+            return recipe
+        bare = replace(recipe, warmup=None, prefault=None, pool=0, reserve=0.0)
+        return await self._drafts.examine(bare, silently)
 
     async def _stored(self, name: str) -> Recipe:
         if recipe := await self._look_up(name):

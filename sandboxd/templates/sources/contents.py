@@ -40,6 +40,7 @@ class _Layers(Struct):
 class _Config(Platform):
     config: dict[str, Any] | None = None
     rootfs: _Layers | None = None
+    created: str | None = None
 
 
 def check_config_size(name: str, size: int) -> None:
@@ -73,6 +74,8 @@ def read_config(name: str, data: bytes, layers: int) -> tuple[Defaults, list[str
         volumes=list(settings.volumes or ()),
         config=config.config or {},
         id=digest_of(data),
+        diff_ids=diff_ids,
+        created=config.created or "",
     )
     return defaults, diff_ids
 
