@@ -15,10 +15,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from sandboxd import HostOverloaded, TemplateError
+from sandboxd import HostError, HostOverloaded, TemplateError
 from sandboxd.config import Config
 from sandboxd.model.layout import BadImage
-from sandboxd.templates.layers import FILES, MOST_LAYERS, empty_image
+from sandboxd.templates.layers import FILES, MOST_LAYERS, Form, empty_image
 from sandboxd.templates.layers.groups import group
 from tests.support.images import digest, entry, folder, hard_link, symlink, tar
 from tests.support.layers import EROFS, FOLDER, blob, layer_store, zstd
@@ -34,7 +34,13 @@ async def store(tmp_path):
 
 
 def leftovers(store):
-    return [*os.listdir(store.store.path / "work"), *store.site.launcher.children]
+    return [*os.listdir(store.store.path / "work"), *converters(store)]
+
+
+def converters(store):
+    """The processes at work on a layer: not the workers, which stay."""
+    workers = psutil.Process(store.site.launcher.pid).children()
+    return [process for worker in workers for process in worker.children(recursive=True)]
 
 
 def gated(data, gate):
@@ -93,7 +99,7 @@ async def test_claiming_anothers_layer_does_not_give_it(store):
 async def test_one_callers_end_does_not_fail_the_next(store, how):
     gate = asyncio.get_running_loop().create_future()
     first = asyncio.create_task(store.stack(FOLDER, gated(TOP, gate)))
-    await until(lambda: store.site.launcher.children)
+    await until(lambda: converters(store))
     second = asyncio.create_task(store.stack(FOLDER, TOP))
     if how == "cancelled":
         first.cancel()
@@ -135,10 +141,9 @@ async def test_progress_tells_a_slow_source_from_converting(store):
 async def test_what_reads_a_layer_is_not_root_and_sees_no_other_files(store, form):
     gate = asyncio.get_running_loop().create_future()
     stacking = asyncio.create_task(store.stack(form, gated(gzip.compress(TOP), gate)))
-    pid = await until(lambda: sum(child.pid for child in store.site.launcher.children.values()))
 
     def confined():
-        readers = psutil.Process(pid).children()
+        readers = converters(store)[1:]
         limits = "".join(Path(f"/proc/{it.pid}/limits").read_text() for it in readers)
         return len(re.findall(r"Max processes +0 ", limits)) == 2 and readers
 
@@ -147,6 +152,24 @@ async def test_what_reads_a_layer_is_not_root_and_sees_no_other_files(store, for
         assert os.readlink(f"/proc/{reader.pid}/root").startswith(f"{store.store.path}/work/")
     gate.set_result(None)
     await stacking
+
+
+@pytest.mark.parametrize("whom", ["idle worker", "busy worker", "reader"])
+async def test_a_killed_converter_fails_at_most_its_own_layer(store, whom):
+    await store.stack(EROFS, BASE)
+    [worker] = store.site.launcher.children.values()
+    if whom == "idle worker":
+        await worker.stop()
+    else:
+        gate = asyncio.get_running_loop().create_future()
+        stacking = asyncio.create_task(store.stack(EROFS, gated(TOP, gate)))
+        [reader] = await until(lambda: converters(store)[1:])
+        reader.kill() if whom == "reader" else await worker.stop()
+        gate.set_result(None)
+        with pytest.raises(HostError, match="converter of layer 1 failed: it was killed by signal 9"):
+            await stacking
+    assert await store.stack(EROFS, TOP)
+    assert not leftovers(store)
 
 
 def pax(name="a", data=b"", **records):
@@ -254,6 +277,15 @@ async def test_a_layer_is_copied_only_where_those_below_change_what_it_does(stor
     for name, copied in (("etc/new", False), ("new/new", False), ("tmp/new", True), ("conf/new", True)):
         [alone] = await store.stack(EROFS, layer := tar(entry(name)))
         assert ((await store.stack(EROFS, BASE, layer))[1] != alone) == copied
+
+
+async def test_an_ordinary_user_can_copy_files_that_their_modes_close(store):
+    form = Form("folder", None)
+    closed = tar(entry("shadow", b"one", mode=0), folder("shut", mode=0), entry("shut/in", b"two"))
+    lower, upper = await store.stack(form, closed, tar(hard_link("a", "shadow"), hard_link("b", "shut/in")))
+    assert [stat.S_IMODE((lower / FILES / name).stat().st_mode) for name in ("shadow", "shut")] == [0, 0]
+    assert [(upper / FILES / name).stat().st_size for name in "ab"] == [3, 3]
+    assert (upper / FILES / "b").read_bytes() == b"two"
 
 
 async def test_layers_that_show_nothing_are_not_mounted(store):

@@ -22,6 +22,7 @@ from sandboxd.templates.layers.index import Summary
 from sandboxd.templates.layers.jobs import Job, fits_over
 from sandboxd.templates.layers.limits import MOST_BYTES
 from sandboxd.templates.layers.progress import Report, Transfer
+from sandboxd.templates.layers.workers import Workers
 from sandboxd.templates.store import LayerNote, Note, Store
 
 T = TypeVar("T")
@@ -50,6 +51,7 @@ class _Ask:
 class Layers:
     def __init__(self, site: Site, store: Store, cache: Cache, form: Form) -> None:
         self._site, self._store, self._cache, self._form = site, store, cache, form
+        self._workers = Workers(site.launcher)
         #: By the name of a blob that is proven to give it. The layer may have been evicted since.
         self._keys = self._read_names()
         #: Chains whose last layer has been found to fit over the others.
@@ -107,7 +109,7 @@ class Layers:
         blob = ask.blobs[number]
         most = MOST_BYTES if ask.resident else min(MOST_BYTES, self._cache.budget)
         async with self._store.work.workspace() as work:
-            job = Job(self._site, self._form, work / "layer", _name(number))
+            job = Job(self._site, self._workers, self._form, work / "layer", _name(number))
             job.into.mkdir()
             transfer = self._transfers[blob.name] = Transfer(ask.report.update)
             summary = await job.convert(blob, most, transfer)
@@ -144,7 +146,7 @@ class Layers:
     async def _derived(self, ask: _Ask, how: str, keys: list[str], what: str) -> str:
         async def make() -> None:
             async with self._deriving, self._store.work.workspace() as work:
-                job = Job(self._site, self._form, work / "layer", what)
+                job = Job(self._site, self._workers, self._form, work / "layer", what)
                 job.into.mkdir()
                 summary = await job.derive(how, key, [self._store.image(other) for other in keys])
                 await self._add(ask, job, key, summary, [])

@@ -1,6 +1,6 @@
 """From a layer's tar to something that overlayfs can mount. docs/templates.md has the format and the limits.
 
-Every conversion starts a program from this package, so only `jobs` may import anything slow.
+`program` runs apart from the daemon, and imports little. `jobs` is the daemon's way in.
 """
 
 from sandboxd.templates.layers.erofs import empty_image

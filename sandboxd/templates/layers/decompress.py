@@ -10,6 +10,7 @@ from sandboxd.templates.layers.tar import PIECE
 
 #: How many bytes `choose` needs.
 MAGIC = 10
+GZIP = b"\x1f\x8b\x08"
 
 
 class Decompressor(Protocol):
@@ -24,7 +25,7 @@ class Decompressor(Protocol):
 
 def choose(start: bytes) -> Callable[[], Decompressor] | None:
     """None for a plain tar."""
-    if start.startswith(b"\x1f\x8b\x08"):
+    if start.startswith(GZIP):
         from isal import igzip_lib
 
         return lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP)

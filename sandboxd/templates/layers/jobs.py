@@ -1,9 +1,6 @@
-"""The daemon's side of `program`: starts it, feeds it, and words its failures."""
+"""The daemon's side of `program`: feeds it, and words its failures."""
 
 import asyncio
-import os
-import re
-import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,7 +8,6 @@ from pathlib import Path
 
 from sandboxd.backends.base import Site
 from sandboxd.errors import HostError, HostOverloaded, SandboxdError, TemplateError
-from sandboxd.host.launcher.client import Ending
 from sandboxd.model.layout import BadImage
 from sandboxd.model.units import format_size
 from sandboxd.templates.blobs import Blob
@@ -20,9 +16,11 @@ from sandboxd.templates.layers.apply import fits
 from sandboxd.templates.layers.form import INDEX, Form
 from sandboxd.templates.layers.index import Index, Summary
 from sandboxd.templates.layers.progress import Transfer
+from sandboxd.templates.layers.workers import Pipe, Workers
 
 # The last of the ids from host.first_uid.
 _USER = 65535
+_Ending = tuple[int, str]
 
 
 @dataclass(frozen=True)
@@ -30,23 +28,20 @@ class Job:
     """Fills the empty folder `into`. `what` names the layer in errors."""
 
     site: Site
+    workers: Workers
     form: Form
     into: Path
     what: str
 
     async def convert(self, blob: Blob, most: int, transfer: Transfer) -> Summary:
         """`most` bounds the plain tar, and the files in it."""
-        reading, writing = os.pipe()
-        with open(reading, "rb", buffering=0), open(writing, "wb", buffering=0) as pipe:
-            program.widen(writing)
-            os.set_blocking(writing, False)
-            # The launcher passes on no descriptors.
-            running = asyncio.create_task(
-                self._run("convert", f"/proc/{os.getpid()}/fd/{reading}", str(most))
-            )
+        with ExitStack() as closing:
+            pipe = Pipe(closing)
+            program.widen(pipe.writing.fileno())
+            running = asyncio.create_task(self._run("convert", pipe.path, str(most)))
             try:
-                await self._feed(blob.read(), writing, running, most, transfer)
-                pipe.close()
+                await self._feed(blob.read(), pipe, running, most, transfer)
+                pipe.writing.close()
                 transfer.on_end()
                 return self._outcome(await asyncio.shield(running), most)
             finally:
@@ -60,8 +55,8 @@ class Job:
     async def _feed(
         self,
         chunks: AsyncIterator[bytes],
-        pipe: int,
-        running: asyncio.Task[Ending],
+        pipe: Pipe,
+        running: asyncio.Task[_Ending],
         most: int,
         transfer: Transfer,
     ) -> None:
@@ -73,8 +68,8 @@ class Job:
                 transfer.done += len(chunk)
                 if transfer.done > most:
                     raise self._error(limits.TooLarge.status, "", most)
-                await _write(pipe, chunk, running)
-                if running.done() and _cause(running.result())[0] != limits.Damaged.status:
+                await pipe.write(chunk, running)
+                if running.done() and running.result()[0] != limits.Damaged.status:
                     return
                 transfer.awaits_source = True
         finally:
@@ -82,18 +77,14 @@ class Job:
             if isinstance(chunks, AsyncGenerator):
                 await chunks.aclose()
 
-    async def _run(self, job: str, *arguments: str) -> Ending:
-        path = [str(Path(__file__).parents[3]), *filter(os.path.isabs, sys.path)]
-        code = f"import sys; sys.path += {path!r}; import {program.__name__} as p; p.main(*sys.argv[1:])"
+    async def _run(self, job: str, *arguments: str) -> _Ending:
         form = (self.form.kind, str(self.form.first_id or ""))
         user = str(self.site.config.host.first_uid + _USER)
-        return await self.site.launcher.run(
-            [sys.executable, "-I", "-S", "-c", code, job, str(self.into), *form, user, *arguments]
-        )
+        return await self.workers.run([job, str(self.into), *form, user, *arguments])
 
-    def _outcome(self, ending: Ending, most: int) -> Summary:
-        if ending.code:
-            raise self._error(*_cause(ending), most)
+    def _outcome(self, ending: _Ending, most: int) -> Summary:
+        if ending[0]:
+            raise self._error(*ending, most)
         with open(self.into / INDEX, "rb") as file:
             index = Index(file.fileno())
         return index.summary._replace(size=index.summary.size + index.size)
@@ -122,23 +113,3 @@ def fits_over(layer: Path, below: Sequence[Path]) -> bool:
         )
         assumptions = top.assumptions()
         return assumptions is not None and fits(assumptions, [index.root for index in others])
-
-
-def _cause(ending: Ending) -> tuple[int, str]:
-    match = re.search(r"^(1\d) (.*)", ending.console, re.MULTILINE)
-    return (int(match[1]), match[2]) if match else (limits.Failure.status, f"it {ending}")
-
-
-async def _write(pipe: int, data: bytes, reader: asyncio.Task[Ending]) -> None:
-    """Gives up once the reader has ended."""
-    loop, rest = asyncio.get_running_loop(), memoryview(data)
-    while rest and not reader.done():
-        try:
-            rest = rest[os.write(pipe, rest) :]
-        except BlockingIOError:
-            room = loop.create_future()
-            loop.add_writer(pipe, room.cancel)  # unlike a result, that can be repeated
-            try:
-                await asyncio.wait([room, reader], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                loop.remove_writer(pipe)

@@ -16,7 +16,7 @@ MOST_CPU_SECONDS = 3600
 
 
 class Failure(Exception):
-    """Its text reads on from "layer 2". `status` is the converter's exit status."""
+    """Its text reads on from "layer 2". `status` tells the daemon its class."""
 
     status = 10
 

@@ -1,4 +1,4 @@
-"""The program that makes one layer. `jobs` starts it in the launcher, with the daemon's user.
+"""The program that makes layers. `workers` starts it in the launcher, with the daemon's user.
 
 A decompressor is C code that reads hostile bytes, so it has a process to itself, which can open nothing.
 The tar is hashed after that process: whatever comes out of it is stored under its true digest. The process
@@ -7,6 +7,7 @@ that reads the tar has no privilege either. Only the last step of the folder for
 
 import errno
 import fcntl
+import marshal
 import os
 import resource
 import stat
@@ -22,6 +23,7 @@ from sandboxd.templates.layers.index import Index, Summary, write_index
 from sandboxd.templates.layers.limits import DiskFull, Failure, Misplaced, Refused
 from sandboxd.templates.layers.tree import PLAIN, Entry, File, Folder, merge, paths_of_files
 
+LONGEST_REPLY = 4096
 _PIPE_SIZE = 1 << 20
 _SIGKILL = 9
 
@@ -31,31 +33,47 @@ class Output(NamedTuple):
     index_file: BinaryIO
 
 
-def main(job: str, into: str, kind: str, first_id: str, user: str, *arguments: str) -> NoReturn:
+def serve(requests: str, replies: str) -> None:
+    """Run each request in a child. The reply is "0", or the first line that a failed child wrote."""
+    decompress.choose(decompress.GZIP)  # imported once for all
+    with open(requests, "rb") as asked, open(replies, "wb", buffering=0) as out:
+        while asked.peek():
+            said, errors = os.pipe2(os.O_NONBLOCK)
+            job = _fork(partial(_in_child, errors, marshal.load(asked)))
+            os.close(errors)
+            status = os.waitpid(job, 0)[1]
+            with open(said, "rb", buffering=0) as lines:
+                line = (lines.read(LONGEST_REPLY) or b"").partition(b"\n")[0]
+            out.write((line or _killed(status)) if status else b"0")
+
+
+def _in_child(errors: int, arguments: list[str]) -> None:
+    os.dup2(errors, 2)
+    os.closerange(3, errors + 1)
+    for limit, most in (
+        (resource.RLIMIT_AS, limits.MOST_MEMORY),
+        (resource.RLIMIT_CPU, limits.MOST_CPU_SECONDS),
+        (resource.RLIMIT_CORE, 0),
+    ):
+        allowed = resource.getrlimit(limit)[1]
+        resource.setrlimit(limit, (most if allowed < 0 else min(most, allowed),) * 2)
+    os.umask(0o022)
+    main(*arguments)
+
+
+def main(job: str, into: str, kind: str, first_id: str, user: str, *arguments: str) -> None:
     """`into` is an empty folder. Root works under the id `user`, and the one before it."""
-
-    def work() -> None:
-        os.chdir(into)
-        os.umask(0o022)
-        for limit, most in (
-            (resource.RLIMIT_AS, limits.MOST_MEMORY),
-            (resource.RLIMIT_CPU, limits.MOST_CPU_SECONDS),
-            (resource.RLIMIT_CORE, 0),
-        ):
-            allowed = resource.getrlimit(limit)[1]
-            resource.setrlimit(limit, (most if allowed < 0 else min(most, allowed),) * 2)
-        if job == "convert":
-            _convert(kind, int(user), arguments[0], int(arguments[1]))
-        else:
-            _derive(kind, int(user), job, arguments[0], arguments[1:])
-        if kind == "folder":
-            index = Index(os.open(INDEX, os.O_RDONLY))
-            if not os.geteuid():
-                os.chown(SPARE, 0, 0)
-                os.chroot(".")
-            folder.arrange(index.root, int(first_id) if first_id else None, keep_unused=index.summary.depends)
-
-    _exit_after(work)
+    os.chdir(into)
+    if job == "convert":
+        _convert(kind, int(user), arguments[0], int(arguments[1]))
+    else:
+        _derive(kind, int(user), job, arguments[0], arguments[1:])
+    if kind == "folder":
+        index = Index(os.open(INDEX, os.O_RDONLY))
+        if not os.geteuid():
+            os.chown(SPARE, 0, 0)
+            os.chroot(".")
+        folder.arrange(index.root, int(first_id) if first_id else None, keep_unused=index.summary.depends)
 
 
 def widen(pipe: int) -> None:
@@ -178,11 +196,15 @@ def _wait(children: list[int]) -> None:
         children.remove(pid)
         if status:
             if os.WIFSIGNALED(status):
-                os.write(2, f"{Failure.status} it was killed by signal {os.WTERMSIG(status)}\n".encode())
+                os.write(2, _killed(status) + b"\n")
             for other in children:
                 os.kill(other, _SIGKILL)
                 os.waitpid(other, 0)
             os._exit(1)
+
+
+def _killed(status: int) -> bytes:
+    return b"%d it was killed by signal %d" % (Failure.status, os.WTERMSIG(status))
 
 
 def _exit_after(work: Callable[[], None]) -> NoReturn:
