@@ -274,9 +274,15 @@ async def test_an_image_cannot_steer_the_overlay_or_gain_rights_on_the_host(stor
 
 
 async def test_a_layer_is_copied_only_where_those_below_change_what_it_does(store):
-    for name, copied in (("etc/new", False), ("new/new", False), ("tmp/new", True), ("conf/new", True)):
-        [alone] = await store.stack(EROFS, layer := tar(entry(name)))
-        assert ((await store.stack(EROFS, BASE, layer))[1] != alone) == copied
+    for name, shared, count in (
+        ("etc/a", True, 2),
+        ("new/a", True, 2),
+        ("tmp/a", True, 3),
+        ("conf/a", False, 2),
+    ):
+        [alone] = await store.stack(FOLDER, layer := tar(entry(name)))
+        stack = await store.stack(FOLDER, BASE, layer)
+        assert (stack[1] == alone, len(stack)) == (shared, count)
 
 
 async def test_an_ordinary_user_can_copy_files_that_their_modes_close(store):

@@ -174,6 +174,14 @@ ODD = {
     "a link to a lower file that then goes": [hard_link("new", "link/sub/file"), entry(".wh.twin")],
     "two entries that are one file": [entry("d/a", b"1"), hard_link("b", "link/a"), entry("link/a", b"2")],
     "a path that changes its meaning": [entry("link/a", b"1"), folder("link"), entry("link/a", b"2")],
+    "a whiteout of nothing in an implied folder": [entry("d/sub/.wh.none")],
+    "links that real images have": [
+        symlink("var/run", "/d/sub"),
+        entry("var/run/x/pid"),
+        symlink("dangling", "../../nowhere"),
+        entry(".wh.link"),
+        entry("link/a"),
+    ],
     "a large folder": [entry(f"d/{'+x'[n % 2]}{n:0{1 + n % 200}}") for n in range(400)],
     "a long link": [symlink("long", "x/" * 2040)],
 }

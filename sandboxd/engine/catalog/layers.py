@@ -17,9 +17,10 @@ from sandboxd.model.layout import BadImage
 from sandboxd.templates.blobs import Blob
 from sandboxd.templates.images import Defaults
 from sandboxd.templates.layers import MOST_LAYERS, Form
+from sandboxd.templates.layers.assumptions import Remedy
 from sandboxd.templates.layers.groups import group
 from sandboxd.templates.layers.index import Summary
-from sandboxd.templates.layers.jobs import Job, fits_over
+from sandboxd.templates.layers.jobs import Job, remedy_for
 from sandboxd.templates.layers.limits import MOST_BYTES
 from sandboxd.templates.layers.progress import Report, Transfer
 from sandboxd.templates.layers.workers import Workers
@@ -54,8 +55,8 @@ class Layers:
         self._workers = Workers(site.launcher)
         #: By the name of a blob that is proven to give it. The layer may have been evicted since.
         self._keys = self._read_names()
-        #: Chains whose last layer has been found to fit over the others.
-        self._fitting: set[str] = set()
+        #: For the last layer of each chain.
+        self._remedies: dict[str, Remedy] = {}
         self._transfers: WeakValueDictionary[str, Transfer] = WeakValueDictionary()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         # Apart, so that a merge waits for no slow registry.
@@ -77,14 +78,13 @@ class Layers:
                 held.enter_context(self._cache.holding(key))
         own = await self._watch(ask, _together(self._layer(ask, number) for number in range(len(blobs))))
         keys: list[str] = []
-        for number, key in enumerate(own):
-            if self._about(key).depends:
-                key = await self._fitted(ask, number, key, keys)
-            if self._about(key).opaque:
-                keys = [key]
-            elif not self._about(key).empty:
-                # overlayfs takes no layer twice, and the upper copy hides all of the lower.
-                keys = [*(other for other in keys if other != key), key]
+        for number, converted in enumerate(own):
+            for key in await self._fitted(ask, number, converted, keys):
+                if self._about(key).opaque:
+                    keys = [key]
+                elif not self._about(key).empty:
+                    # overlayfs takes no layer twice, and the upper copy hides all of the lower.
+                    keys = [*(other for other in keys if other != key), key]
         if not keys:
             raise BadImage("its root file system is empty", "give an image or a tar archive with files in it")
         if len(keys) <= MOST_LAYERS:
@@ -125,18 +125,19 @@ class Layers:
         self._keys[blob.name] = key
         return key
 
-    async def _fitted(self, ask: _Ask, number: int, key: str, below: list[str]) -> str:
-        """The layer itself if it is right over those below, and otherwise a copy that is."""
-        chain = self._key("resolve", *below, key)
-        if chain in self._fitting:
-            return key
-        folders = [self._store.image(other) for other in below]
-        if chain not in self._cache.notes and await to_its_end(fits_over, self._store.image(key), folders):
-            if len(self._fitting) >= _MOST_REMEMBERED:
-                self._fitting.clear()
-            self._fitting.add(chain)
-            return key
-        return await self._derived(ask, "resolve", [*below, key], _name(number))
+    async def _fitted(self, ask: _Ask, number: int, key: str, below: list[str]) -> list[str]:
+        """What to mount for a layer, so that it is right over those below."""
+        if not self._about(key).depends:
+            return [key]
+        if not (remedy := self._remedies.get(chain := self._key(*below, key))):
+            remedy = await to_its_end(remedy_for, self._store.image(key), list(map(self._store.image, below)))
+            if len(self._remedies) >= _MOST_REMEMBERED:
+                self._remedies.clear()
+            self._remedies[chain] = remedy
+        if remedy == "none":
+            return [key]
+        made = await self._derived(ask, remedy, [*below, key], _name(number))
+        return [key, made] if remedy == "patch" else [made]
 
     async def _merged(self, ask: _Ask, keys: list[str]) -> str:
         if len(keys) == 1:
@@ -153,7 +154,7 @@ class Layers:
 
         async with self._lock(key := self._key(how, *keys)):
             if not await self._hold(ask, key):
-                ask.report.progress(f"converting {what}")
+                ask.progress(f"converting {what}")
                 await self._watch(ask, make())
         return key
 

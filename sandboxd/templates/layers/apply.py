@@ -1,13 +1,10 @@
-"""What a tar's entries do to the layers below them, by the rules of the OCI image format.
-
-A layer is converted before the layers below it are known. It takes each folder that it passes through for a
-plain one, and notes that. If `fits` finds a note wrong, the entries are applied again over the real layers.
-"""
+"""What a tar's entries do to the layers below them, by the rules of the OCI image format."""
 
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from sandboxd.templates.layers.assumptions import EXISTS, IS_PLAIN, Assumptions
 from sandboxd.templates.layers.limits import (
     LONGEST_NAME,
     LONGEST_PATH,
@@ -30,10 +27,6 @@ from sandboxd.templates.layers.tree import (
     paths_of_files,
 )
 
-#: What a layer may assume of a path below it, besides that it is a folder or nothing.
-EXISTS, IS_PLAIN = 1, 2
-Assumptions = Mapping[Parts, int]
-
 _MOST_LINKS = 40
 _WHITEOUT = b".wh."
 _OPAQUE = b".wh..wh..opq"
@@ -49,16 +42,6 @@ class _Anything(dict[bytes, File | Folder]):
 #: Stands for layers that are not known yet: it has a folder of every name.
 UNKNOWN = Folder(PLAIN)
 UNKNOWN.children = _Anything()
-
-
-def fits(assumptions: Assumptions, below: Sequence[Folder]) -> bool:
-    for parts, assumed in assumptions.items():
-        found = find(below, parts)
-        if isinstance(found, File) or (assumed & EXISTS and not found):
-            return False
-        if assumed & IS_PLAIN and found and found[0].meta._replace(mtime_ns=0) != PLAIN:
-            return False
-    return True
 
 
 def _split(path: bytes) -> list[bytes]:

@@ -27,7 +27,7 @@ from sandboxd.templates.layers.tree import (
 )
 
 _BLOCK = 4096
-# A sandbox has this many of the host's ids.
+# As in backends/bubblewrap/ids.py, which is slow to import.
 _ID_COUNT = 65536
 _NOBODY = 65534
 _ACL_ENTRY = struct.Struct("<HHI")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, BinaryIO, NamedTuple
 
-from sandboxd.templates.layers.apply import Assumptions
+from sandboxd.templates.layers.assumptions import Assumptions
 from sandboxd.templates.layers.tree import WHITEOUT, Entry, File, Folder, Meta
 
 _MARSHAL_VERSION = 4

@@ -12,7 +12,7 @@ from sandboxd.model.layout import BadImage
 from sandboxd.model.units import format_size
 from sandboxd.templates.blobs import Blob
 from sandboxd.templates.layers import limits, program
-from sandboxd.templates.layers.apply import fits
+from sandboxd.templates.layers.assumptions import Remedy, remedy
 from sandboxd.templates.layers.form import INDEX, Form
 from sandboxd.templates.layers.index import Index, Summary
 from sandboxd.templates.layers.progress import Transfer
@@ -49,7 +49,7 @@ class Job:
                 await asyncio.gather(running, return_exceptions=True)
 
     async def derive(self, how: str, key: str, layers: Sequence[Path]) -> Summary:
-        """`how` is "merge" or "resolve". The layers are given lowest first."""
+        """`how` is "merge", or a `Remedy` for the last layer. The layers are given lowest first."""
         return self._outcome(await self._run(how, key, *map(str, layers)), limits.MOST_BYTES)
 
     async def _feed(
@@ -104,12 +104,11 @@ class Job:
         return HostError(f"the converter of {self.what} failed: {text}")
 
 
-def fits_over(layer: Path, below: Sequence[Path]) -> bool:
-    """Whether a layer that depends on those below it (lowest first) is right over them as it is. Blocks."""
+def remedy_for(layer: Path, below: Sequence[Path]) -> Remedy:
+    """What it takes to make a layer right over those below it (lowest first). Blocks."""
     with ExitStack() as stack:
         top, *others = (
             Index(stack.enter_context(open(path / INDEX, "rb")).fileno())
             for path in (layer, *reversed(below))
         )
-        assumptions = top.assumptions()
-        return assumptions is not None and fits(assumptions, [index.root for index in others])
+        return remedy(top.assumptions(), [index.root for index in others])

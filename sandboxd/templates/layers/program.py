@@ -17,7 +17,8 @@ from functools import partial
 from typing import BinaryIO, NamedTuple, NoReturn
 
 from sandboxd.templates.layers import decompress, erofs, folder, limits, tar
-from sandboxd.templates.layers.apply import UNKNOWN, Applier, Assumptions
+from sandboxd.templates.layers.apply import UNKNOWN, Applier
+from sandboxd.templates.layers.assumptions import Assumptions, patch
 from sandboxd.templates.layers.form import FILES, INDEX, SPARE
 from sandboxd.templates.layers.index import Index, Summary, write_index
 from sandboxd.templates.layers.limits import DiskFull, Failure, Misplaced, Refused
@@ -129,7 +130,7 @@ def _read_tar(stream: tar.Stream, output: Output) -> None:
 
 
 def _derive(kind: str, user: int, job: str, key: str, layers: tuple[str, ...]) -> None:
-    """`merge` makes one layer of all. `resolve` applies the last one's entries over the others."""
+    """`merge` makes one layer of all. The other jobs are a `Remedy` for the last one."""
     indexes = [Index(os.open(f"{layer}/{INDEX}", os.O_RDONLY)) for layer in layers]
     readers: dict[Folder | None, Callable[[File], tar.Pieces]] = {
         index.root: folder.FolderReader(layer, index.root)
@@ -145,10 +146,10 @@ def _derive(kind: str, user: int, job: str, key: str, layers: tuple[str, ...]) -
         for index in indexes:
             merge(root, index.root)
     else:
-        applier = Applier([index.root for index in reversed(indexes[:-1])])
+        applier = Applier(below := [index.root for index in reversed(indexes[:-1])])
         for entry in indexes[-1].entries():
             applier.add(entry)
-        root = applier.root
+        root = patch(indexes[-1].root, [applier.root, *below]) if job == "patch" else applier.root
     for file in paths_of_files(root):
         if file.place:
             file.place = output.writer.add(file.meta, readers[file.origin](file))
