@@ -7,7 +7,7 @@ from aiohttp import web
 from sandboxd.api.v1.routes import Routes
 from sandboxd.errors import NotFound
 from sandboxd.fleet.membership import Membership
-from sandboxd.fleet.wire import PATH, Answer, Changes, Holdings, Offer, Report
+from sandboxd.fleet.wire import PATH, Answer, Changes, Holdings, Inquiry, Offer, Report, Stored
 from sandboxd.model.reference import DIGEST
 from sandboxd.templates.store import Store
 
@@ -30,6 +30,10 @@ def peer_routes(member: Membership, store: Store) -> Routes:
     @routes.add("GET", f"{PATH}/holdings", "admin")
     async def holdings(key: str | None = None, checkpoint: str | None = None) -> Holdings:
         return member.creates.holdings(key, checkpoint)
+
+    @routes.add("POST", f"{PATH}/stored", "admin")
+    async def stored(body: Inquiry) -> Stored:
+        return await member.stores.answer(body)
 
     @routes.add("GET", f"{PATH}/recipes", "admin")
     async def recipes(instance: str = "", after: int = 0) -> Changes:

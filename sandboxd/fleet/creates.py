@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -28,7 +28,8 @@ from sandboxd.fleet.load import Load
 from sandboxd.fleet.offers import Offers, wish_of
 from sandboxd.fleet.peer import Peer
 from sandboxd.fleet.peers import Peers
-from sandboxd.fleet.placement import PATIENCE, Choice, choose
+from sandboxd.fleet.placement import PATIENCE, Candidate, Choice, Wish, choose
+from sandboxd.fleet.stores import Stores
 from sandboxd.fleet.wire import PATH, Answer, Holdings, Offer
 from sandboxd.model.command import ExecResult, RunRequest
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
@@ -48,11 +49,21 @@ def _holder(found: Mapping[str, Holdings]) -> str | None:
     return name if found[name].key or found[name].checkpoint else None
 
 
+def _worth_a_search(hosts: Sequence[Candidate], wish: Wish) -> bool:
+    """Through whichever daemon, a group's members must choose among the same hosts."""
+    if len(hosts) < 2 or all(host.holds for host in hosts):
+        return False
+    return wish.group is not None or not any(host.holds and host.room >= wish.count for host in hosts)
+
+
 class Creates:
-    def __init__(self, engine: Engine, peers: Peers, load: Load, offers: Offers, work: Background) -> None:
+    def __init__(
+        self, engine: Engine, peers: Peers, load: Load, stores: Stores, offers: Offers, work: Background
+    ) -> None:
         self._engine = engine
         self._peers = peers
         self._load = load
+        self._stores = stores
         self._offers = offers
         self._work = work
 
@@ -128,6 +139,8 @@ class Creates:
         request = first.request
         wish, seed, began = wish_of(request, first.count), secrets.token_hex(8), time.monotonic()
         timeout = self._engine.host.config.timeouts.create if request.timeout is None else request.timeout
+        if _worth_a_search(self._load.candidates(wish), wish):
+            await self._stores.search(wish.template, timeout / 4)
         full: set[str] = set()
         moves, instead = 0, None
         while True:
@@ -137,7 +150,7 @@ class Creates:
             faults = [error for error in errors if isinstance(error, _FAULTS)]
             hosts = [
                 replace(host, room=0) if host.name in full else host
-                for host in self._load.candidates(wish.template)
+                for host in self._load.candidates(wish)
                 # With no time left for it, another build would only spread the image.
                 if host.name not in failed and (left or not faults or host.holds)
             ]
@@ -191,4 +204,5 @@ class Creates:
         finally:
             offered[template] -= offer.count
         peer.report.templates[template], peer.report.queued = answer.stock, answer.queued
+        peer.report.space = answer.space
         return answer

@@ -19,6 +19,7 @@ from sandboxd.fleet.peers import Peers
 from sandboxd.fleet.placement import score
 from sandboxd.fleet.programs import Programs, short_key
 from sandboxd.fleet.recipe_sync import RecipeSync
+from sandboxd.fleet.stores import Stores
 from sandboxd.fleet.wire import Report
 
 T = TypeVar("T")
@@ -36,10 +37,11 @@ class Membership:
         self._builds: Counter[str] = Counter()
         self._link = Link(lambda: engine.host.config)
         self.peers = Peers(engine.host.config, self._link, self.instance)
-        self.load = Load(engine, self.peers)
         self.recipes = RecipeSync(engine, self.peers, self.instance)
+        self.stores = Stores(engine, self.peers, self.recipes, self._work)
+        self.load = Load(engine, self.peers, self.stores)
         self.offers = Offers(engine, self.peers, self.load, self.recipes)
-        self.creates = Creates(engine, self.peers, self.load, self.offers, self._work)
+        self.creates = Creates(engine, self.peers, self.load, self.stores, self.offers, self._work)
         self.programs = Programs(engine, self.peers, self.load, self.recipes, self.joined)
         self._work.start(self.offers.watch())
         self._joining = self._work.start(self._join())
@@ -69,6 +71,8 @@ class Membership:
             changes=self.recipes.changes,
             parked=frozenset(map(short_key, self._engine.programs.kept)),
             building=frozenset(self._builds),
+            builds=self._engine.catalog.builds(),
+            space=self.load.space(),
         )
 
     def home(self, template: str) -> Peer | None:
@@ -78,6 +82,12 @@ class Membership:
         for peer in self.peers:
             if template in peer.report.building and peer.state != "lost":
                 return peer
+        if "/" in template:  # a create may have taken an image to a host that has its layers
+            if self.load.stock(template).holds:
+                return None
+            for peer in self.peers.up():
+                if peer.report.templates.get(template, peer.report.other).holds:
+                    return peer
         weights = {peer.name: peer.report.capacity for peer in self.peers.up() if peer.report.accepting}
         if self.load.accepting or not weights:
             weights[self.peers.name] = self.load.capacity

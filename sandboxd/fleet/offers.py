@@ -15,7 +15,7 @@ from sandboxd.fleet.load import Load
 from sandboxd.fleet.peers import Peers
 from sandboxd.fleet.placement import PATIENCE, Wish, choose
 from sandboxd.fleet.recipe_sync import RecipeSync
-from sandboxd.fleet.wire import Answer, Offer
+from sandboxd.fleet.wire import Answer, Offer, Report
 from sandboxd.model.reference import parse_reference
 from sandboxd.model.sandbox import CreateRequest
 from sandboxd.model.status import ErrorBody
@@ -30,7 +30,12 @@ _MOST_PASSED = 1024
 
 def wish_of(request: CreateRequest, count: int) -> Wish:
     name = template_name(request.template) if request.image is None else str(parse_reference(request.image))
-    return Wish(name, count, request.group)
+    return Wish(name, count, request.group, tuple(request.size.items()))
+
+
+def _may_have_room(report: Report) -> bool:
+    stocks = report.other, *report.templates.values()
+    return report.accepting and (any(it.room for it in stocks) or bool(report.space and not report.queued))
 
 
 @dataclass(eq=False)
@@ -79,6 +84,7 @@ class Offers:
             failure=failure,
             stock=self._load.stock(wish.template),
             queued=self._engine.admission.queued,
+            space=self._load.space(),
         )
 
     def withdraw(self, key: str) -> None:
@@ -92,8 +98,10 @@ class Offers:
                 self._hand_back()
 
     def _has_room(self, wish: Wish) -> bool:
-        recipe = self._engine.catalog.find(wish.template).recipe
-        return self._load.accepting and self._load.stock(wish.template, recipe).room >= wish.count
+        self._engine.catalog.find(wish.template)  # a wrong name is an error, whatever the room
+        return (
+            self._load.accepting and self._load.stock(wish.template, self._load.need(wish)).room >= wish.count
+        )
 
     async def _create(self, offer: Offer, wish: Wish) -> tuple[list[Lease], str | None]:
         task = asyncio.current_task()
@@ -113,8 +121,7 @@ class Offers:
         return leases, None
 
     def _hand_back(self) -> None:
-        roomy = [peer.report for peer in self._peers.up() if peer.report.accepting]
-        if not any(it.room for report in roomy for it in (report.other, *report.templates.values())):
+        if not any(_may_have_room(peer.report) for peer in self._peers.up()):
             return
         now, stuck = time.monotonic(), set()
         # The last in line first: they have the longest wait ahead, and the least to lose.
@@ -122,12 +129,12 @@ class Offers:
             if (entry := self._movable.get(task)) is None or now < entry.not_before:
                 continue
             wish, waited = entry.wish, now - entry.since
-            kind = (wish.template, wish.count, waited >= PATIENCE)
+            kind = (wish.template, wish.count, wish.size, waited >= PATIENCE)
             if kind in stuck or (wish.group is not None and waited < PATIENCE):
                 continue
             others = [
                 replace(host, room=0) if host.name == self._peers.name else host
-                for host in self._load.candidates(wish.template)
+                for host in self._load.candidates(wish)
             ]
             choice = choose(others, wish, secrets.token_hex(8), waited)
             if choice.wait or not (peer := self._peers.named(choice.host)):
@@ -135,8 +142,7 @@ class Offers:
                 if len(stuck) >= _MOST_LOOKED_AT:
                     return
                 continue
-            for stock in (peer.report.other, *peer.report.templates.values()):  # until its next report
-                stock.room = max(0, stock.room - wish.count)
+            peer.offered[wish.template] += wish.count  # until its next report
             entry.instead = peer.name
             entry.scope.reschedule(0)
             del self._movable[task]

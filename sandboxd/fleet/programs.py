@@ -15,7 +15,7 @@ from sandboxd.errors import FileError, HostOverloaded, InvalidRequest, LimitExce
 from sandboxd.fleet.load import Load
 from sandboxd.fleet.peer import Peer
 from sandboxd.fleet.peers import Peers
-from sandboxd.fleet.placement import choose_for_program
+from sandboxd.fleet.placement import Wish, choose_for_program
 from sandboxd.fleet.recipe_sync import RecipeSync
 from sandboxd.model.cases import CasesRequest, CasesResult
 from sandboxd.model.fleet import WAITED_HEADER
@@ -118,7 +118,9 @@ class Programs:
         keepers = {peer.name for peer in self._peers.up() if short_key(key) in peer.report.parked}
         if key in self._engine.programs.kept:
             keepers.add(self._peers.name)
-        if hosts := [host for host in self._load.candidates(language.template) if host.name not in tried]:
+        if hosts := [
+            host for host in self._load.candidates(Wish(language.template)) if host.name not in tried
+        ]:
             keeper = next((host.name for host in hosts if host.name in keepers), None)
             compiled = source.digest if language.compile else None
             return keeper or choose_for_program(hosts, secrets.token_hex(8), compiled)

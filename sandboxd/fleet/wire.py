@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Raw, Struct
 
+from sandboxd.engine.admission.ledger import Left
 from sandboxd.model.command import ExecResult, RunRequest
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
 from sandboxd.model.status import ErrorBody
@@ -21,6 +22,13 @@ class Stock(Struct, kw_only=True):
     unfit: bool = False
 
 
+class Space(Struct, kw_only=True):
+    """From which the room for a sandbox of any size follows: now, and on the empty host."""
+
+    free: Left
+    empty: Left
+
+
 class Report(Struct, kw_only=True):
     name: str
     #: New with each start of the daemon.
@@ -30,7 +38,7 @@ class Report(Struct, kw_only=True):
     capacity: Annotated[int, Meta(ge=1)]
     queued: int
     templates: dict[str, Stock]
-    #: For any other template, by a guess at its size.
+    #: For any other template, by a guess at its size. `space` tells better.
     other: Stock
     #: Equal on hosts that know the same recipes.
     recipes: str
@@ -40,6 +48,10 @@ class Report(Struct, kw_only=True):
     parked: frozenset[str] = frozenset()
     #: The templates that it was told to build, until their callers have had time to hear the outcome.
     building: frozenset[str] = frozenset()
+    #: The builds that run or wait there.
+    builds: int = 0
+    #: The first release gives none.
+    space: Space | None = None
 
 
 class Offer(Struct, kw_only=True):
@@ -66,6 +78,20 @@ class Answer(Struct, kw_only=True):
     failure: ErrorBody | None = None
     stock: Stock
     queued: int
+    space: Space | None = None
+
+
+class Inquiry(Struct, kw_only=True):
+    template: str
+    #: Sizes by name.
+    layers: dict[str, Annotated[int, Meta(ge=0, le=1 << 62)]] = {}
+
+
+class Stored(Struct, kw_only=True):
+    """What a host's store has of a template. `share` is of the bytes of the layers that were asked about."""
+
+    built: bool
+    share: float
 
 
 class Holdings(Struct, kw_only=True):

@@ -1,10 +1,14 @@
 """What sandboxctl shows while a create waits for its image."""
 
+import os
 import subprocess
 import threading
 
-from tests.support.images import marked
-from tests.support.local import BIN
+import requests
+
+from sandboxd import Recipe
+from tests.support.images import entry, marked, tar
+from tests.support.local import ADMIN_TOKEN, BIN
 from tests.support.registry import Registry
 
 
@@ -19,3 +23,16 @@ def test_a_create_tells_of_the_pull_that_it_waits_for(start_daemon):
             opened.set()
             assert create.communicate()[0].startswith("sb-")
         assert said.startswith("sandboxctl: [") and f"looking up {image}" in said
+
+
+def test_a_conversion_is_named_in_stages_why_and_metrics(local_daemon, ctl, client):
+    root = client.upload_root([tar(entry("noise", os.urandom(1 << 20)))])
+    client.import_templates({"unconverted": Recipe(rootfs=root, pool=0)})
+    with client.create("unconverted") as box:
+        assert box.info.stages["convert"] > 0 and "pull" not in box.info.stages
+        assert b"converting the image's layers" in ctl("why", box.id).stdout
+    client.remove_template("unconverted")
+    metrics = requests.get(
+        f"{local_daemon.tcp_url}/metrics", headers={"Authorization": f"Bearer {ADMIN_TOKEN}"}
+    )
+    assert 'sandboxd_wait_seconds_total{cause="convert"' in metrics.text

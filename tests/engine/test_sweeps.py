@@ -5,8 +5,10 @@ A call is sent with a key and checks its own result, so it can be sent again as 
 
 import asyncio
 import hashlib
+import io
 import itertools
 import secrets
+import tarfile
 from contextlib import suppress
 
 import pytest
@@ -128,6 +130,20 @@ async def write_and_read(memory, key):
     return call, check
 
 
+async def changes(memory, key):
+    box = await used_sandbox(memory)
+    await memory.exec(box, "echo new >/file")
+
+    async def call():
+        return b"".join([piece async for piece in memory.engine.sandbox(box).changes()])
+
+    async def check(layer):
+        with tarfile.open(fileobj=io.BytesIO(layer)) as archive:
+            assert archive.extractfile("file").read() == b"new\n"
+
+    return call, check
+
+
 async def fork(memory, key):
     box = await used_sandbox(memory)
 
@@ -173,7 +189,7 @@ every_call = pytest.mark.parametrize(
     [
         *(create, create_with_an_empty_pool, create_on_a_full_host, create_a_group, create_from_a_checkpoint),
         *(run_once, command, command_with_large_stdin, command_with_large_output, command_that_times_out),
-        *(background_command, write_and_read, fork, checkpoint, pause, resume),
+        *(background_command, write_and_read, changes, fork, checkpoint, pause, resume),
     ],
 )
 

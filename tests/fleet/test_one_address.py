@@ -31,8 +31,10 @@ from sandboxd.model.ids import new_sandbox_id, node_tag
 from tests.support.docker import Docker
 from tests.support.fleet import Balancer, Fleet, tiny_root
 from tests.support.fronts import point_clients_at
+from tests.support.images import marked
 from tests.support.local import ADMIN_TOKEN, BIN, RUN_CODE_TOKEN, SANDBOXES_TOKEN
 from tests.support.ports import check_http, check_websocket, start_web_server
+from tests.support.registry import Registry
 from tests.support.waiting import wait_for
 
 DENSITIES = (2, 3, 4)
@@ -224,6 +226,36 @@ def test_containers_are_spread_and_reached_from_any_host(fleet):
             done = clients.run("run", "--rm", "-i", "python", "sh", "-c", "cat; exit 4", stdin=data)
             assert (done.returncode, done.stdout == data) == (4, True)
         assert first("ps", "--all", "--quiet") == ""
+
+
+def test_an_image_goes_to_the_host_that_has_it_or_its_layers(fleet, client, admins):
+    stocked = fleet.nodes[1]  # the home of none of these names
+    with Registry() as registry, stocked.client(local=True) as direct:
+        recipes = {
+            f"task-{it}": Recipe(image=registry.push(f"task:{it}", marked(it)), pool=0) for it in "abcde"
+        }
+        admins[0].import_templates(recipes)
+        direct.prefetch(["task-a"], wait=True)
+        for name in recipes:
+            with client.create(name) as box:
+                assert (fleet.owner(box.id), box.read("/mark")) == (stocked, name[-1].encode())
+        for name in recipes:
+            admins[0].remove_template(name)
+
+
+def test_a_large_create_is_handed_back_only_for_room_of_its_own_size(fleet, client):
+    # With the default overcommit, a NUMA node takes one such sandbox.
+    memory = [node.memory for node in client.topology().nodes]
+    whole = max(memory) >> 20 << 20
+    boxes = [on(node, client, memory=whole) for node in fleet.nodes for _ in memory]
+
+    def offer(timeout):
+        body = {"request": {"memory": whole, "timeout": timeout}, "count": 1, "wait": True}
+        return http(fleet.nodes[0], "POST", "/v1/peer/offers", ADMIN_TOKEN, json=body | {"movable_after": 1})
+
+    assert offer(1.3).json()["code"] == "host_overloaded"
+    boxes[-1].destroy()
+    assert offer(60).json()["instead"] == "node-2"
 
 
 @LONG

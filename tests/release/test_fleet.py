@@ -123,6 +123,13 @@ def test_a_template_made_on_one_is_built_on_the_other(hosts, entry, other):
             assert box.read("/word") == entry.encode()
 
 
+def test_a_create_with_a_size_goes_to_a_host_that_knows_sizes(hosts):
+    with hosts["new"].client() as client, hosts["new"].client(local=True) as here:
+        for number in range(6):
+            with client.create("python", memory=128 << 20, group=str(number)) as box:
+                assert here.get(box.id).info.memory == 128 << 20
+
+
 @pytest.mark.parametrize(("issuer", "other"), [("old", "new"), ("new", "old")])
 def test_an_upload_link_of_e2b_works_through_the_other(hosts, issuer, other):
     link = call(hosts[issuer], "GET", "/templates/python/files/hash")["url"]

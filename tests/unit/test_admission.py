@@ -1,11 +1,12 @@
 import asyncio
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from sandboxd.config import parse_config
-from sandboxd.engine.admission.ledger import Capacity, Ledger, Need, host_capacity
+from sandboxd.engine.admission.ledger import Capacity, Ledger, Left, Need, host_capacity
 from sandboxd.engine.admission.queue import Admission
 from sandboxd.errors import HostOverloaded, LimitExceeded
 from sandboxd.model.topology import Node, Topology
@@ -153,3 +154,23 @@ def test_under_moving_limits_a_group_is_spread_over_the_nodes_with_room():
     ledger.limits = {0: 100, 1: 50, 2: 2}
     assert sorted(grant.node for grant in ledger.take(SMALL, 10, {1: 32})) == [0] * 4 + [1] * 4 + [2] * 2
     assert ledger.ceiling(SMALL)[0] > ledger.density == 152
+
+
+NEEDS = st.builds(
+    Need, st.just("sized"), st.integers(1, 32), st.integers(MIB, 64 * GIB), st.integers(MIB, 200 * GIB)
+)
+
+
+@given(
+    st.sampled_from([{}, {"density": 40}, {"placement": "core"}, {"reserves": {"large": 0.25}}]),
+    st.sampled_from([{}, {0: 5, 1: 9, 2: 0}]),
+    st.lists(st.tuples(st.sampled_from([SMALL, LARGE]) | NEEDS, st.integers(1, 9)), max_size=6),
+    NEEDS,
+)
+def test_another_host_can_work_out_the_room_for_any_size(config, limits, leased, need):
+    ledger = Ledger(capacity(store=100 * GIB, **config))
+    ledger.limits = limits
+    for earlier, count in leased:
+        ledger.take(earlier, count, {})
+    told = msgspec.json.decode(msgspec.json.encode(ledger.left()), type=Left)
+    assert told.room(need) == ledger.room(need)[0]

@@ -31,6 +31,8 @@ def fleets(draw, least=1):
                 queued=draw(st.integers(0, 5)),
                 warm=draw(st.integers(0, 3)) * holds,
                 holds=holds,
+                layers=draw(st.sampled_from([0, 0.5, 1])),
+                builds=draw(st.integers(0, 3)),
             )
         )
     return nodes
@@ -115,6 +117,34 @@ def test_a_node_whose_template_does_not_work_is_the_last_resort(nodes, wish, see
 def test_shares_follow_capacity(place):
     counts = Counter(place(str(number)) for number in range(4000))
     assert [counts[f"n{i}"] / 4000 for i in range(3)] == pytest.approx([1 / 8, 2 / 8, 5 / 8], abs=0.025)
+
+
+@given(KEYS, st.none() | KEYS, st.permutations([0.0, 0.5, 0.95]))
+def test_a_host_with_the_image_beats_one_with_most_of_its_layers(template, group, shares):
+    nodes = [replace(node, layers=it) for node, it in zip(idle(9, 9, 9, holds=False), shares, strict=True)]
+    wish = Wish(template, 1, group)
+    assert chosen(nodes, wish, "")[0].layers == 0.95
+    assert chosen([replace(node, holds=not node.layers) for node in nodes], wish, "")[0].holds
+
+
+@given(KEYS, st.permutations([0.0, 0.95]))
+def test_an_image_spills_to_the_host_with_its_layers(template, shares):
+    full, *others = idle(9, 9, 9, holds=False)
+    others = [replace(node, layers=it) for node, it in zip(others, shares, strict=True)]
+    node, _ = chosen([replace(full, holds=True, room=0), *others], Wish(template), "", PATIENCE)
+    assert node.layers == 0.95
+
+
+@pytest.mark.parametrize("burst", [False, True])
+def test_the_only_host_with_a_common_base_does_not_get_every_image(burst):
+    nodes = {
+        node.name: replace(node, layers=0.99 * (node.name == "n0")) for node in idle(*[400] * 4, holds=False)
+    }
+    for number in range(400):
+        node, _ = chosen(list(nodes.values()), Wish(f"image-{number}"), "")
+        nodes[node.name] = replace(node, room=node.room - 1, builds=node.builds + burst)
+    first, *rest = (400 - node.room for node in nodes.values())
+    assert min(rest) <= first <= (115 if burst else 140)
 
 
 def test_a_burst_fills_the_fleet_and_then_queues_by_capacity():

@@ -52,6 +52,23 @@ class Grant:
 
 
 @dataclass(frozen=True)
+class Left:
+    """What a host and each of its NUMA nodes have left, by the kinds of `Need.amounts` that they limit."""
+
+    host: dict[str, int]
+    nodes: list[dict[str, int]]
+
+    def room(self, need: Need) -> int:
+        """As `Ledger.room`, for another host to work out."""
+        amounts = need.amounts()
+
+        def fits(left: Mapping[str, int]) -> int:
+            return min((_times(left[kind], amounts[kind]) for kind in left.keys() & amounts), default=0)
+
+        return min(fits(self.host), sum(map(fits, self.nodes)))
+
+
+@dataclass(frozen=True)
 class NodeRoom:
     plan: NodePlan
     cpus: int
@@ -141,6 +158,30 @@ class Ledger:
     def ceiling(self, need: Need) -> tuple[int, str]:
         """As `room`, on an empty host."""
         return Ledger(self.capacity).room(need)
+
+    def left(self) -> Left:
+        """For a template that has no reserve."""
+
+        def finite(amounts: Mapping[str, float]) -> dict[str, int]:
+            return {kind: int(amount) for kind, amount in amounts.items() if math.isfinite(amount)}
+
+        totals, nodes = self._totals(), []
+        for node, room in self.capacity.nodes.items():
+            used, seats = (
+                self._by_node[node],
+                math.inf if room.plan.seats is None else len(self._free_seats(node)),
+            )
+            left = {
+                "density": self.limits.get(node, math.inf) - used["density"],
+                "vcpus": min(room.vcpus - used["vcpus"], seats),
+                "memory": room.memory - used["memory"],
+            }
+            nodes.append(finite(left))
+        host = {
+            kind: total - self._host[kind] - self._kept_from("", kind, total)
+            for kind, total in totals.items()
+        }
+        return Left(finite(host), nodes)
 
     def within_reserve(self, need: Need, count: int) -> bool:
         share = self.capacity.reserves.get(need.template, 0.0)

@@ -19,6 +19,7 @@ from sandboxd.errors import HostError, SandboxLost, TemplateError
 from sandboxd.model.reference import parse_reference
 from sandboxd.model.template import Recipe
 from sandboxd.model.units import format_size
+from sandboxd.templates.blobs import Blob
 from sandboxd.templates.images import image_key, plan
 from sandboxd.templates.sources import Sources
 from sandboxd.templates.store import Note, Store
@@ -60,6 +61,12 @@ class Builds:
         progress(f"looking up {reference}")
         async with self._look_ups:
             return replace(recipe, digest=reference.digest or await self._sources.resolve(reference))
+
+    async def blobs(self, recipe: Recipe) -> list[Blob]:
+        """None for an image that was uploaded as one archive, which would have to be unpacked to tell."""
+        if recipe.image_upload and not await asyncio.to_thread(self._store.manifest, recipe.image_upload):
+            return []
+        return (await self._sources.open(await self.pin(recipe, lambda _: None))).blobs
 
     async def cached(self, name: str, recipe: Recipe, fingerprint: str) -> Image | None:
         try:

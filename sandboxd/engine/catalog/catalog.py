@@ -31,6 +31,7 @@ from sandboxd.model.layout import BadImage
 from sandboxd.model.sandbox import Size
 from sandboxd.model.template import Imported, Recipe
 from sandboxd.model.units import format_duration
+from sandboxd.templates.blobs import Blob
 from sandboxd.templates.layers import Form
 from sandboxd.templates.sources import Sources
 from sandboxd.templates.store import Store
@@ -82,6 +83,7 @@ class Catalog:
         self._builds = Builds(
             site, backend, store, self.cache, self._sources, set_up, boots, starts, networks
         )
+        self.has_layer = layers.has
         self.check_fits = self._builds.check_fits
         self._register = Register(site, store)
         self._followed = site.config
@@ -133,12 +135,28 @@ class Catalog:
         names = {*self._site.config.templates, *self.pooled.templates, *self._unsettled, *leased}
         return [template for name in sorted(names) if (template := self.templates.get(name))]
 
+    def builds(self) -> int:
+        return sum(bool(template.build) for template in self._unsettled.values())
+
     def find(self, name: str) -> Template:
         return self.templates.get(name) or self.templates.setdefault(name, self._register.load(name))
 
     def is_stored(self, name: str) -> bool:
         """Whether the template exists, apart from one whose first build is under way or has failed."""
         return name in self._site.config.templates or self._recipes.has(name)
+
+    def recipe(self, name: str) -> Recipe:
+        """Unlike `find`, this keeps nothing in memory: a fleet's host is asked about every other's images."""
+        return (self.templates.get(name) or self._register.load(name)).recipe
+
+    async def is_built(self, name: str) -> bool:
+        if (template := self.templates.get(name)) and template.state != "cold":
+            return bool(template.image or (template.build and not template.queued))
+        return bool(await self._builds.cached(name, self.recipe(name), await self._backend.fingerprint()))
+
+    async def layers(self, name: str) -> list[Blob]:
+        """Of its image, which may take a request to the registry. No layer is read."""
+        return await self._builds.blobs(self.recipe(name))
 
     async def listing(self) -> list[Template]:
         known = {template.name: template for template in await self._register.stored()} | self.templates
