@@ -29,6 +29,10 @@ BENCHMARKS = {
     "auto-density": "auto_density",
     "auto-density-bubblewrap": "auto_density_bubblewrap",
     "auto-density-simulated": "auto_density_simulated",
-    "cold-images": "cold_images",
-    "cold-images-bubblewrap": "cold_images_bubblewrap",
+    "images": "images.firecracker",
+    "images-pooled": "images.pooled",
+    "images-pooled-bubblewrap": "images.pooled_bubblewrap",
+    "images-store-bubblewrap": "images.store_bubblewrap",
+    "images-cold-bubblewrap": "images.cold_bubblewrap",
+    "images-registered": "images.registered",
 }

@@ -25,6 +25,7 @@ _UNFINISHED = 75
     epilog=f"Names: {', '.join(BENCHMARKS)}.",
     examples="""
         make bench BENCH=blind-trial
+        python -m benchmarks images --set base_mb 20 --set images 5
         python -m benchmarks --stop-after 5m blind-trial; python -m benchmarks --resume blind-trial
     """,
 )
@@ -32,7 +33,21 @@ _UNFINISHED = 75
 @click.option("--out", type=Path, default="results/benchmarks", show_default=True, help="For NAME.json.")
 @click.option("--stop-after", type=output.DURATION, help=f"Begin no step after this, and exit {_UNFINISHED}.")
 @click.option("--resume", is_flag=True, help="Keep the steps of an unfinished run.")
-def benchmarks(names: Sequence[str], out: Path, stop_after: float | None, resume: bool) -> None:
+@click.option(
+    "--set",
+    "options",
+    type=(str, click.IntRange(1)),
+    multiple=True,
+    metavar="NAME N",
+    help="A size or a count.",
+)
+def benchmarks(
+    names: Sequence[str],
+    out: Path,
+    stop_after: float | None,
+    resume: bool,
+    options: Sequence[tuple[str, int]],
+) -> None:
     """Run the named benchmarks, or all, against SANDBOXD_URL. A missed target makes the exit status 1."""
     for name in names:
         if name not in BENCHMARKS:
@@ -45,7 +60,7 @@ def benchmarks(names: Sequence[str], out: Path, stop_after: float | None, resume
         if not resume:
             steps.unlink(missing_ok=True)
         module = import_module(f"benchmarks.{BENCHMARKS[name]}")
-        with Client() as client, Bench(client, steps, deadline) as bench:
+        with Client() as client, Bench(client, steps, deadline, dict(options)) as bench:
             try:
                 report = module.run(bench)
             except OutOfTime:
@@ -53,11 +68,14 @@ def benchmarks(names: Sequence[str], out: Path, stop_after: float | None, resume
                 raise click.exceptions.Exit(_UNFINISHED) from None
             host = host_info() if getattr(module, "NATIVE", False) else client.status().host
         _print(name, host, report, bench.lost)
+        if unused := dict(options).keys() - bench.used_options:
+            output.note(f"{name} has no {', '.join(sorted(unused))}; it ran with {bench.used_options}")
         result = {
             "version": _RESULT_VERSION,
             "benchmark": name,
             "host": host,
             "sandboxd": __version__,
+            "options": bench.used_options,
             "guests_lost": bench.lost,
             **msgspec.structs.asdict(report),
         }

@@ -50,11 +50,20 @@ class OutOfTime(Exception):
 class Bench(ExitStack):
     """What is entered into it is undone when the benchmark ends."""
 
-    def __init__(self, client: Client, steps: Path | None = None, deadline: float = math.inf) -> None:
+    def __init__(
+        self,
+        client: Client,
+        steps: Path | None = None,
+        deadline: float = math.inf,
+        options: Mapping[str, int] = {},
+    ) -> None:
         super().__init__()
         self.client = client
         #: Guests that were lost, to the emulator as a rule, and whose work was done again.
         self.lost = 0
+        #: The sizes and counts that the benchmark has asked for, as they were given or by default.
+        self.used_options: dict[str, int] = {}
+        self._options = options
         self._steps = steps
         self._deadline = deadline
         self._settings: dict[str, Setting] = {}
@@ -71,6 +80,10 @@ class Bench(ExitStack):
     @cached_property
     def emulated(self) -> bool:
         return self.client.status().host.virtualisation == "emulated"
+
+    def option(self, name: str, default: int) -> int:
+        self.used_options[name] = self._options.get(name, default)
+        return self.used_options[name]
 
     def steps(self, plan: Sequence[T], take: Callable[[T], Row]) -> list[Row]:
         """A row for each step of the plan. Each is saved, so that `--resume` can go on after it."""

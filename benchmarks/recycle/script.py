@@ -111,7 +111,7 @@ def microvm(plan: Plan, worker: int, task: Task) -> dict[str, float]:
     root = f"{jail}/root"
     os.makedirs(root)
     memory = f"{image}/memory.node{plan['nodes'][worker]['id']}"
-    for name, source in (("layer0", plan["layer"]), ("vmstate", None), ("memory", memory)):
+    for name, source in ((plan["drive"], plan["layer"]), ("vmstate", None), ("memory", memory)):
         os.link(source or f"{image}/{name}", f"{root}/{name}")
     with open(f"{image}/scratch.ext4", "rb") as template, open(f"{root}/scratch.ext4", "wb") as scratch:
         os.fchown(scratch.fileno(), uid, uid)
