@@ -22,7 +22,7 @@ check: deps agent guest-assets ## Lint, types and the tests that need no test ho
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict sandboxd tools/devtools bpf/loader.py
 	$(BIN)/lint-imports
-	$(BIN)/pytest -m "not host and not long" --ignore tests/engine
+	$(BIN)/pytest -n 2 --dist loadfile -m "not host and not long" --ignore tests/engine
 	rm -rf $(COVERAGE_DATA)
 	$(COVERAGE) run -m pytest -m "not long" tests/engine
 	$(COVERAGE) combine --quiet

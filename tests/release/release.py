@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import tomllib
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -53,7 +54,8 @@ def release():
             partial = Path(scratch, "tree")
             unpack(CHECKOUT, partial)
             output_of("make", "-C", partial / "guest")
-            partial.rename(tree)
+            with suppress(OSError):  # another of pytest's workers has been quicker
+                partial.rename(tree)
     return Version(tree)
 
 

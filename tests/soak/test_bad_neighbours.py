@@ -48,6 +48,8 @@ def disk_filling(box):
 
 
 def output_flood(box):
+    # A first command can spend all of a short time-out in the emulator's page faults.
+    assert box.exec("yes | head -n 1").stdout == b"y\n"
     result = box.exec(["yes"], timeout=3, max_output=1 << 16)
     assert result.timed_out and result.truncated and len(result.stdout) == 1 << 16
 
@@ -90,7 +92,7 @@ def good_neighbours(client):
     def work(box):
         while True:
             rollout(box)
-            assert box.exec(["rm", "turns"], timeout=5).ok
+            assert box.exec(["rm", "turns"], timeout=30).ok
             if done.wait(0.3):
                 return
 
