@@ -4,9 +4,9 @@ import asyncio
 import os
 import socket
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from typing import Any
 
 import aiohttp
 from yarl import URL
@@ -68,8 +68,8 @@ class AsyncTransport(Transport):
     async def _sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
-    async def _read(self, file: BinaryIO) -> bytes:
-        return await asyncio.to_thread(file.read, CHUNK)
+    async def offload(self, work: Callable[[], T]) -> T:
+        return await asyncio.to_thread(work)
 
     async def _attempt(
         self, call: Call[Any], upload: Upload | None, silence: Silence

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar, Unpack
 
-from sandboxd.client import calls
+from sandboxd.client import calls, uploads
 from sandboxd.client import images as local_images
 from sandboxd.client.blocking import shared
 from sandboxd.client.calls import Call, CommandLine, Labels, PathLike, RunOptions, Select, target
@@ -25,7 +25,7 @@ from sandboxd.model.fleet import FleetDiagnosis, FleetStatus, NodeDiagnosis
 from sandboxd.model.recording import Recorded, RecordRequest
 from sandboxd.model.sandbox import MemoryUse, SandboxInfo, SandboxList
 from sandboxd.model.status import OverrideRequest, Setting, Status
-from sandboxd.model.template import Imported, Recipe, RootUploaded, TemplateInfo
+from sandboxd.model.template import Imported, Recipe, TemplateInfo
 from sandboxd.model.topology import Topology
 
 S = TypeVar("S")
@@ -179,8 +179,7 @@ class BaseClient(ABC, Generic[S]):
     @shared
     async def upload_root(self, archive: Source) -> str:
         """Store a tar archive of root files. Returns the digest for a recipe's `rootfs`."""
-        call = Call("POST", "/v1/roots", RootUploaded, None, False, calls.BYTES, overdue_after=calls.SLOW)
-        return (await self._call(call, archive)).digest
+        return (await self._call(uploads.UPLOAD, archive)).digest
 
     @shared
     async def build_template(self, name: str, recipe: Recipe, *, wait: bool = True) -> TemplateInfo:
@@ -191,10 +190,12 @@ class BaseClient(ABC, Generic[S]):
         return await BaseClient.wait_for_template(self, name) if wait else info
 
     @shared
-    async def upload_image(self, source: PathLike) -> str:
-        """Store an OCI layout, or an OCI or `docker save` archive. Returns a recipe's `image`."""
-        image = local_images.LocalImage.parse(source)
-        return image.in_upload(await BaseClient.upload_root(self, image.chunks()))
+    async def upload_image(self, source: PathLike, *, progress: uploads.Progress | None = None) -> str:
+        """Store an OCI layout, or an OCI or `docker save` archive. Returns a recipe's `image`.
+
+        Only the layers that the host lacks are sent. `progress(sent, total)` may be called from a thread.
+        """
+        return await uploads.upload_image(self._transport, source, progress)
 
     @shared
     async def build_dockerfile(

@@ -168,8 +168,12 @@ class Transport(ABC):
             self._next_probe = now + silences.STEP / 2
             self._spawn(_quietly(lambda: self.send(_PROBE)))
 
+    async def offload(self, work: Callable[[], T]) -> T:
+        """Do work that blocks. The asyncio client does it in a thread."""
+        return work()
+
     async def _read(self, file: BinaryIO) -> bytes:
-        return file.read(CHUNK)
+        return await self.offload(lambda: file.read(CHUNK))
 
     @abstractmethod
     def _attempt(

@@ -73,6 +73,7 @@ class Membership:
             building=frozenset(self._builds),
             builds=self._engine.catalog.builds(),
             space=self.load.space(),
+            reads_manifests=True,
         )
 
     def home(self, template: str) -> Peer | None:

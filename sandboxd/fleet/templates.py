@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from sandboxd.client import calls, images
 from sandboxd.engine.templates import LocalTemplates
-from sandboxd.errors import TemplateNotFound
+from sandboxd.errors import NotFound, TemplateNotFound
 from sandboxd.fleet.membership import Membership
 from sandboxd.fleet.peer import Peer
 from sandboxd.model.template import Imported, Recipe, TemplateInfo
@@ -19,7 +19,6 @@ class FleetTemplates:
     def __init__(self, local: LocalTemplates, member: Membership, *, alone: bool) -> None:
         self._local, self._member, self._recipes, self._alone = local, member, member.recipes, alone
         self.upload, self.load_images = local.upload, local.load_images
-        self.missing_uploads = local.missing_uploads
 
     async def describe_all(self) -> list[TemplateInfo]:
         """Each as it is on the host that has got furthest with it, with the counts of all hosts."""
@@ -54,6 +53,13 @@ class FleetTemplates:
             if name.startswith(prefix):
                 await self._recipes.install(name)
         return await self._local.names(prefix)
+
+    async def missing_uploads(self, digests: list[str]) -> list[str]:
+        await self._member.joined()
+        for peer in self._member.peers:
+            if not peer.report.reads_manifests:  # the answer that it would give itself
+                raise NotFound(f"host {peer.name} takes an image only as one archive", "upload it whole")
+        return await self._local.missing_uploads(digests)
 
     async def register(self, recipes: Mapping[str, Recipe]) -> Imported:
         await self._member.joined()

@@ -52,6 +52,8 @@ class Report(Struct, kw_only=True):
     builds: int = 0
     #: The first release gives none.
     space: Space | None = None
+    #: Whether it reads an uploaded image that is a manifest and blobs, rather than one archive.
+    reads_manifests: bool = False
 
 
 class Offer(Struct, kw_only=True):

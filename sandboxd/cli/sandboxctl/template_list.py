@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
-from sandboxd.client.images import is_local
+from sandboxd.client.uploads import is_local
 from sandboxd.errors import InvalidRequest
 from sandboxd.model.reference import parse_reference
 from sandboxd.model.template import Recipe, RecipeRequest, check_template

@@ -16,8 +16,8 @@ from sandboxd.cli.sandboxctl.progress import follow_build
 from sandboxd.cli.sandboxctl.shared import POLICY, connect
 from sandboxd.cli.sandboxctl.template_list import read_template_list
 from sandboxd.client.calls import CHUNK
-from sandboxd.client.images import LocalImage, is_local
 from sandboxd.client.sync import Client
+from sandboxd.client.uploads import is_local
 from sandboxd.errors import TemplateError
 from sandboxd.model.template import Recipe, TemplateInfo, check_template
 from sandboxd.model.units import format_size
@@ -119,9 +119,7 @@ def build(
         recipe = replace(recipe, image=_upload(client, image) if is_local(image) else image)
     if rootfs:
         chunks = iter(lambda: rootfs.read(CHUNK), b"")
-        digest = client.upload_root(
-            _with_progress(chunks, os.fstat(rootfs.fileno()).st_size, "the root files")
-        )
+        digest = client.upload_root(_with_progress(chunks, os.fstat(rootfs.fileno()).st_size))
         recipe = replace(recipe, rootfs=digest)
     info = client.build_template(name, recipe, wait=False)
     if not no_wait:
@@ -180,14 +178,15 @@ def prefetch(names: tuple[str, ...], no_wait: bool, as_json: bool) -> None:
 
 
 def _upload(client: Client, source: str) -> str:
-    image = LocalImage.parse(source)
-    chunks = image.chunks()
-    size = 0 if image.path.is_dir() else image.path.stat().st_size
-    return image.in_upload(client.upload_root(_with_progress(chunks, size, "the image")))
+    bar = click.progressbar(length=100, label=f"uploading {source}", file=sys.stderr)
+    with bar:
+        return client.upload_image(
+            source, progress=lambda sent, total: bar.update(100 * sent // total - bar.pos)
+        )
 
 
-def _with_progress(chunks: Iterator[bytes], size: int, what: str) -> Iterator[bytes]:
-    label = f"uploading {format_size(size) if size else what}"
+def _with_progress(chunks: Iterator[bytes], size: int) -> Iterator[bytes]:
+    label = f"uploading {format_size(size) if size else 'the root files'}"
     with click.progressbar(chunks, -(-size // CHUNK) or None, label, file=sys.stderr) as bar:
         yield from bar
 
