@@ -23,7 +23,7 @@ Requires:       python%{python_version}, e2fsprogs, gzip, tar, util-linux
 Requires:       systemd
 Requires(post): systemd
 Requires(preun): systemd
-Recommends:     sandboxd-guest, nftables, skopeo, umoci, ca-certificates, python3-bcc
+Recommends:     sandboxd-guest, nftables, ca-certificates, python3-bcc
 
 %description
 A daemon that keeps a warm pool of jailed microVMs and leases them over HTTP,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from sandboxd.config import DEFAULT_PATH, Config
+from sandboxd.config import DEFAULT_PATH
 from sandboxd.config.schema import Host, Tokens
 from sandboxd.config.write import to_toml
 from sandboxd.errors import ConfigError
@@ -17,8 +17,6 @@ from sandboxd.pod.share import Share
 
 #: Where the chart mounts its ConfigMap and the Secrets.
 MOUNTS = Path("/etc/sandboxd")
-# The holder runs skopeo, and cannot see the pod's Secrets.
-_AUTH_FILE = Config.runtime_dir / "registries.json"
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ def drop_ins(facts: Facts, mounts: Path = MOUNTS) -> dict[str, str]:
     if folder := facts.firecracker:
         defaults["firecracker"] = {"binary": str(folder / "firecracker"), "jailer": str(folder / "jailer")}
     if (mounts / "registries").exists():
-        defaults["images"] = {"auth_file": str(_AUTH_FILE)}
+        defaults["images"] = {"auth_file": str(mounts / "registries/.dockerconfigjson")}
     return {
         "10-node.toml": to_toml(defaults),
         "50-helm-values.toml": to_toml(chart),
@@ -71,10 +69,8 @@ def _at(table: object, *keys: str) -> object:
 
 
 def write_config(facts: Facts) -> bool:
-    """Write the drop-ins and the registry credentials. Returns whether any file changed."""
+    """Write the drop-ins. Returns whether any file changed."""
     files = {DEFAULT_PATH.parent / "conf.d" / name: text.encode() for name, text in drop_ins(facts).items()}
-    with suppress(FileNotFoundError):
-        files[_AUTH_FILE] = (MOUNTS / "registries/.dockerconfigjson").read_bytes()
     changed = {path: data for path, data in files.items() if not path.exists() or path.read_bytes() != data}
     for path, data in changed.items():
         write_atomically(path, data, durable=False)

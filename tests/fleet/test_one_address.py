@@ -31,7 +31,7 @@ from sandboxd.model.ids import new_sandbox_id, node_tag
 from tests.support.docker import Docker
 from tests.support.fleet import Balancer, Fleet, tiny_root
 from tests.support.fronts import point_clients_at
-from tests.support.images import marked
+from tests.support.images import Image, marked, write_layout
 from tests.support.local import ADMIN_TOKEN, BIN, RUN_CODE_TOKEN, SANDBOXES_TOKEN
 from tests.support.ports import check_http, check_websocket, start_web_server
 from tests.support.registry import Registry
@@ -256,6 +256,17 @@ def test_a_large_create_is_handed_back_only_for_room_of_its_own_size(fleet, clie
     assert offer(1.3).json()["code"] == "host_overloaded"
     boxes[-1].destroy()
     assert offer(60).json()["instead"] == "node-2"
+
+
+def test_an_uploaded_images_blobs_reach_every_node(fleet, admins, tmp_path):
+    image = Image([*tiny_root(b"lower"), *tiny_root(b"upper")])
+    admins[1].import_templates(
+        {"layered": Recipe(image=admins[0].upload_image(write_layout(tmp_path, v1=image)))}
+    )
+    for node, blob in itertools.product(fleet.nodes, image.blobs):
+        wait_for((node.store / f"roots/{blob[7:]}.tar").exists, "the blob")
+    assert word(admins[2], "layered") == b"upper"
+    admins[0].remove_template("layered")
 
 
 @LONG

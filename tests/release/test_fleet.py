@@ -10,6 +10,7 @@ from tests.release.release import ReleaseDaemon, call, output_of, release, send
 from tests.release.surface import Surface
 from tests.support.fleet import tiny_root
 from tests.support.fronts import point_clients_at, variables
+from tests.support.images import Image, write_layout
 from tests.support.local import LocalDaemon
 from tests.support.waiting import wait_for
 
@@ -128,6 +129,18 @@ def test_a_create_with_a_size_goes_to_a_host_that_knows_sizes(hosts):
         for number in range(6):
             with client.create("python", memory=128 << 20, group=str(number)) as box:
                 assert here.get(box.id).info.memory == 128 << 20
+
+
+@pytest.mark.parametrize("entry", ["old", "new"])
+def test_an_image_that_todays_client_uploads_is_built_on_both(hosts, entry, tmp_path):
+    with hosts[entry].client() as client:
+        image = client.upload_image(write_layout(tmp_path, v1=Image(tiny_root(entry.encode()))))
+    call(
+        hosts[entry], "POST", "/v1/templates", {"templates": {f"image-{entry}": {"image": image, "pool": 0}}}
+    )
+    for host in hosts.values():
+        with host.client(local=True) as client, client.create(f"image-{entry}") as box:
+            assert box.read("/word") == entry.encode()
 
 
 @pytest.mark.parametrize(("issuer", "other"), [("old", "new"), ("new", "old")])

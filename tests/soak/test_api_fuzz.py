@@ -1,7 +1,6 @@
 """schemathesis against every route: nothing may end in a 500."""
 
 import json
-import os
 import urllib.request
 from contextlib import suppress
 
@@ -22,9 +21,6 @@ def test_no_request_ends_in_a_500(start_daemon, tmp_path, monkeypatch):
     (tmp_path / ".config/containers").mkdir(parents=True)
     (tmp_path / ".config/containers/policy.json").write_text('{"default": [{"type": "reject"}]}')
     monkeypatch.setenv("HOME", str(tmp_path))
-    (tmp_path / "skopeo").write_text("#!/bin/sh\necho no registry here >&2\nexit 1\n")
-    (tmp_path / "skopeo").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     daemon = start_daemon("density = 4\nlimits.queue = 0\ncommands.timeout = 1")
     with urllib.request.urlopen(
         urllib.request.Request(f"{daemon.tcp_url}/openapi.json", headers=HEADERS)

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import random
 import subprocess
 
 import pytest
@@ -70,6 +71,43 @@ def test_the_command_line_uploads_layouts_and_archives(daemon, client, tmp_path)
         client.upload_image(tmp_path / "layout")
     with pytest.raises(TemplateError, match="holds 2 images; name one of: app:v1, app:v2"):
         build(client, image=client.upload_image(tmp_path / "saved.tar"))
+
+
+@pytest.mark.parametrize("form", ["layout", "oci.tar", "saved.tar.gz"])
+def test_an_upload_sends_only_what_the_host_lacks(daemon, client, tmp_path, form):
+    base = tar(entry("padding", random.Random(form).randbytes(1 << 20)))
+
+    def upload(mark):
+        image, path, sent = Image([base, *marked(mark).layers]), tmp_path / f"{mark}-{form}", []
+        if form == "layout":
+            images.write_layout(path, v1=image)
+        elif form == "oci.tar":
+            path.write_bytes(images.oci_archive(v1=image))
+        else:
+            path.write_bytes(gzip.compress(images.docker_archive(v1=image), 1))
+        before = sum(it.stat().st_size for it in daemon.store.glob("roots/*"))
+        name = client.upload_image(path, progress=lambda *counts: sent.append(counts))
+        assert (
+            sent[-1][0]
+            == sent[-1][1]
+            == sum(it.stat().st_size for it in daemon.store.glob("roots/*")) - before
+        )
+        return name, sent[-1][0]
+
+    assert upload("first")[1] > 1 << 20
+    name, size = upload("second")
+    assert size < 16 << 10
+    build(client, image=name)
+    assert mark_of(client) == "second"
+
+
+def test_a_damaged_layout_is_refused_as_it_is_uploaded(client, tmp_path):
+    image = marked("never sent whole").damage(flip)
+    with pytest.raises(TemplateError, match=f"damaged or cut short: its blob {image.names[-1][7:19]}"):
+        client.upload_image(images.write_layout(tmp_path, v1=image))
+    (tmp_path / f"blobs/sha256/{image.names[0][7:]}").unlink()
+    with pytest.raises(InvalidRequest, match=f"cannot read .*{image.names[0][7:]}: No such file"):
+        client.upload_image(tmp_path)
 
 
 def test_an_image_needs_no_shell_and_may_be_zstd_or_for_several_platforms(client, registry):
@@ -215,7 +253,7 @@ def test_a_registry_that_is_down_is_an_error_to_retry(daemon, client):
 def test_credentials_come_from_a_login_file(daemon, client, tmp_path):
     with Registry("secret") as private:
         reference = private.push("a:1", marked("private"))
-        with pytest.raises(TemplateError, match="skopeo login"):
+        with pytest.raises(TemplateError, match="docker login"):
             build(client, image=reference)
         (tmp_path / "auth").write_text(
             json.dumps({"auths": {private.address: {"auth": private.credentials}}})

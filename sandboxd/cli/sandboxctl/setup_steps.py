@@ -154,11 +154,6 @@ class Setup:
                 return f"kept {recipe.image or recipe.rootfs}"
             _refuse_to_replace("templates.python.rootfs", Path(recipe.rootfs or ""), Path(PYTHON_ROOTFS))
             wanted = _root_files(PYTHON_IMAGE)
-        if wanted["image"] and (missing := [name for name in ("skopeo", "umoci") if not which(name)]):
-            raise HostError(
-                f"a python template from an image needs {' and '.join(missing)}",
-                "install that or the package sandboxd-guest, or give --python a tar archive of root files",
-            )
         self._set({"templates": {"python": wanted}})
         return f"to be built from {wanted['image'] or wanted['rootfs']}"
 

@@ -263,10 +263,7 @@ class _Doctor:
                 yield _setting(check, int(size) >= needed, f"{size} entries", effect, path, needed)
 
     def programs(self) -> Iterator[Finding]:
-        needs: list[tuple[str, str, Level, str]] = [
-            ("skopeo", "skopeo", "note", "no templates from images"),
-            ("umoci", "umoci", "note", "no templates from images"),
-        ]
+        needs: list[tuple[str, str, Level, str]] = []
         if self._config.backend == "bubblewrap":
             needs.append(("bwrap", "bubblewrap", "failure", "no sandbox can run"))
         else:

@@ -2,9 +2,9 @@
 source "$(dirname "$0")/bootstrap.sh"
 
 bootstrap --variant=essential --hook-dir=/usr/share/mmdebstrap/hooks/merged-usr \
-    --dpkgopt='path-exclude=/usr/lib/cni/*' --dpkgopt='path-exclude=/usr/lib/*/gconv/*' \
+    --dpkgopt='path-exclude=/usr/lib/*/gconv/*' \
     --include=python3,python3-bpfcc,python3-numpy,python3-systemd,ca-certificates,netbase \
-    --include=bubblewrap,busybox-static,e2fsprogs,mount,nftables,skopeo,umoci \
+    --include=bubblewrap,busybox-static,e2fsprogs,mount,nftables \
     --customize-hook="$(download_hook '^linux-headers-[0-9]' linux-headers-cloud-amd64)"
 forget_this_machine
 
