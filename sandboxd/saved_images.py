@@ -203,7 +203,15 @@ def reading() -> Iterator[None]:
     """Around reads of an archive, whose damage shows in many ways."""
     try:
         yield
-    except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+    except (
+        tarfile.TarError,
+        EOFError,
+        zlib.error,
+        lzma.LZMAError,
+        ValueError,
+        RecursionError,
+        OSError,
+    ) as error:
         if isinstance(error, OSError) and error.errno:  # gzip's and bzip2's complaints have no number
             raise
         raise _damaged(str(error).partition(":\n")[0]) from None

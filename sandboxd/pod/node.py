@@ -1,7 +1,6 @@
 """What the pod puts on its Kubernetes node, so that sandboxes outlive the pod: the holder, and its files."""
 
 import os
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -103,11 +102,6 @@ def ensure_holder(node: Node, share: Share) -> None:
             mark.parent.mkdir(mode=0o700, exist_ok=True)
             mark.touch()
         _start_holder(node, published("root", image, _copy_root), description, limits)
-    # The holder's programs reach registries, with the pod's view of the network.
-    for root in FILES.glob("root-*"):
-        for name in ("resolv.conf", "hosts"):
-            with suppress(FileNotFoundError):
-                shutil.copyfile(f"/etc/{name}", root / "etc" / name)
 
 
 def _start_holder(node: Node, copy: Path, description: str, limits: list[str]) -> None:

@@ -29,7 +29,7 @@ from sandboxd.host.files import (
     write_atomically,
 )
 from sandboxd.host.stamps import Stamp, stamp
-from sandboxd.model.layout import LARGEST_JSON, BadImage, Manifest, read_manifest
+from sandboxd.model.layout import LARGEST_JSON, PLATFORM, BadImage, Manifest, read_manifest
 from sandboxd.model.template import Recipe
 from sandboxd.templates.images import Defaults
 from sandboxd.templates.recipes import Recipes
@@ -123,18 +123,20 @@ class Store:
         return digest in self._damaged or not self.claim_root(digest)
 
     def manifest(self, upload: str) -> Manifest | None:
-        """If the upload is an image's manifest, rather than a whole archive. Blocks."""
-        with suppress(FileNotFoundError, BadImage), self.root(upload).open("rb") as file:
-            if file.peek().lstrip().startswith(b"{"):
-                found = read_manifest("the upload", file.read(LARGEST_JSON))
-                return found if isinstance(found, Manifest) else None
-        return None
+        """None for a whole archive. Raises BadImage. Blocks."""
+        with self.root(upload).open("rb") as file:
+            if not file.peek().lstrip().startswith(b"{"):
+                return None
+            if not isinstance(found := read_manifest("the upload", file.read(LARGEST_JSON)), Manifest):
+                raise BadImage("the upload is an index", f"upload the manifest of its {PLATFORM} image")
+        return found
 
     def uploads_of(self, recipe: Recipe) -> set[str]:
         """All that it needs. An image's blobs are known once its manifest is here. Blocks."""
         uploads, image = recipe.uploads, recipe.image_upload
-        if image and image in uploads and (manifest := self.manifest(image)):
-            uploads |= {part.digest for part in (manifest.config, *manifest.layers)}
+        with suppress(FileNotFoundError, BadImage):
+            if image and image in uploads and (manifest := self.manifest(image)):
+                uploads |= {part.digest for part in (manifest.config, *manifest.layers)}
         return uploads
 
     def roots(self, older_than: float) -> set[str]:

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import pytest
 
-from sandboxd import TemplateError
+from sandboxd import HostOverloaded, TemplateError
 from sandboxd.errors import HostError
 from sandboxd.templates.sources.credentials import find_credentials
 from sandboxd.templates.sources.locations import Location
 from tests.support.images import tiny
+from tests.support.local import free_port
 from tests.support.registry import Registry
 
 both_kinds = pytest.mark.parametrize("bearer", [False, True], ids=["basic", "bearer"])
@@ -73,6 +74,19 @@ async def test_the_helper_is_asked_again_when_its_secret_expires_in_mid_pull(hos
 
         assert await asyncio.gather(*map(read, contents.blobs)) == [image.blobs[it] for it in image.names]
         assert asked(host) == [registry.address] * 2
+
+
+async def test_a_registry_may_change_how_it_is_logged_in_to(host):
+    with Registry(bearer=True) as registry:
+        await host.read(registry.push("a:1", image := tiny()))
+        registry.realm, registry.password = None, "secret"
+        docker_config(host, auths={registry.address: login("secret")})
+        assert await host.read(f"{registry.address}/a:1") == image.names
+        registry.realm, registry.password = f"http://127.0.0.1:{free_port()}/token", None
+        with pytest.raises(HostOverloaded, match="connection refused"):
+            await host.read(f"{registry.address}/a:1")
+        registry.realm = None
+        assert await host.read(registry.push("b:1", image)) == image.names
 
 
 async def test_an_expiry_may_be_told_by_a_403(host):

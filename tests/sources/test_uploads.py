@@ -3,16 +3,21 @@
 import asyncio
 import bz2
 import gzip
+import io
 import json
 import lzma
 import os
+from contextlib import suppress
 from functools import partial
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from sandboxd import InvalidRequest, Recipe, TemplateError
 from sandboxd.engine.catalog.register import Register
 from sandboxd.model.layout import BadImage
+from sandboxd.saved_images import Archive
 from sandboxd.templates.sources.uploads import split_archive
 from tests.support.images import Image, digest, docker_archive, entry, oci_archive, symlink, tar, tiny
 
@@ -65,6 +70,24 @@ async def test_loaded_images_share_their_blobs(host, archive, name):
     assert len(stored(host)) == 1 + 2 * 3  # the base, and of each a layer, a config and a manifest
     assert await load(host, archive(b=two)) == {name: images[name]}
     assert len(stored(host)) == 7
+
+
+@pytest.mark.parametrize(
+    ("data", "said"), [(b'{"manifests": []}', "is an index"), (b"{", "not a container image")]
+)
+async def test_json_that_is_no_manifest_is_refused(host, data, said):
+    with pytest.raises(BadImage, match=said):
+        await host.open(await host.upload(data))
+
+
+@given(st.sampled_from([oci_archive(a=tiny()), docker_archive(a=tiny())]), st.data())
+def test_an_archive_with_any_damage_is_read_or_refused(archive, data):
+    place = data.draw(st.sampled_from([index for index, byte in enumerate(archive) if byte]))
+    rest = data.draw(st.sampled_from([archive[place + 1 :], b""]))
+    changed = archive[:place] + data.draw(st.binary(max_size=2)) + rest
+    with suppress(TemplateError):
+        for part in Archive(io.BytesIO(changed)).image("").parts:
+            assert len(b"".join(part.chunks())) == part.size
 
 
 async def test_a_damaged_blob_is_the_hosts_fault_and_is_wanted_again(host):

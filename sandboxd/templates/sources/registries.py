@@ -37,6 +37,8 @@ class _Host:
 
     scheme: str = "https"
     challenge: str = ""
+    #: A credential helper that hangs must not take all of the daemon's threads.
+    asking: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 @dataclass
@@ -85,13 +87,19 @@ class Registries:
     ) -> ClientResponse:
         access = self._access.get(location) or self._access.put(location, _Access())
         context = await asyncio.to_thread(tls, location)
-        used, fresh = access.authorization, bool(host.challenge and not access.authorization)
+
+        async def renew(refused: str | None) -> None:
+            async with access.logging_in:  # layers that fail together share one new token
+                if access.authorization == refused:
+                    access.authorization = await self._log_in(location, host, context)
+
+        fresh = False
+        if host.challenge and not access.authorization:
+            with suppress(Failure, aiohttp.ClientError, TimeoutError):  # its challenge may have changed
+                await renew(None)
+                fresh = True
         while True:
-            if fresh:
-                async with access.logging_in:  # layers that fail together share one new token
-                    if access.authorization == used:
-                        access.authorization = await self._log_in(location, host.challenge, context)
-                used = access.authorization
+            used = access.authorization
             response, origin = await self._first_hop(method, location, host, path, headers, used, context)
             # Whoever a registry redirects to has no say in where its credentials go.
             ours = response.url.origin() == origin
@@ -102,6 +110,7 @@ class Registries:
                 return response
             response.release()
             host.challenge, fresh = challenge or host.challenge, True
+            await renew(used)
 
     async def _first_hop(
         self,
@@ -161,9 +170,11 @@ class Registries:
             url = _url(response.headers["Location"], url)
         raise Failure("the registry redirects without end")
 
-    async def _log_in(self, location: Location, challenge: str, context: ssl.SSLContext | bool) -> str | None:
-        """The Authorization header that answers a challenge."""
-        credentials = await asyncio.to_thread(find_credentials, location, self._site.config.images.auth_file)
+    async def _log_in(self, location: Location, host: _Host, context: ssl.SSLContext | bool) -> str | None:
+        """The Authorization header that answers its challenge."""
+        challenge, auth_file = host.challenge, self._site.config.images.auth_file
+        async with host.asking:
+            credentials = await asyncio.to_thread(find_credentials, location, auth_file)
         basic = credentials.basic if credentials and credentials.user else None
         if not challenge.lower().startswith("bearer"):
             return basic
