@@ -25,8 +25,8 @@ from sandboxd.model.layout import (
     LAYER_TYPE,
     BadImage,
     Descriptor,
+    ImageManifest,
     Index,
-    Manifest,
     choose_image,
     choose_platform,
     digest_of,
@@ -101,7 +101,7 @@ class SavedImages(ABC):
         for _ in range(_DEEPEST_INDEX):
             if digest_of(data := self._read(entry.path, LARGEST_JSON)) != entry.digest:
                 raise _damaged(f"the manifest {short(entry.digest)} does not match its digest")
-            if isinstance(found := read_manifest("the image", data), Manifest):
+            if isinstance(found := read_manifest("the image", data), ImageManifest):
                 config, *layers = (self._require(it.path, it.digest) for it in (found.config, *found.layers))
                 return SavedImage(data, config, layers)
             entry = choose_platform("the image", found)
@@ -166,7 +166,7 @@ class Archive(SavedImages):
             if (part := self._require(name)).position not in self._digests:
                 self._digests[part.position] = _digest(name, part)
         config, *layers = (self._require(it, self._digests[self._require(it).position]) for it in names)
-        manifest = Manifest(
+        manifest = ImageManifest(
             Descriptor(config.digest, config.size, CONFIG_TYPE),
             [Descriptor(layer.digest, layer.size, LAYER_TYPE) for layer in layers],
         )

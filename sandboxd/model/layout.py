@@ -29,7 +29,7 @@ class BadImage(TemplateError):
     """No build could succeed from these bytes."""
 
 
-class Platform(Struct, omit_defaults=True):
+class Platform(Struct, omit_defaults=True, repr_omit_defaults=True):
     os: str = ""
     architecture: str = ""
     variant: str | None = None
@@ -67,15 +67,17 @@ class Index(Struct, rename="camel"):
     schema_version: int = 2
 
 
-class _AnyManifest(Struct, rename="camel"):
-    schema_version: int = 2
-    media_type: str = MANIFEST_TYPE
+class Manifest(Struct, rename="camel"):
+    """An image's manifest, or a list of them for several platforms."""
+
     config: Descriptor | None = None
     layers: list[Descriptor] | None = None
     manifests: list[Descriptor] | None = None
+    media_type: str = MANIFEST_TYPE
+    schema_version: int = 2
 
 
-class Manifest(Struct, rename="camel"):
+class ImageManifest(Struct, rename="camel"):
     config: Descriptor
     layers: list[Descriptor]
     media_type: str = MANIFEST_TYPE
@@ -90,10 +92,10 @@ def short(digest: str) -> str:
     return digest.removeprefix("sha256:")[:12]
 
 
-def read_manifest(name: str, data: bytes) -> Manifest | list[Descriptor]:
+def read_manifest(name: str, data: bytes) -> ImageManifest | list[Descriptor]:
     """An image's manifest, or the entries of an index. `name` is the image, for errors."""
     try:
-        found = msgspec.json.decode(data, type=_AnyManifest)
+        found = msgspec.json.decode(data, type=Manifest)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise BadImage(f"{name} is not a container image: {error}") from None
     if found.schema_version != 2:
@@ -107,7 +109,7 @@ def read_manifest(name: str, data: bytes) -> Manifest | list[Descriptor]:
         raise BadImage(f"{name} is not a container image: its config is {kind}")
     if any(layer.media_type.endswith("+encrypted") for layer in found.layers or ()):
         raise BadImage(f"{name} has encrypted layers", "push it without encryption")
-    return Manifest(found.config, found.layers or [], found.media_type)
+    return ImageManifest(found.config, found.layers or [], found.media_type)
 
 
 def choose_platform(name: str, images: list[Descriptor]) -> Descriptor:

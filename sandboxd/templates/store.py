@@ -29,7 +29,7 @@ from sandboxd.host.files import (
     write_atomically,
 )
 from sandboxd.host.stamps import Stamp, stamp
-from sandboxd.model.layout import LARGEST_JSON, PLATFORM, BadImage, Manifest, read_manifest
+from sandboxd.model.layout import LARGEST_JSON, PLATFORM, BadImage, ImageManifest, read_manifest
 from sandboxd.model.template import Recipe
 from sandboxd.templates.images import Defaults
 from sandboxd.templates.recipes import Recipes
@@ -122,12 +122,12 @@ class Store:
         """Whether an upload has to be sent, or sent again. If not, it counts as fresh again."""
         return digest in self._damaged or not self.claim_root(digest)
 
-    def manifest(self, upload: str) -> Manifest | None:
+    def manifest(self, upload: str) -> ImageManifest | None:
         """None for a whole archive. Raises BadImage. Blocks."""
         with self.root(upload).open("rb") as file:
             if not file.peek().lstrip().startswith(b"{"):
                 return None
-            if not isinstance(found := read_manifest("the upload", file.read(LARGEST_JSON)), Manifest):
+            if not isinstance(found := read_manifest("the upload", file.read(LARGEST_JSON)), ImageManifest):
                 raise BadImage("the upload is an index", f"upload the manifest of its {PLATFORM} image")
         return found
 

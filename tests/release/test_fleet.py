@@ -139,6 +139,7 @@ def test_an_image_that_todays_client_uploads_is_built_on_both(hosts, entry, tmp_
         hosts[entry], "POST", "/v1/templates", {"templates": {f"image-{entry}": {"image": image, "pool": 0}}}
     )
     for host in hosts.values():
+        wait_for((host.store / f"recipes/image-{entry}.json").exists, "the recipe")
         with host.client(local=True) as client, client.create(f"image-{entry}") as box:
             assert box.read("/word") == entry.encode()
 

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from sandboxd.backends.base import Site
 from sandboxd.errors import HostError, TemplateError
 from sandboxd.host.programs import find_program
-from sandboxd.model.layout import PLATFORM, Manifest
+from sandboxd.model.layout import PLATFORM, ImageManifest
 from sandboxd.model.reference import Reference
 from sandboxd.templates.sources import host_files
 
@@ -69,7 +69,7 @@ def _scopes(reference: Reference, digest: str | None) -> Iterator[str]:
 
 
 async def check_signatures(
-    site: Site, reference: Reference, digest: str, manifest: Manifest, required: Requirements, work: Path
+    site: Site, reference: Reference, digest: str, manifest: ImageManifest, required: Requirements, work: Path
 ) -> None:
     """skopeo checks signatures only as it copies. It skips the layers that its target seems to have."""
     try:

@@ -15,7 +15,7 @@ from sandboxd.model.layout import (
     MANIFEST_TYPE,
     BadImage,
     Descriptor,
-    Manifest,
+    ImageManifest,
     choose_platform,
     digest_of,
     read_manifest,
@@ -55,7 +55,7 @@ _CONFIRMS_AT_ONCE = 16
 @dataclass(frozen=True)
 class _Image:
     digest: str
-    manifest: Manifest
+    manifest: ImageManifest
     defaults: Defaults
     diff_ids: list[str]
 
@@ -134,7 +134,7 @@ class Pulls:
             if image := self._images.get(reference.at(digest := digest_of(data))):
                 return image
             for _ in range(_DEEPEST_INDEX):
-                if isinstance(manifest := read_manifest(name, data), Manifest):
+                if isinstance(manifest := read_manifest(name, data), ImageManifest):
                     break
                 data = await self._manifest(name, choose_platform(name, manifest).digest, places)
             else:

@@ -17,7 +17,7 @@ from functools import partial
 from typing import BinaryIO
 
 from sandboxd.errors import TemplateError
-from sandboxd.model.layout import BadImage, Descriptor, Manifest, short
+from sandboxd.model.layout import BadImage, Descriptor, ImageManifest, short
 from sandboxd.model.template import LoadedImage
 from sandboxd.model.units import MIB
 from sandboxd.saved_images import Archive, Part, file_chunks, reading
@@ -83,7 +83,7 @@ async def making_room(chunks: AsyncIterable[bytes], make_room: _Step) -> Chunks:
         yield chunk
 
 
-async def _from_manifest(store: Store, manifest: Manifest) -> Contents:
+async def _from_manifest(store: Store, manifest: ImageManifest) -> Contents:
     def reader(part: Descriptor) -> Callable[[], Chunks]:
         return partial(_stored, store, part.digest, part.digest)
 
