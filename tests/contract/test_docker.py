@@ -172,3 +172,12 @@ def test_commands_and_copies_have_the_containers_user(docker, daemon):
     it.put_archive("/tmp", tar(entry("kept", uid=5, gid=6)))
     docker("cp", "--archive", "-", f"{it.id}:/tmp", stdin=tar(entry("given", uid=5, gid=6)))
     assert docker("exec", it.id, "stat", "-c", "%u:%g", "/tmp/kept", "/tmp/given") == "5:6\n7:8"
+
+
+@LONG_THERE
+def test_limits_are_the_sandboxs_size(docker, client):
+    hog = ["python3", "-c", "bytearray(b'x') * (400 << 20); import time; time.sleep(600)"]
+    it = docker.py.containers.run("python", hog, detach=True, mem_limit="160m", nano_cpus=15 * 10**8)
+    (box,) = client.list({"docker.name": it.name})
+    assert (box.info.memory, box.info.vcpus) == (160 << 20, 2)
+    assert it.wait()["StatusCode"] == 137 and docker("inspect", "-f", "{{.State.OOMKilled}}", it.id) == "true"
