@@ -8,7 +8,7 @@ import json
 import sys
 import time
 
-EXECS = 4
+EXECS = 2
 
 
 async def call(method: str, path: str, body: object = None, *, upgrade: bool = False) -> bytes:
