@@ -14,6 +14,7 @@ from aiohttp import web
 from sandboxd.api.auth import Scope, matches, port_token, require, sandbox_token
 from sandboxd.api.bodies import json_response
 from sandboxd.api.front import Endpoint, Front
+from sandboxd.api.ports.interpreter import INTERPRETER_PORT, Variables
 from sandboxd.api.ports.server import GuestServer
 from sandboxd.api.relay import relay
 from sandboxd.background import as_error
@@ -136,6 +137,8 @@ async def _serve(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespon
     telling = [name for name, text in request.headers.items() if any(it in text for it in secrets)]
     box = sandboxes.sandbox(destination.name.sandbox_id)
     await box.wake()
+    if port == INTERPRETER_PORT:
+        await box.state(Variables).hand_over()
     return await relay(
         request,
         GuestServer(box, port),
