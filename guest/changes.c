@@ -21,8 +21,6 @@
 #include "overlay.h"
 #include "pax.h"
 
-#define WHITEOUT ".wh."
-#define OPAQUE ".wh..opq"
 #define XATTR_MAX (64 << 10)
 #define FOLDER (O_RDONLY | O_DIRECTORY | O_NOFOLLOW)
 

@@ -187,7 +187,7 @@ static int move(const char *source, const char *target, const char *owner)
 }
 
 /* By descriptors, since a tree may be deeper than any path. */
-static int remove_tree(int parent, const char *name)
+int remove_tree(int parent, const char *name)
 {
 	if (unlinkat(parent, name, 0) == 0 || errno == ENOENT || errno == ENOTDIR)
 		return 0;

@@ -14,6 +14,8 @@ uint32_t put_record(enum record kind, const char *path, bool look);
 _Noreturn void finish_records(int error);
 /* Calls `visit` for each name in the folder, in order, with the name added to `path`. Returns an errno. */
 int each_in_folder(char *path, int (*visit)(char *path, int depth), int depth);
+/* Returns an errno. What does not exist is no error. */
+int remove_tree(int parent, const char *name);
 
 /* Returns if the arguments name none of these tools. */
 void run_file_tool(int argc, char **argv);

@@ -121,8 +121,20 @@ static void signal_all(int number)
 	}
 }
 
+/* Keeps the sandbox's processes stopped until stdin ends. */
+static void hold_all(void)
+{
+	signal_all(SIGSTOP);
+	if (write_all(STDOUT_FILENO, "\n", 1))
+		copy(STDIN_FILENO, STDOUT_FILENO);
+	signal_all(SIGCONT);
+}
+
 void run_tool(int argc, char **argv)
 {
+	/* The same program is installed on the host, where some of these would do harm. */
+	bool in_sandbox = argc && getppid() == 1 && !strcmp(argv[0], "/proc/self/exe");
+
 	run_file_tool(argc, argv);
 	if (argc == 3 && !strcmp(argv[1], "--network"))
 		set_network(!strcmp(argv[2], "up"));
@@ -136,8 +148,11 @@ void run_tool(int argc, char **argv)
 		pack(argv[2], argv[3]);
 	else if (argc == 6 && !strcmp(argv[1], "--unpack"))
 		unpack(argv[2], argv[3], atoi(argv[4]), atoi(argv[5]));
-	/* Only when the agent has started it: the same program is installed on the host. */
-	else if (argc == 3 && !strcmp(argv[1], "--signal-all") && getppid() == 1 && !strcmp(argv[0], "/proc/self/exe"))
+	else if (argc == 2 && !strcmp(argv[1], "--apply-layer") && in_sandbox)
+		apply_layer();
+	else if (argc == 2 && !strcmp(argv[1], "--hold") && in_sandbox)
+		hold_all();
+	else if (argc == 3 && !strcmp(argv[1], "--signal-all") && in_sandbox)
 		signal_all(atoi(argv[2]));
 	else if (argc == 2 && !strcmp(argv[1], "--rehearse"))
 		drives_rehearse();

@@ -1,6 +1,5 @@
 #include <errno.h>
 #include <fcntl.h>
-#include <ftw.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,6 +12,8 @@
 #include <unistd.h>
 
 #include "archives.h"
+#include "changes.h"
+#include "entries.h"
 #include "fatal.h"
 #include "fs.h"
 #include "pax.h"
@@ -43,7 +44,7 @@ struct folder {
 static struct folder *folders;
 /* Root, unless the caller names one. */
 static struct user owner;
-static bool keeps_owners;
+static bool keeps_owners, is_layer;
 
 static _Noreturn void refuse(const char *why, const char *name)
 {
@@ -217,10 +218,26 @@ static void clean(char *name)
 	*end = 0;
 }
 
-static int remove_one(const char *path, const struct stat *status, int kind, struct FTW *place)
+static int remove_at(char *path, int unused)
 {
-	(void)status, (void)kind, (void)place;
-	return remove(path);
+	(void)unused;
+	return remove_tree(AT_FDCWD, path);
+}
+
+/* Says whether the entry was a whiteout. */
+static bool take_whiteout(struct entry *e)
+{
+	char path[PATH_MAX + 2], *name = strrchr(strcat(strcpy(path, "./"), e->name), '/') + 1;
+
+	if (!is_layer || strncmp(name, WHITEOUT, strlen(WHITEOUT)))
+		return false;
+	memmove(name, name + strlen(WHITEOUT), strlen(name) - strlen(WHITEOUT) + 1);
+	bool opaque = !strcmp(name, OPAQUE);
+
+	name[-1] = opaque ? 0 : '/';
+	if ((errno = opaque ? each_in_folder(path, remove_at, 0) : remove_tree(AT_FDCWD, path)))
+		fatal("cannot remove %s", path);
+	return true;
 }
 
 static void make_room(const struct entry *e, bool strict)
@@ -234,7 +251,7 @@ static void make_room(const struct entry *e, bool strict)
 		refuse(e->type == DIRTYPE ? "cannot overwrite a file with the directory " :
 					"cannot overwrite a directory with the file ", e->name);
 	} else if (!(S_ISDIR(old.st_mode) && e->type == DIRTYPE)) {
-		if (S_ISDIR(old.st_mode) ? nftw(e->name, remove_one, 64, FTW_DEPTH | FTW_PHYS) : unlink(e->name))
+		if ((errno = remove_tree(AT_FDCWD, e->name)))
 			fatal("cannot replace %s", e->name);
 	}
 }
@@ -308,7 +325,7 @@ void unpack(const char *folder, const char *owner_name, bool make_folder, bool s
 		clean(e.name);
 		if (e.type < REGTYPE || e.type > FIFOTYPE)
 			refuse("the archive has a sparse file, or an unknown kind of entry: ", e.name);
-		if (!*e.name && e.type == DIRTYPE)
+		if ((!*e.name && e.type == DIRTYPE) || take_whiteout(&e))
 			continue;
 		make_room(&e, strict);
 		if (!make(&e))
@@ -318,4 +335,14 @@ void unpack(const char *folder, const char *owner_name, bool make_folder, bool s
 	}
 	for (; folders; folders = folders->next)
 		set_time(folders->name, folders->time);
+}
+
+void apply_layer(void)
+{
+	is_layer = true;
+	unpack("/", "", false, false);
+	/* A socket that is closed with bytes unread would lose the answer. */
+	while (getchar() != EOF)
+		;
+	puts("done");
 }

@@ -24,7 +24,7 @@ from sandboxd.client.calls import (
 )
 from sandboxd.client.transport import Source
 from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError, SandboxNotFound
-from sandboxd.model.checkpoint import CheckpointInfo
+from sandboxd.model.checkpoint import CheckpointInfo, CheckpointRequest
 from sandboxd.model.command import (
     ExecResult,
     Output,
@@ -119,16 +119,20 @@ class BaseSandbox(ABC, Generic[C]):
         return f"{endpoint.scheme}://{port}-{self.id}.{access.suffix(endpoint.address)}{prefix}"
 
     @shared
-    async def checkpoint(self, name: str) -> CheckpointInfo:
-        """Store its state, for `create(checkpoint=name)`. It runs on."""
-        body = encode({"name": name, "idempotency_key": calls.new_id()})
+    async def checkpoint(self, name: str, *, memory: bool = True) -> CheckpointInfo:
+        """Store its state, for `create(checkpoint=name)`. It runs on. Without `memory`, only its files."""
+        body = encode(CheckpointRequest(name=name, memory=memory, idempotency_key=calls.new_id()))
         call = Call("POST", f"{self._path}/checkpoints", CheckpointInfo, body, overdue_after=SLOW)
         return await self._client._call(call)
 
     @shared
-    async def pause(self) -> None:
-        """Put it on disk and free its CPU and memory, until it is resumed or destroyed."""
-        call = Call("POST", f"{self._path}/pause", SandboxInfo, b"", overdue_after=SLOW)
+    async def pause(self, *, memory: bool = True) -> None:
+        """Put it on disk and free its CPU and memory, until it is resumed or destroyed.
+
+        Without `memory`, only its files are kept, and its processes end.
+        """
+        where = target(f"{self._path}/pause", memory=None if memory else "false")
+        call = Call("POST", where, SandboxInfo, b"", overdue_after=SLOW)
         self.info = await self._client._call(call)
 
     @shared

@@ -33,6 +33,7 @@ from sandboxd.engine.programs.queue import Programs
 from sandboxd.engine.programs.runner import Runner
 from sandboxd.engine.records import records_folder
 from sandboxd.engine.snapshots.capture import Captures
+from sandboxd.engine.snapshots.files_only import FilesOnly
 from sandboxd.engine.snapshots.saved import SavedStore
 from sandboxd.engine.snapshots.snapshots import Snapshots
 from sandboxd.engine.templates import LocalTemplates
@@ -117,8 +118,9 @@ async def run_engine(path: Path, site: Site, backend: Backend, topology: Topolog
         paused.unreadable,
     )
     creates = Creates(site, catalog, admission, pool, clones, networks, leases, observer, counters)
-    captures = Captures(site, backend, clones, disk, work)
-    snapshots = Snapshots(leases, creates, captures, checkpoints, paused, work)
+    files_only = FilesOnly(site, backend, catalog, disk)
+    captures = Captures(site, backend, clones, disk, files_only, work)
+    snapshots = Snapshots(leases, creates, captures, files_only, checkpoints, paused, work)
     runner = Runner(site, catalog, leases, snapshots, observer.backlog, counters, sum(cpus.values()))
     programs = Programs(site, runner, counters)
 

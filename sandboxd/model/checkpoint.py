@@ -33,6 +33,8 @@ class ResumeRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fie
 
 class CheckpointRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     name: CheckpointName
+    #: False keeps only the files, and its sandboxes start with no process.
+    memory: bool = True
     idempotency_key: RequestId | None = None
 
 

@@ -47,6 +47,20 @@ def test_the_image_and_the_layer_give_the_sandboxs_tree(client, tmp_path, seed):
         assert file_churn.survey(f"{tmp_path}/tree{root}") == seen
 
 
+@pytest.mark.parametrize("seed", range(SCALE))
+def test_the_agent_gives_another_sandbox_the_same_tree_from_the_layer(client, seed):
+    """As when a sandbox that was paused without its memory resumes."""
+    program = Path(file_churn.__file__).read_text()
+    with client.create("python") as box, client.create("python") as other:
+        roots = box.exec(FOLDERS).stdout.decode().split()
+        result = box.exec(["python3", "-B", "-", str(seed), *roots], stdin=program, timeout=300)
+        assert other.exec(["/proc/self/exe", "--apply-layer"], stdin=changes(box)).stdout == b"done\n"
+        other.write("/dev/shm/churn.py", program)
+        survey = f"import churn, json; print(json.dumps([churn.survey(root) for root in {roots}]))"
+        seen = other.exec(["python3", "-c", survey], cwd="/dev/shm", timeout=300)
+        assert json.loads(seen.stdout) == json.loads(result.stdout)
+
+
 def test_a_layer_holds_only_what_changed(client):
     with client.create("python") as box:
         untouched = names(changes(box))

@@ -58,8 +58,6 @@ class Terms(Struct, rename="camel"):
     def check(self, vcpus: int, memory: int) -> None:
         if self.cpu_count not in (None, vcpus) or self.memory_mb not in (None, memory // MIB):
             raise unsupported("a size other than the template's", "build a template of that size")
-        if self.memory is False:
-            raise unsupported("saving or restoring a sandbox without its memory")
 
 
 class AutoResume(Struct, frozen=True):
@@ -129,6 +127,8 @@ async def connect(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespo
     info, lifetime = box.info, body.timeout or DEFAULT_LIFETIME
     if info.state == "paused":
         body.check(info.vcpus, info.memory)
+        if body.memory is False and not info.without_memory:
+            raise unsupported("leaving a saved memory out", "resume the sandbox, and pause it without memory")
         info = await box.resume(ResumeRequest(ttl=lifetime, timeout=WAIT))
         return json_response(describe(sandboxes, request, info), 201)
     if time.time() + lifetime > info.expires_at:

@@ -34,16 +34,18 @@ async def _read(sandboxes: Sandboxes, request: web.Request) -> tuple[Capture, Sa
 
 @routes.add("POST", "/sandboxes/{id}/pause")
 async def pause(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
-    _, box = await _read(sandboxes, request)
+    body, box = await _read(sandboxes, request)
     if box.info.state == "paused":
         raise Refusal(409, "the sandbox is paused already")
-    await box.pause()
+    await box.pause(body.memory is not False)
     return web.Response(status=204)
 
 
 @routes.add("POST", "/sandboxes/{id}/fork", waits_for="room")
 async def fork(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     body, box = await _read(sandboxes, request)
+    if body.memory is False:
+        raise unsupported("a fork without memory", "take a snapshot without it")
     wanted = ForkRequest(count=body.count, ttl=body.timeout or DEFAULT_LIFETIME, timeout=WAIT)
     children = await box.fork(wanted)
     return json_response([{"sandbox": describe(sandboxes, request, child)} for child in children], 201)
@@ -54,7 +56,7 @@ async def create_snapshot(sandboxes: Sandboxes, request: web.Request) -> web.Str
     body, box = await _read(sandboxes, request)
     name = our_name(body.name or f"snapshot-{secrets.token_hex(8)}")
     try:
-        wanted = msgspec.convert({"name": name}, CheckpointRequest)
+        wanted = msgspec.convert({"name": name, "memory": body.memory is not False}, CheckpointRequest)
     except msgspec.ValidationError:
         raise InvalidRequest(
             f"{body.name!r} cannot name a snapshot", "use letters, digits, '.', '_' and '-'"

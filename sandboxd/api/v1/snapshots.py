@@ -21,9 +21,12 @@ async def fork(box: Sandbox, body: ForkRequest) -> SandboxList:
 
 
 @routes.add("POST", "/v1/sandboxes/{id}/pause")
-async def pause(box: Sandbox) -> SandboxInfo:
-    """Put a sandbox on disk, and free its CPU and memory. It stays until it is resumed or destroyed."""
-    return await box.pause()
+async def pause(box: Sandbox, memory: bool = True) -> SandboxInfo:
+    """Put a sandbox on disk, and free its CPU and memory. It stays until it is resumed or destroyed.
+
+    Without `memory`, only its files are kept.
+    """
+    return await box.pause(memory)
 
 
 @routes.add("POST", "/v1/sandboxes/{id}/resume")

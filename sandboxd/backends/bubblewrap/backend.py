@@ -118,6 +118,9 @@ class BubblewrapBackend:
     async def capture(self, machine: Machine, image: Image, slot: Slot, folder: Path) -> None:
         raise InvalidRequest("bubblewrap cannot save a sandbox")
 
+    def link_layers(self, machine: Machine, folder: Path) -> None:
+        raise InvalidRequest("the bubblewrap backend cannot save a sandbox")
+
     async def thaw(self, process: Process) -> None:
         """Nothing ever holds a sandbox still."""
 

@@ -183,6 +183,9 @@ class FirecrackerBackend:
                 f"cannot save the sandbox: {error.message}", "check the store's free space"
             ) from None
 
+    def link_layers(self, machine: Machine, folder: Path) -> None:
+        capture.link_layers(self._jail(machine.process.name), folder)
+
     async def thaw(self, process: Process) -> None:
         await self._steer(process, "/vm", {"state": "Resumed"})
         await self.balloon(process, 0)

@@ -11,6 +11,7 @@ from sandboxd.host.reflink import clone_file
 
 # The jail has files under the plain names already, and they are mapped.
 NEW_STATE, NEW_MEMORY = f"{VM_STATE}.new", f"{MEMORY}.new"
+_LAYER_BLOCK = 4096
 
 
 def collect(jail: Jail, pid: int, node: int, image: Path) -> None:
@@ -32,6 +33,14 @@ def collect(jail: Jail, pid: int, node: int, image: Path) -> None:
     # Only the version that wrote a snapshot is sure to read it.
     shutil.copyfile(f"/proc/{pid}/exe", image / BINARY)
     (image / BINARY).chmod(0o755)
+
+
+def link_layers(jail: Jail, folder: Path) -> None:
+    for name in filter(is_read_only_drive, os.listdir(jail.root)):
+        os.link(jail.root / name, folder / name, follow_symlinks=False)
+        _check(folder / name)
+        if (folder / name).stat().st_size % _LAYER_BLOCK:  # a blank's placeholder
+            (folder / name).unlink()
 
 
 def discard_leftovers(jail: Jail) -> None:

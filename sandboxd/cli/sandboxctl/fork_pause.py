@@ -31,12 +31,13 @@ def fork(
 
 @output.command(examples="sandboxctl pause $id")
 @shared.id_argument
-def pause(sandbox_id: str) -> None:
+@click.option("--no-memory", is_flag=True, help="Keep only the files.")
+def pause(sandbox_id: str, no_memory: bool) -> None:
     """Put a sandbox on disk, and free its CPU and memory.
 
     It stays there, through restarts and reboots, until `resume` or `rm`.
     """
-    connect().get(sandbox_id).pause()
+    connect().get(sandbox_id).pause(memory=not no_memory)
 
 
 @output.command(examples="sandboxctl resume $id --ttl 1h")
@@ -62,10 +63,11 @@ def checkpoint() -> None:
 @checkpoint.command(examples="sandboxctl checkpoint create $id installed")
 @shared.id_argument
 @click.argument("name")
+@click.option("--no-memory", is_flag=True, help="Keep only the files.")
 @output.json_option
-def create(sandbox_id: str, name: str, as_json: bool) -> None:
+def create(sandbox_id: str, name: str, no_memory: bool, as_json: bool) -> None:
     """Store a sandbox's memory, processes and disk. It runs on."""
-    info = connect().get(sandbox_id).checkpoint(name)
+    info = connect().get(sandbox_id).checkpoint(name, memory=not no_memory)
     if as_json:
         output.print_json(info)
 

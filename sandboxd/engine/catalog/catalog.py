@@ -84,6 +84,7 @@ class Catalog:
             site, backend, store, self.cache, self._sources, set_up, boots, starts, networks
         )
         self.has_layer = layers.has
+        self.blank = starts.blank
         self.check_fits = self._builds.check_fits
         self._register = Register(site, store)
         self._followed = site.config

@@ -45,6 +45,8 @@ class Captured:
     had_network: bool
     seconds: float
     disk_was_full: bool
+    #: What each copy still needs once it has started.
+    complete: Callable[[Clone], Awaitable[None]] | None = None
 
 
 @dataclass(frozen=True)
@@ -221,9 +223,13 @@ class Creates:
         async def claim(index: int) -> None:
             node = grants[index].node
             if resumes:
-                claims[index] = await self._restore_as(resumes.id, image, node), False
+                claims[index] = await self._restore_as(resumes.id, image.blank or image, node), False
+                if image.blank:
+                    await self._clones.mount(claims[index][0], image)
             else:
                 claims[index] = await self._pool.claim(image, node)
+            if saved and saved.complete:
+                await saved.complete(claims[index][0])
             if request.network != "none" or (saved and saved.had_network):
                 clone = claims[index][0]
                 if len(claims) == len(grants):

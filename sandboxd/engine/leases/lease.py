@@ -221,6 +221,7 @@ class Lease:
         self, path: str, chunks: AsyncIterable[bytes], mode: int | None, user: str | None
     ) -> FileWritten:
         path, user = self._path(path), guest_user(self.clone.image.recipe, user)
+        await self.thawed()  # or a pause without memory could acknowledge a write that it does not keep
         if self._transcript:
             chunks = self._transcript.file(path, mode, chunks)
         size = await self.ask(self.clone.machine.link.write_file(path, chunks, mode=mode, user=user))

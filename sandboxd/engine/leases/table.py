@@ -118,8 +118,8 @@ class Leases:
             return self._live_labels.find(labels) + self._paused_labels.find(labels)
         return [*(lease.info for lease in self.live.values()), *self.paused.values()]
 
-    def pause(self, lease: Lease) -> None:
-        self._add_paused(lease.info)
+    def pause(self, lease: Lease, saved: SandboxInfo) -> None:
+        self._add_paused(saved)
         lease.end(_paused(lease.id))
 
     def forget_paused(self, sandbox_id: str) -> None:

@@ -12,6 +12,7 @@ from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.pool.clones import Clones
 from sandboxd.engine.pool.disk import Disk
 from sandboxd.engine.snapshots import saved
+from sandboxd.engine.snapshots.files_only import FilesOnly
 from sandboxd.engine.snapshots.saved import Saved
 from sandboxd.errors import Conflict, InvalidRequest, SandboxLost
 from sandboxd.host import journal
@@ -23,9 +24,11 @@ _SLOWEST_DISK = 5 * MIB
 
 
 class Captures:
-    def __init__(self, site: Site, backend: Backend, clones: Clones, disk: Disk, work: Background) -> None:
+    def __init__(
+        self, site: Site, backend: Backend, clones: Clones, disk: Disk, files: FilesOnly, work: Background
+    ) -> None:
         self._site, self._backend, self._disk, self._work = site, backend, disk, work
-        self._clones = clones
+        self._clones, self._files = clones, files
         self._turns = asyncio.Semaphore(_CAPTURES_AT_ONCE)
 
     def check_backend(self) -> None:
@@ -59,10 +62,10 @@ class Captures:
     def _patience(self, lease: Lease) -> float:
         return self._site.config.timeouts.boot + lease.info.memory / _SLOWEST_DISK
 
-    async def capture(self, lease: Lease, folder: Path) -> Saved:
+    async def capture(self, lease: Lease, folder: Path, memory: bool = True) -> Saved:
         async def capture() -> Saved:
             async with self.stopped(lease):
-                return await self.save(lease, folder)
+                return await self.save(lease, folder, memory)
 
         self.check(lease)
         task = self._work.start(capture())
@@ -72,7 +75,9 @@ class Captures:
             await asyncio.wait([task])
             raise
 
-    async def save(self, lease: Lease, folder: Path) -> Saved:
+    async def save(self, lease: Lease, folder: Path, memory: bool) -> Saved:
+        if not memory:
+            return await self._files.save(lease, folder)
         # What is on its way to the agent must be in the copy too, or output that was read would come again.
         await lease.ask(lease.clone.machine.link.ping())
         began, clone = time.monotonic(), lease.clone

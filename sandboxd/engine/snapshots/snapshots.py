@@ -5,7 +5,7 @@ import copy
 import itertools
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from weakref import WeakValueDictionary
@@ -19,8 +19,9 @@ from sandboxd.engine.leases.exits import DESTROYED
 from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.snapshots.capture import Captures
+from sandboxd.engine.snapshots.files_only import FilesOnly
 from sandboxd.engine.snapshots.saved import Saved, SavedStore
-from sandboxd.errors import CheckpointNotFound, Conflict, InvalidRequest, SandboxdError
+from sandboxd.errors import CheckpointNotFound, Conflict, FileError, InvalidRequest, SandboxdError
 from sandboxd.host import journal
 from sandboxd.model.checkpoint import CheckpointInfo, CheckpointRequest, ForkRequest, ResumeRequest
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
@@ -37,6 +38,7 @@ class Snapshots:
     _leases: Leases
     _creates: Creates
     _captures: Captures
+    _files: FilesOnly
     _checkpoints: SavedStore
     _paused: SavedStore
     _work: Background
@@ -92,7 +94,9 @@ class Snapshots:
                     raise Conflict(f"checkpoint {request.name!r} exists", "remove it, or choose another name")
             else:
                 async with self._checkpoints.workspace() as folder:
-                    entry = await self._captures.capture(self._leases.find(sandbox_id), folder)
+                    entry = await self._captures.capture(
+                        self._leases.find(sandbox_id), folder, request.memory
+                    )
                     entry.idempotency_key = request.idempotency_key
                     await self._checkpoints.publish(request.name, entry, folder)
                 journal.log("info", "checkpoint", f"saved as {request.name}", sandbox_id=sandbox_id)
@@ -129,13 +133,13 @@ class Snapshots:
         async def make() -> list[Lease]:
             entry = self._find_checkpoint(name)
             merged = structs.replace(request, template=entry.info.template, env=entry.env | request.env)
-            return await self._creates.make(merged, count, self._checkpoints.origin(name), digest)
+            return await self._creates.make(merged, count, self._origin(self._checkpoints, name), digest)
 
         return await self._creates.once(request.idempotency_key, digest, count, make)
 
-    async def pause(self, sandbox_id: str) -> SandboxInfo:
+    async def pause(self, sandbox_id: str, memory: bool) -> SandboxInfo:
         # Shielded: a caller who hangs up midway must not leave it half saved.
-        return await asyncio.shield(self._work.start(self._pause(sandbox_id)))
+        return await asyncio.shield(self._work.start(self._pause(sandbox_id, memory)))
 
     async def resume(self, sandbox_id: str, request: ResumeRequest) -> SandboxInfo:
         async with self._turn(sandbox_id):
@@ -152,7 +156,9 @@ class Snapshots:
                 on_expiry=entry.info.on_expiry,
                 auto_resume=entry.info.auto_resume,
             )
-            origin = replace(self._paused.origin(sandbox_id), resumes=entry.info, parent=entry.info.parent)
+            origin = replace(
+                self._origin(self._paused, sandbox_id), resumes=entry.info, parent=entry.info.parent
+            )
             try:
                 (lease,) = await self._creates.make(again, 1, origin)
             finally:
@@ -185,32 +191,45 @@ class Snapshots:
             return
         self._leases.record_exit(sandbox_id, DESTROYED, "destroyed")
 
-    async def _pause(self, sandbox_id: str) -> SandboxInfo:
+    async def _pause(self, sandbox_id: str, memory: bool) -> SandboxInfo:
         async with self._turn(sandbox_id):
             if sandbox_id not in self._leases.paused:
-                await self._put_on_disk(self._leases.find(sandbox_id))
+                await self._put_on_disk(self._leases.find(sandbox_id), memory)
             return self._leases.describe(sandbox_id)
 
     async def _pause_overdue(self, lease: Lease) -> None:
         """Its caller asked that it be kept, so one that cannot be paused yet runs on."""
         async with self._turn(lease.id):
             try:
+                if lease.is_overdue and lease.info.on_expiry == "pause_without_memory":
+                    with suppress(FileError, InvalidRequest):  # not every file system fits in a layer
+                        await self._put_on_disk(lease, memory=False)
                 if lease.is_overdue and not lease.exit_reason:
-                    await self._put_on_disk(lease)
+                    await self._put_on_disk(lease, memory=True)
             except (SandboxdError, OSError) as error:
                 if lease.is_overdue and not lease.exit_reason:
                     journal.log("warning", "pause_put_off", as_error(error).message, sandbox_id=lease.id)
                     lease.expire_at(lease.info.ttl, time.monotonic() + _BEFORE_ANOTHER_PAUSE)
 
-    async def _put_on_disk(self, lease: Lease) -> None:
+    async def _put_on_disk(self, lease: Lease, memory: bool) -> None:
         self._captures.check(lease)
         async with self._paused.workspace() as folder, self._captures.stopped(lease):
-            entry = await self._captures.save(lease, folder)
+            entry = await self._captures.save(lease, folder, memory)
             await self._paused.publish(lease.id, entry, folder)
             if lease.exit_reason:
                 self._paused.remove(lease.id)
             else:
-                self._leases.pause(lease)
+                self._leases.pause(lease, entry.info)
+
+    def _origin(self, store: SavedStore, name: str) -> Origin:
+        origin = store.origin(name)
+
+        @asynccontextmanager
+        async def start() -> AsyncIterator[Captured]:
+            async with origin.start() as saved, self._files.on_new_guest(saved) as rebuilt:
+                yield rebuilt
+
+        return replace(origin, start=start) if store.entries[name].info.without_memory else origin
 
     def _turn(self, sandbox_id: str) -> asyncio.Lock:
         return self._turns.setdefault(sandbox_id, asyncio.Lock())
