@@ -138,6 +138,8 @@ static void use_field(struct entry *e, const char *key, const char *value, size_
 		e->time = (struct timespec){whole, 0};
 		for (int unit = 100000000; unit && *rest && *++rest >= '0' && *rest <= '9'; unit /= 10)
 			e->time.tv_nsec += unit * (*rest - '0');
+		if (*value == '-' && e->time.tv_nsec)
+			e->time = (struct timespec){whole - 1, 1000000000 - e->time.tv_nsec};
 	}
 }
 
@@ -285,6 +287,16 @@ static void set_time(const char *name, struct timespec time)
 	utimensat(AT_FDCWD, name, (struct timespec[]){time, time}, AT_SYMLINK_NOFOLLOW);
 }
 
+/* A layer has all of a folder's attributes, so what the one below had must go. */
+static void clear_attributes(const char *name)
+{
+	static char keys[64 << 10];
+	ssize_t total = llistxattr(name, keys, sizeof keys);
+
+	for (char *key = keys; key - keys < total; key += strlen(key) + 1)
+		lremovexattr(name, key);
+}
+
 static void describe(struct entry *e)
 {
 	/* EINVAL is an id that a bubblewrap sandbox does not have. The file then stays root's. */
@@ -293,6 +305,8 @@ static void describe(struct entry *e)
 		fatal("cannot set the owner of %s", e->name);
 	if (e->type != SYMTYPE && chmod(e->name, e->mode) < 0)
 		fatal("cannot set the mode of %s", e->name);
+	if (is_layer && e->type == DIRTYPE)
+		clear_attributes(e->name);
 	each_record(e, use_attribute);
 	set_time(e->name, e->time);
 	if (e->type == DIRTYPE) {

@@ -1,4 +1,4 @@
-"""The server of the code-interpreter template. The daemon imports none of its modules: set-up copies them in."""
+"""The code-interpreter template's server. The daemon imports none of its modules: set-up copies them in."""
 
 import shlex
 from importlib.resources import files

@@ -18,7 +18,7 @@ def _describe(axes: Any) -> Chart:
     from matplotlib.container import BarContainer
     from matplotlib.patches import Wedge
 
-    chart = {"type": "unknown", "title": axes.get_title() or None, "elements": []}
+    chart: Chart = {"type": "unknown", "title": axes.get_title() or None, "elements": []}
     dots = [it for it in axes.collections if isinstance(it, PathCollection)]
     if wedges := [it for it in axes.patches if isinstance(it, Wedge)]:
         return chart | {"type": "pie", "elements": [_slice(wedge) for wedge in wedges]}
@@ -42,7 +42,7 @@ def _describe(axes: Any) -> Chart:
 
 def _labels(axes: Any, lying: bool = False) -> Chart:
     """To the client, the categories are always on x. A unit stands in brackets."""
-    labels = {}
+    labels: Chart = {}
     for name, text in zip("yx" if lying else "xy", (axes.get_xlabel(), axes.get_ylabel()), strict=True):
         unit = re.search(r"\(([^()]+)\)|\[([^][]+)]", text)
         labels |= {f"{name}_label": text or None, f"{name}_unit": unit and (unit[1] or unit[2])}

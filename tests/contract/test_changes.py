@@ -58,7 +58,8 @@ def test_the_agent_gives_another_sandbox_the_same_tree_from_the_layer(client, se
         other.write("/dev/shm/churn.py", program)
         survey = f"import churn, json; print(json.dumps([churn.survey(root) for root in {roots}]))"
         seen = other.exec(["python3", "-c", survey], cwd="/dev/shm", timeout=300)
-        assert json.loads(seen.stdout) == json.loads(result.stdout)
+        for copy, tree in zip(json.loads(seen.stdout), json.loads(result.stdout), strict=True):
+            assert [(copy.get(it), tree.get(it)) for it in copy | tree if copy.get(it) != tree.get(it)] == []
 
 
 def test_a_layer_holds_only_what_changed(client):

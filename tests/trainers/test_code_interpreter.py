@@ -76,10 +76,9 @@ axes[1, 1].boxplot([[1, 2, 3, 4, 50]], tick_labels=["box"])
     assert chart.title == "all" and scatter[0].points == [(1, "y")]
     assert [(it.label, it.group, it.value) for it in bar] == [("a", "g", 1), ("b", "g", 2)]
     assert [(it.label, it.angle) for it in pie] == [("most", 270), ("rest", 90)]
-    assert vars(box[0]) == {
-        **{"label": "box", "min": 1, "first_quartile": 2, "median": 3, "third_quartile": 4, "max": 4},
-        "outliers": [50],
-    }
+    (it,) = box
+    assert (it.min, it.first_quartile, it.median, it.third_quartile, it.max) == (1, 2, 3, 4, 4)
+    assert (it.label, it.outliers) == ("box", [50])
 
 
 def test_a_time_out_interrupts_its_cell_and_keeps_the_state(sandbox):

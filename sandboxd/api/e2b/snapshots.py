@@ -8,7 +8,15 @@ from aiohttp import web
 from msgspec import Meta
 
 from sandboxd.api.bodies import json_response
-from sandboxd.api.e2b.calls import Refusal, Routes, page, read_body, require_snapshots, sandbox_in_path
+from sandboxd.api.e2b.calls import (
+    Refusal,
+    Routes,
+    page,
+    read_body,
+    require_snapshots,
+    sandbox_in_path,
+    unsupported,
+)
 from sandboxd.api.e2b.names import find_template, our_name, their_name
 from sandboxd.api.e2b.sandboxes import DEFAULT_LIFETIME, WAIT, Terms, describe
 from sandboxd.errors import InvalidRequest

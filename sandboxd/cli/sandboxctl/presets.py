@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from sandboxd import interpreter
 from sandboxd.model.program import RUN_CODE_TEMPLATE
-from sandboxd.model.units import MIB
+from sandboxd.model.units import GIB, MIB
 
 _PACKAGE_SOURCES = ["deb.debian.org:80", "pypi.org:443", "files.pythonhosted.org:443"]
 # What solutions to contest and mathematics problems import. numpy stays at 1, for which those were written.
@@ -11,6 +12,10 @@ _SOLUTIONS_IMPORT = (
     *("numpy==1.26.4", "scipy==1.11.4", "sympy==1.13.3", "mpmath==1.3.0", "gmpy2==2.1.5", "numba==0.59.1"),
     *("networkx==3.2.1", "sortedcontainers==2.4.0", "pandas==2.2.3", "scikit-learn==1.4.2"),
     *("matplotlib==3.8.4", "pytest==7.4.4", "pytest-mock==3.12.0"),
+)
+_CELLS_IMPORT = (
+    *("ipykernel==6.31.0", "ipython==9.15.0", "bash_kernel==0.10.0", "matplotlib==3.10.9", "seaborn==0.13.2"),
+    *("numpy==2.3.5", "pandas==2.2.3", "scipy==1.17.1", "sympy==1.14.0", "requests==2.33.0"),
 )
 
 
@@ -34,5 +39,20 @@ PRESETS: dict[str, dict[str, Any]] = {
         # Room for verl's limit of 1024 MB, so that its sandboxes start from the warmed-up snapshot.
         "memory": 1280 * MIB,
         "warmup": "python3 -c 'import json, re, typing, statistics, numpy, sortedcontainers, sympy, pytest'",
+    },
+    # The name that e2b-code-interpreter asks for.
+    "code-interpreter-v1": {
+        "setup": [
+            _pip_install(*_CELLS_IMPORT),
+            "python3 -m bash_kernel.install --prefix /usr/local",
+            # Python looks there for what a cell has installed only if the folder was there at its start.
+            "runuser -u user -- sh -c 'mkdir -p $(python3 -m site --user-site)'",
+            interpreter.copy_step(),
+        ],
+        "setup_network": _PACKAGE_SOURCES,
+        "memory": GIB,
+        "user": "user",
+        "workdir": "/home/user",
+        "warmup": ["python3", f"{interpreter.FOLDER}/server.py"],
     },
 }
