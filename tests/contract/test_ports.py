@@ -70,6 +70,17 @@ def test_a_token_opens_the_ports_of_its_sandbox_and_no_more(served, sandbox, api
         assert requests.get(target, headers=headers).status_code == 401, (target, headers)
 
 
+def test_a_private_sandboxs_host_holds_no_token(sandbox):
+    with e2b.Sandbox.create(network={"allow_public_traffic": False}, allow_internet_access=False) as private:
+        for seen in (private, e2b.Sandbox.connect(private.sandbox_id)):
+            url, header = (
+                f"http://{seen.get_host(80)}",
+                {"E2B-Traffic-Access-Token": seen.traffic_access_token},
+            )
+            assert requests.get(url).status_code == 401
+            assert requests.get(url, headers=header).json()["code"] == "port_closed"
+
+
 def test_the_end_of_a_sandbox_cuts_its_streams(served):
     url = served.url(8000)
     lines = requests.get(f"{url}/events", stream=True).iter_lines(1)

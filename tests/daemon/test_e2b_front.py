@@ -104,6 +104,15 @@ def test_keys_and_tokens_open_only_their_own(daemon):
     assert requests.put(f"{daemon.tcp_url}/templates/uploads/guess", data=b"x").status_code == 401
 
 
+def test_with_a_domain_a_host_is_a_name(daemon):
+    daemon.configure('api.domain = "sandboxes.test:7070"')
+    with Sandbox.create("python") as sandbox:
+        host = sandbox.get_host(80)
+        daemon.configure("")
+        assert host == f"80-{sandbox.sandbox_id}.{sandbox.traffic_access_token}.sandboxes.test:7070"
+        assert requests.get(daemon.tcp_url, headers={"Host": host}).json()["code"] == "port_closed"
+
+
 def test_what_is_unsupported_says_so():
     with Sandbox.create("python") as sandbox:
         for call in (

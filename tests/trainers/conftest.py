@@ -22,7 +22,7 @@ _LIBRARIES = ("c.so.6", "tinfo.so.6", "selinux.so.1", "acl.so.1", "attr.so.1", "
 def run_in(daemon, tmp_path):  # noqa: F811
     """Runs a program of one of those environments. It gets no key but our daemon's, and no telemetry."""
 
-    def run(environment, program, *arguments):
+    def run(environment, program, *arguments, **more_env):
         path = CHECKOUT / "build/trainers" / environment / "bin" / program
         assert path.exists(), "run `make test-trainers`"
         env = {
@@ -32,7 +32,7 @@ def run_in(daemon, tmp_path):  # noqa: F811
             **variables(daemon),
         }
         env |= {"HARBOR_TELEMETRY": "off", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
-        env |= {"LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+        env |= {"LITELLM_LOCAL_MODEL_COST_MAP": "True", **more_env}
         done = subprocess.run([path, *arguments], env=env, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
         return done.stdout

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 
+import httpx
 from verifiers.v1.runtimes.e2b import E2BConfig, E2BRuntime
 
 
@@ -20,6 +21,10 @@ async def main(image):
         print(await anext(process.stdout))
         await process.terminate()
         print(await process.wait())
+        await runtime.run(["httpd", "-p", "127.0.0.1:8000"], {})
+        async with httpx.AsyncClient(timeout=120) as web:
+            reply = await web.get(f"{await runtime.expose(8000)}/data/bytes")
+        print(reply.status_code, reply.content)
     finally:
         await runtime.stop()
 

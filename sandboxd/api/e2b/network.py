@@ -19,6 +19,9 @@ class NetworkOptions(Struct, rename="camel"):
     deny_out: _Rules | None = None
     allow_internet_access: bool | None = field(default=None, name="allow_internet_access")
     allow_public_traffic: bool | None = None
+    https_ports: Any = None
+    mask_request_host: Any = None
+    expose_localhost_ports: bool | None = None
     dns_servers: Any = None
     egress_proxy: Any = None
     rules: Any = None
@@ -31,7 +34,9 @@ def default_policy(host: Host) -> Network:
 
 def policy_of(options: NetworkOptions, default: Network) -> Network:
     """As at E2B, what is allowed wins over what is denied."""
-    for name in ("dns_servers", "egress_proxy", "rules"):
+    if options.expose_localhost_ports is False:
+        raise unsupported("hiding the servers that listen on the loopback")
+    for name in ("https_ports", "mask_request_host", "dns_servers", "egress_proxy", "rules"):
         if getattr(options, name):
             raise unsupported(f"the network option {name}")
     (allowed, names), (denied, denied_names) = _read(options.allow_out), _read(options.deny_out)
