@@ -1,8 +1,9 @@
 """Ready-made recipes for `template build --preset`, as fields to lay over the python template's."""
 
+import shlex
+from importlib.resources import files
 from typing import Any
 
-from sandboxd import interpreter
 from sandboxd.model.program import RUN_CODE_TEMPLATE
 from sandboxd.model.units import GIB, MIB
 
@@ -13,6 +14,7 @@ _SOLUTIONS_IMPORT = (
     *("networkx==3.2.1", "sortedcontainers==2.4.0", "pandas==2.2.3", "scikit-learn==1.4.2"),
     *("matplotlib==3.8.4", "pytest==7.4.4", "pytest-mock==3.12.0"),
 )
+_INTERPRETER = "/opt/code-interpreter"
 _CELLS_IMPORT = (
     *("ipykernel==6.31.0", "ipython==9.15.0", "bash_kernel==0.10.0", "matplotlib==3.10.9", "seaborn==0.13.2"),
     *("numpy==2.3.5", "pandas==2.2.3", "scipy==1.17.1", "sympy==1.14.0", "requests==2.33.0"),
@@ -26,6 +28,13 @@ def _apt_install(*packages: str) -> str:
 
 def _pip_install(*packages: str) -> str:
     return f"pip install --no-cache-dir --only-binary :all: --root-user-action ignore {' '.join(packages)}"
+
+
+def _copy_interpreter() -> str:
+    """sandboxd/interpreter is no package: only the template has what it imports."""
+    sources = {it.name: it for it in (files("sandboxd") / "interpreter").iterdir() if it.name.endswith(".py")}
+    writes = [f"printf %s {shlex.quote(sources[name].read_text())} >{name}" for name in sorted(sources)]
+    return " && ".join([f"mkdir -p {_INTERPRETER}", f"cd {_INTERPRETER}", *writes])
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -47,12 +56,12 @@ PRESETS: dict[str, dict[str, Any]] = {
             "python3 -m bash_kernel.install --prefix /usr/local",
             # Python looks there for what a cell has installed only if the folder was there at its start.
             "runuser -u user -- sh -c 'mkdir -p $(python3 -m site --user-site)'",
-            interpreter.copy_step(),
+            _copy_interpreter(),
         ],
         "setup_network": _PACKAGE_SOURCES,
         "memory": GIB,
         "user": "user",
         "workdir": "/home/user",
-        "warmup": ["python3", f"{interpreter.FOLDER}/server.py"],
+        "warmup": ["python3", f"{_INTERPRETER}/server.py"],
     },
 }
