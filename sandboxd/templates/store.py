@@ -17,7 +17,6 @@ from pathlib import Path
 
 import msgspec
 
-from sandboxd.background import to_its_end
 from sandboxd.errors import HostError, TemplateError
 from sandboxd.host.files import (
     file_digest,
@@ -62,6 +61,8 @@ class Note(msgspec.Struct, kw_only=True):
     layer: LayerNote | None = None
     #: The keys of an image's layers, the lowest first.
     layers: list[str] = []
+    #: The host's boot id, while the files may not have reached the disk.
+    unflushed_in: str = ""
 
 
 @contextmanager
@@ -89,6 +90,7 @@ class Store:
         self.work = WorkFolder(path / "work")
         self._digests: dict[str, str] = {}
         self._damaged: set[str] = set()
+        self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self._hashing = asyncio.Lock()
 
     async def add_root(self, chunks: AsyncIterable[bytes]) -> str:
@@ -214,22 +216,26 @@ class Store:
         for key in self.image_keys():
             with suppress(OSError, ValueError, msgspec.DecodeError):
                 note = msgspec.json.decode((self.image(key) / _NOTE).read_bytes(), type=Note)
-                if note.version == _NOTE_VERSION:
+                if note.version == _NOTE_VERSION and note.unflushed_in in ("", self._boot):
                     found.append((self.image(key).stat().st_mtime, key, note))
         return {key: note for _, key, note in sorted(found)}
 
     async def seal(self, folder: Path, note: Note) -> None:
-        """Note the image's files as they are, and flush them. `publish` follows."""
+        """Note the files as they are, and flush them unless they are a layer's. `publish` follows."""
         note.files = await asyncio.to_thread(stamp, folder)
+        note.unflushed_in = self._boot if note.layer else ""
         (folder / _NOTE).write_bytes(msgspec.json.encode(note))
-        if note.files:  # a note alone is soon made again
-            has_tree = any((folder / name).is_dir() for name in note.files)
-            await asyncio.to_thread(sync_tree if has_tree else sync_files, folder)
+        if note.files and not note.layer:  # a note alone is soon made again
+            await asyncio.to_thread(sync_files, folder)
 
-    async def amend(self, key: str, note: Note) -> None:
-        """Replace a published image's note."""
-        data = msgspec.json.encode(note)
-        await to_its_end(lambda: write_atomically(self.image(key) / _NOTE, data, durable=True))
+    def flush(self, key: str) -> None:
+        """Blocks."""
+        folder = self.image(key)
+        (sync_tree if any(path.is_dir() for path in folder.iterdir()) else sync_files)(folder)
+
+    def amend(self, key: str, note: Note) -> None:
+        """Replace a published note. If a power cut loses it, its files are made again."""
+        write_atomically(self.image(key) / _NOTE, msgspec.json.encode(note), durable=False)
 
     def publish(self, folder: Path, key: str) -> None:
         folder.rename(own_folder(self._images) / key)

@@ -58,6 +58,10 @@ class LayerStore:
             keys = await self._by_form[form].stack(blobs, held, self.said.append, resident=False)
         return [self.store.image(key) for key in keys]
 
+    async def close(self):
+        for layers in self._by_form.values():
+            await layers.close()
+
 
 @asynccontextmanager
 async def layer_store(path, config=None):
@@ -68,9 +72,11 @@ async def layer_store(path, config=None):
         reaper = SimpleNamespace(image_unused=Listeners(), image_users={})
         hooks = {"needed": set, "on_gone": lambda _: None, "on_pressure": lambda: None}
         cache = Cache(site, backend, store, reaper, watch, **hooks)
+        opened = LayerStore(site, store, cache)
         try:
-            yield LayerStore(site, store, cache)
+            yield opened
         finally:
+            await opened.close()
             await cache.close()
             await watch.close()
 

@@ -20,6 +20,7 @@ from sandboxd.config import Config
 from sandboxd.model.layout import BadImage
 from sandboxd.templates.layers import FILES, MOST_LAYERS, Form, empty_image
 from sandboxd.templates.layers.groups import group
+from sandboxd.templates.store import Store
 from tests.support.images import digest, entry, folder, hard_link, symlink, tar
 from tests.support.layers import EROFS, FOLDER, blob, layer_store, zstd
 
@@ -79,6 +80,20 @@ async def test_every_copy_of_a_layer_shares_one_entry_and_is_read_once_ever(tmp_
             assert {tuple(stack) for stack in stacks} == {tuple(map(store.store.image, store.cache.notes))}
             assert len(store.cache.notes) == 1
     assert sorted(reads) == sorted(map(digest, copies))
+
+
+async def test_only_a_flushed_layer_is_trusted_after_a_reboot(store, monkeypatch):
+    def kept():
+        restarted, rebooted = Store(store.store.path), Store(store.store.path)
+        rebooted._boot = "another"
+        return len(restarted.notes()), len(rebooted.notes())
+
+    monkeypatch.setattr("sandboxd.engine.catalog.flushes._AFTER", 600)
+    await store.stack(EROFS, BASE)
+    assert kept() == (1, 0)
+    monkeypatch.setattr("sandboxd.engine.catalog.flushes._AFTER", 0)
+    await store.stack(FOLDER, BASE)
+    await until(lambda: kept() == (2, 2))  # a new store also flushes what an earlier one left
 
 
 async def test_claiming_anothers_layer_does_not_give_it(store):

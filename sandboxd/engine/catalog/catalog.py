@@ -76,7 +76,7 @@ class Catalog:
         self._sources = Sources(site, store)
         boots = Boots(site, backend, clones, reaper, memory)
         self._starts = starts = Starts(site, backend, store, self.cache, boots, self.demand)
-        layers = Layers(
+        self._layers = layers = Layers(
             site, store, self.cache, Form(backend.capabilities.layers, backend.capabilities.first_id)
         )
         set_up = SetUp(site, backend, store, layers, boots, starts, pool, clones, networks)
@@ -304,6 +304,7 @@ class Catalog:
         await self._work.cancel()
         await self._starts.close()
         await self._sources.close()
+        await self._layers.close()
         self.demand.close()
         await self.pooled.close()
 

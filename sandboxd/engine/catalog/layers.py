@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 from sandboxd.backends.base import Site
 from sandboxd.background import to_its_end
 from sandboxd.engine.catalog.cache import Cache
+from sandboxd.engine.catalog.flushes import Flushes
 from sandboxd.errors import HostError, TemplateError
 from sandboxd.model.layout import BadImage
 from sandboxd.templates.blobs import Blob
@@ -52,7 +53,7 @@ class _Ask:
 class Layers:
     def __init__(self, site: Site, store: Store, cache: Cache, form: Form) -> None:
         self._site, self._store, self._cache, self._form = site, store, cache, form
-        self._workers = Workers(site.launcher)
+        self._workers, self._flushes = Workers(site.launcher), Flushes(store, cache)
         #: By the name of a blob that is proven to give it. The layer may have been evicted since.
         self._keys = self._read_names()
         #: For the last layer of each chain.
@@ -92,6 +93,10 @@ class Layers:
         runs = group([self._note(key).size for key in keys], MOST_LAYERS)
         return await _together(self._merged(ask, keys[run.start : run.stop]) for run in runs)
 
+    async def close(self) -> None:
+        self._workers.close()
+        await self._flushes.close()
+
     async def _layer(self, ask: _Ask, number: int) -> str:
         """If a caller's reading fails or is cancelled, the next one in line reads from its own source."""
         blob = ask.blobs[number]
@@ -119,7 +124,7 @@ class Layers:
                     await self._add(ask, job, key, summary, [blob.name])
                 elif blob.name not in (names := self._about(key).names):
                     names[:] = [*names, blob.name][-_MOST_NAMES:]
-                    await self._store.amend(key, self._note(key))
+                    self._store.amend(key, self._note(key))
         if len(self._keys) > _MOST_REMEMBERED + 2 * len(self._cache.notes):
             self._keys = self._read_names()
         self._keys[blob.name] = key
@@ -167,6 +172,7 @@ class Layers:
             await self._cache.add(job.into, key, note, beside, ask.progress, always=ask.resident)
         except TemplateError as error:
             raise error.about(job.what) from None
+        self._flushes.soon(key)
         await self._cache.has(key)  # which watches it for damage from now on
 
     async def _hold(self, ask: _Ask, key: str) -> bool:

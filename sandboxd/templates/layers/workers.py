@@ -88,6 +88,10 @@ class Workers:
         status, _, text = reply.decode(errors="replace").partition(" ")
         return (int(status), text) if status.isdecimal() else (Failure.status, f"{status} {text}")
 
+    def close(self) -> None:
+        while self._idle:
+            self._take().pipes.close()
+
     def _take(self) -> _Worker:
         if not self._idle:
             return _Worker()
