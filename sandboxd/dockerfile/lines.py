@@ -134,7 +134,7 @@ def _heredocs(words: list[str], following: _Lines) -> Iterator[Heredoc]:
                 break
             lines.append(line + "\n")
         else:
-            raise InvalidRequest(f"the heredoc {name} never ends", f"end it with a line of only {name}")
+            raise InvalidRequest(f"the heredoc {name} never ends", f"end it with {name}, without spaces")
         yield Heredoc(name, "".join(lines), expands=match[5] is not None)
 
 

@@ -60,6 +60,12 @@ class Copy:
     unpack: bool = False
 
 
+@dataclass(frozen=True)
+class MakeFolders:
+    paths: list[str]
+    owner: str = ""
+
+
 @dataclass(eq=False)
 class Settings:
     """A stage, as far as it has been read. `given` has the build's arguments, `outer` the file's."""
@@ -80,7 +86,7 @@ class Settings:
         variables = self.variables
         return [self._counted(expand(word, variables, instruction.escape)) for word in words]
 
-    def apply(self, instruction: Instruction) -> Run | Copy | None:
+    def apply(self, instruction: Instruction) -> Run | Copy | MakeFolders | None:
         config, rest = self.config, instruction.rest
         match instruction.keyword:
             case "RUN":
@@ -90,7 +96,7 @@ class Settings:
             case "WORKDIR":
                 folder = self._path(*self.expand(instruction, [rest]))
                 self.config = replace(config, working_dir=folder)
-                return Copy([], {}, folder.rstrip("/") + "/", owner=config.user)
+                return MakeFolders([folder], config.user)
             case "ARG":
                 self._declare(instruction)
             case "ENV":
@@ -116,6 +122,7 @@ class Settings:
             case "VOLUME":
                 paths = self.expand(instruction, instruction.as_list or instruction.words)
                 self.config = replace(config, volumes=_with(config.volumes, paths))
+                return MakeFolders([posixpath.join("/", path) for path in paths])
             case "MAINTAINER":
                 self.author = rest
         if len(self.arguments) + len(self.config.env or ()) > _MOST_VARIABLES:

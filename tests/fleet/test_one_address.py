@@ -228,6 +228,20 @@ def test_containers_are_spread_and_reached_from_any_host(fleet):
         assert first("ps", "--all", "--quiet") == ""
 
 
+def test_an_image_that_one_host_built_is_every_hosts(fleet, admins):
+    with Docker(fleet.nodes[0].docker_host) as first, Docker(fleet.nodes[1].docker_host) as second:
+        image = first("build", "-q", "-t", "made", "-", stdin=b"FROM python\nRUN echo $HOSTNAME >/where")
+        assert second("images", "--quiet", "--no-trunc", "made") == image
+        said = set()
+        for node in fleet.nodes:
+            with node.client(local=True) as direct:
+                said.add(direct.run("cat /where", template=f"docker.{image[7:]}").stdout.decode().strip())
+        assert len(said) == 1 and fleet.nodes[0].owns(said.pop())  # the step ran once
+        second("rmi", "made")
+        assert first("images", "--quiet") == ""
+        assert [it.name for it in admins[2].templates() if it.name.startswith(("docker.", "draft"))] == []
+
+
 def test_an_image_goes_to_the_host_that_has_it_or_its_layers(fleet, client, admins):
     stocked = fleet.nodes[1]  # the home of none of these names
     with Registry() as registry, stocked.client(local=True) as direct:

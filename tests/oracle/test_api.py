@@ -5,7 +5,7 @@ import tarfile
 from contextlib import contextmanager
 
 import pytest
-from docker.errors import APIError
+from docker.errors import APIError, BuildError
 
 from tests.oracle import engine
 from tests.support.docker import Docker
@@ -142,7 +142,66 @@ def runs(docker):
     yield "nothing left", cli(docker, "ps", "--all", "--quiet")
 
 
-SCENES = (life, execs, archives, runs)
+def images(docker):
+    api, image = docker.py.api, docker.py.images.get(IMAGE)
+    yield "inspected", [image.attrs[key] for key in ("Id", "RepoTags", "RepoDigests", "Os", "RootFS")]
+    yield "config", {key: image.attrs["Config"][key] for key in SETTINGS}
+    yield "tagged", (image.tag("team/other", "v1"), docker.py.images.get(image.short_id).tags)
+    yield "listed", [row["RepoTags"] for row in api.images(filters={"reference": "team/*"})]
+    yield "in two repositories", outcome(api.remove_image, image.id)
+    yield "untagged", api.remove_image("team/other:v1")
+    yield "absent", [outcome(call, "app:absent") for call in (api.inspect_image, api.remove_image)]
+    with container(docker, "commit", ["echo new >/new; rm /bin/nc"], environment=["A=b"]) as it:
+        it.start()
+        it.wait()
+        yield "in use", outcome(api.remove_image, IMAGE)
+        made = it.commit("app", "made", message="why", changes='CMD ["cat /new; ls /bin/nc 2>&1"]')
+    yield (
+        "committed",
+        (made.tags, made.attrs["Comment"], {key: made.attrs["Config"][key] for key in SETTINGS}),
+    )
+    yield "its files", cli(docker, "run", "--rm", "--network", "none", "app:made")
+    yield "removed", api.remove_image("app:made")[:2] == [{"Untagged": "app:made"}, {"Deleted": made.id}]
+
+
+def builds(docker):
+    def build(text):
+        context = tar(
+            entry("Dockerfile", text.encode()),
+            entry("tree/deep/file", b"text", uid=5, mode=0o640),
+            symlink("tree/link", "deep/file"),
+            entry("pack.tar", tar(folder("in", uid=7), entry("in/file", uid=7, gid=8, mode=0o600))),
+        )
+        options = {"network_mode": "none", "buildargs": {"WORD": "given"}, "forcerm": True}
+        return docker.py.images.build(fileobj=io.BytesIO(context), custom_context=True, **options)[0]
+
+    built = build(
+        f"""FROM {IMAGE} AS first
+        ARG WORD=default
+        RUN echo $WORD >made
+        FROM {IMAGE}
+        ENV A="two words" PATH=/opt:${{PATH:-}} B=$A
+        WORKDIR app
+        COPY --from=first /srv/m* ./
+        COPY --chown=1000:50 tree/deep /out/tree
+        COPY tree/link renamed
+        ADD pack.tar /out
+        LABEL own=1
+        EXPOSE 80 53/udp
+        ENTRYPOINT ["sh", "-c"]
+        """
+    )
+    yield "config", {key: built.attrs["Config"][key] for key in (*SETTINGS, "ExposedPorts")}
+    script = "cat made renamed; stat -c '%n %F %u:%g %a' * /out/*/* /out/in /out/tree"
+    yield "files", cli(docker, "run", "--rm", "--network", "none", built.id, script)
+    built.remove()
+    with pytest.raises(BuildError) as failure:
+        build(f"FROM {IMAGE}\nRUN exit 3")
+    yield "failed step", failure.value.msg.removeprefix("Dockerfile line 2: ")
+    docker.py.images.prune()
+
+
+SCENES = (life, execs, archives, runs, images, builds)
 
 
 def replies(address):

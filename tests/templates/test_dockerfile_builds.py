@@ -122,7 +122,14 @@ def test_copy_and_add_put_files_where_docker_does(docker, client, base, tmp_path
 
 
 def test_a_step_runs_again_only_when_what_it_uses_has_changed(docker, client, base, daemon, tmp_path):
-    dockerfile = f"FROM {base}\nRUN {_RANDOM} >/first\nCOPY input /\nARG A\nRUN {_RANDOM} >/second\n"
+    dockerfile = f"""FROM {base}
+        RUN {_RANDOM} >/first
+        FROM {base}
+        COPY --from=0 /first /
+        COPY input /
+        ARG A
+        RUN {_RANDOM} >/second
+    """
     write(tmp_path, {"Dockerfile": dockerfile, "input": "1"})
 
     def build(*options):
@@ -136,6 +143,11 @@ def test_a_step_runs_again_only_when_what_it_uses_has_changed(docker, client, ba
 
     first = build()
     daemon.restart()
+    (unused := daemon.store / "roots" / f"{'0' * 64}.tar").touch()
+    for upload in unused.parent.iterdir():
+        os.utime(upload, (1, 1))
+    docker("pull", base)  # which sweeps old uploads
+    wait_for(lambda: not unused.exists())
     os.utime(tmp_path / "input", (1, 1))
     assert build() == first
     assert same(build("--build-arg", "A=1")) == [False, True, False]
@@ -144,10 +156,15 @@ def test_a_step_runs_again_only_when_what_it_uses_has_changed(docker, client, ba
     assert same(build("--no-cache")) == [False, False, False]
 
 
-def test_an_image_from_scratch_needs_no_program_to_be_built(docker, client, base):
-    dockerfile = f"FROM scratch\nCOPY --from={base} /bin/sh /bin/cat /\nCOPY <<EOF /a/b\nhello\nEOF\n"
-    image = docker("build", "-q", "-", stdin=dockerfile.encode())
-    assert docker("run", "--rm", image, "/cat", "/a/b") == "hello"
+def test_an_image_from_scratch_needs_no_program_to_be_built(docker, client, base, tmp_path):
+    dockerfile = f"""FROM scratch
+        COPY --from={base} /bin/cat /
+        VOLUME /data
+        COPY a /a/b
+        COPY --from={base} / /
+    """
+    image = docker("build", "-q", "-f", "-", write(tmp_path, {"a": "hello"}), stdin=dockerfile.encode())
+    assert docker("run", "--rm", image, "sh", "-c", "ls -d /data; /cat /a/b").split() == ["/data", "hello"]
 
 
 def test_a_failed_build_says_where_and_why_and_leaves_nothing(docker, client, base, registry, daemon):
@@ -162,6 +179,9 @@ def test_a_failed_build_says_where_and_why_and_leaves_nothing(docker, client, ba
     closed = registry.push("closed/app:v1", marked("closed"))
     assert "line 2: this host does not take" in fails(f"FROM {closed}")
     assert "does not support the build option extrahosts" in fails("", "--add-host", "a:127.0.0.1")
+    cut = tar(entry("Dockerfile", b"FROM scratch"), entry("last", bytes(100)))[:1600]
+    assert "not a whole tar archive" in docker.fails("build", "-", stdin=cut)
+    assert "DOCKER_BUILDKIT=0" in docker.fails("pull", "moby/buildkit:buildx-stable-1")
     with pytest.raises(BuildError, match=r"line 3: .*non-zero code: 1"):
         docker.py.images.build(fileobj=io.BytesIO(f"FROM {base}\nUSER app\nRUN mkdir /a".encode()))
 

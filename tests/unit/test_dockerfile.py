@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from sandboxd.dockerfile.lines import at_line
 from sandboxd.dockerfile.patterns import Ignored
-from sandboxd.dockerfile.settings import Copy, Settings, changed
+from sandboxd.dockerfile.settings import Copy, MakeFolders, Settings, changed
 from sandboxd.dockerfile.stages import read_dockerfile
 from sandboxd.dockerfile.words import expand, expand_heredoc, split_words
 from sandboxd.errors import InvalidRequest, LimitExceeded
@@ -83,7 +83,7 @@ def test_every_instruction_has_dockers_meaning():
         cmd=["/bin/bash", "-ec", "serve"],
         entrypoint=["run", "it"],
     )
-    assert workdir == Copy([], {}, "/srv/outer/")
+    assert workdir == MakeFolders(["/srv/outer"])
     assert plain.argv == ["/bin/bash", "-ec", "echo $A   && [ -f x ]"]
     assert plain.env == config.variables | {"OUTER": "outer", "GIVEN": "g"}
     assert (plain.user, plain.workdir, plain.offline, plain.script) == ("app:staff", "/srv/outer", False, "")

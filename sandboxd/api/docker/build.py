@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from sandboxd.api.bodies import json_response
 from sandboxd.api.docker.calls import Routes, flag, integer, unsupported
-from sandboxd.api.docker.images import new_name
+from sandboxd.api.docker.images import NO_BUILDKIT, new_name
 from sandboxd.api.docker.messages import Messages
 from sandboxd.api.docker.table import CONTAINERS
 from sandboxd.api.intake import decode, read_json
@@ -22,7 +22,6 @@ from sandboxd.service import OtherHost, Sandboxes
 T = TypeVar("T")
 
 routes = Routes()
-_CLASSIC = "set DOCKER_BUILDKIT=0, and use `docker build`; heredocs and COPY --chmod work there too"
 #: Parameters that would change a build, with what to do instead.
 _REFUSED = {
     "remote": "fetch the context, and build from its folder",
@@ -44,7 +43,7 @@ _QUIET_TAIL = 64 * KIB
 @routes.add("POST", "/grpc")
 @routes.add("POST", "/session")
 async def buildkit(_: Sandboxes, request: web.Request) -> web.StreamResponse:
-    raise unsupported("BuildKit's protocol", _CLASSIC)
+    raise unsupported(*NO_BUILDKIT)
 
 
 @routes.add("POST", "/build")
@@ -126,7 +125,7 @@ def _config(own: dict[str, Any], given: dict[str, Any]) -> ImageConfig:
 def _request(sandboxes: Sandboxes, request: web.Request) -> BuildRequest:
     query, config = request.query, sandboxes.host.config
     if query.get("version", "1") not in ("", "1"):
-        raise unsupported("BuildKit's protocol", _CLASSIC)
+        raise unsupported(*NO_BUILDKIT)
     for name, instead in _REFUSED.items():
         if query.get(name, "") not in _UNSET:
             raise unsupported(f"the build option {name}", instead)

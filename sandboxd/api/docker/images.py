@@ -18,7 +18,10 @@ from sandboxd.service import Sandboxes
 
 routes = Routes()
 # Until the registry has answered, a failure can still be the reply's status.
-_BEFORE_ANSWER = ("starting", "looking up")
+_BEFORE_ANSWER = "looking up"
+# What `docker buildx` fetches, to run a builder of its own, when it finds none in the daemon.
+_BUILDKIT = "moby/buildkit"
+NO_BUILDKIT = "BuildKit", "set DOCKER_BUILDKIT=0 and use `docker build`, where heredocs and --chmod work too"
 
 
 async def find_image(sandboxes: Sandboxes, name: str) -> ContainerImage:
@@ -44,6 +47,8 @@ async def pull(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse
     elif ":" not in name.rpartition("/")[2]:
         raise unsupported("pulling all tags", "name one")
     reference, messages, before = parse_reference(name), Messages(request), None
+    if reference.repository == _BUILDKIT:
+        raise unsupported(*NO_BUILDKIT)
     with suppress(ImageNotFound):
         before = await sandboxes.images.find(str(reference))
 

@@ -40,7 +40,7 @@ class Archive:
         with reading("the context"):
             self._tar = tarfile.open(path)  # noqa: SIM115
             try:
-                for count, member in enumerate(self._tar):
+                for count, member in enumerate(_members_of(self._tar)):
                     if count == _MOST_ENTRIES:
                         raise LimitExceeded(f"there are over {_MOST_ENTRIES} files", "ignore or copy fewer")
                     self._add(member)
@@ -64,9 +64,9 @@ class Archive:
 
     def take_dockerfile(self, name: str) -> bytes:
         """Clients send it and .dockerignore even if they are ignored, and then no COPY may see them."""
-        if (text := self._read(name)) is None and name == "Dockerfile":
-            text = self._read(name := "dockerfile")
-        if text is None:
+        if name == "Dockerfile" and name not in self._members and "dockerfile" in self._members:
+            name = "dockerfile"
+        if (text := self._read(name)) is None:
             raise InvalidRequest(f"the context has no Dockerfile {name!r}", "name it with --file")
         ignored = Ignored(self._read(_IGNORE_FILE) or b"")
         for path in {"/".join(parts_of(name)), _IGNORE_FILE}:
@@ -154,6 +154,19 @@ class Selection:
     @property
     def member(self) -> tarfile.TarInfo:
         return self.archive.member(self.path)
+
+
+def _members_of(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    last = None
+    try:
+        for last in tar:
+            yield last
+    except tarfile.ReadError:
+        # After a Dockerfile from stdin, the `docker` CLI sends no padding. The content must be whole.
+        if last is None or (file := tar.extractfile(last)) is None:
+            raise
+        file.seek(max(last.size - 1, 0))
+        file.read()
 
 
 def _folder() -> tarfile.TarInfo:

@@ -10,10 +10,16 @@ from functools import partial
 from msgspec.structs import replace
 
 from sandboxd.dockerfile.lines import Instruction, at_line
-from sandboxd.dockerfile.settings import PLATFORM_ARGUMENTS, Copy, Run, Settings
+from sandboxd.dockerfile.settings import PLATFORM_ARGUMENTS, Copy, MakeFolders, Run, Settings
 from sandboxd.dockerfile.stages import Dockerfile, read_dockerfile
 from sandboxd.engine.images.archive import Archive
-from sandboxd.engine.images.copies import copy_in, fingerprint, select_in_context, select_in_sandbox
+from sandboxd.engine.images.copies import (
+    copy_in,
+    fingerprint,
+    make_folders,
+    select_in_context,
+    select_in_sandbox,
+)
 from sandboxd.engine.images.drafts import Drafts, digest_of, record_of, with_record
 from sandboxd.engine.images.steps import Steps
 from sandboxd.errors import InvalidRequest
@@ -107,6 +113,8 @@ class Build:
             case Run():
                 proxies = {k: v for k, v in self._request.arguments.items() if k.lower() in _PROXIES}
                 source, make = "", partial(steps.changes, image, partial(steps.run, action, proxies))
+            case MakeFolders():
+                source, make = "", partial(steps.changes, image, partial(make_folders, action))
             case Copy(origin=""):
                 selections = await asyncio.to_thread(select_in_context, context, action)
                 source = await asyncio.to_thread(fingerprint, selections)

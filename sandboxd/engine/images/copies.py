@@ -14,7 +14,7 @@ from functools import partial
 from typing import IO
 
 from sandboxd.dockerfile.patterns import has_wildcard, matches_part, parts_of
-from sandboxd.dockerfile.settings import Copy
+from sandboxd.dockerfile.settings import Copy, MakeFolders
 from sandboxd.engine.images.archive import Archive, Selection, reading
 from sandboxd.errors import FileError, InvalidRequest
 from sandboxd.model.files import Entry
@@ -25,6 +25,8 @@ from sandboxd.service import Sandbox
 _Item = tuple[str, tarfile.TarInfo, Callable[[tarfile.TarInfo], IO[bytes] | None]]
 _Receive = Callable[[AsyncIterator[bytes]], Awaitable[Archive]]
 _TOP = "top"
+# What a sandbox has there is not among its files.
+_MOUNTED = {"dev", "proc", "sys"}
 _ZSTD = b"\x28\xb5\x2f\xfd"
 
 
@@ -66,9 +68,13 @@ def fingerprint(selections: Iterable[Selection]) -> str:
     return hashlib.sha256(repr(sorted(digests)).encode()).hexdigest()
 
 
+async def make_folders(folders: MakeFolders, box: Sandbox) -> None:
+    for path in folders.paths:
+        await box.write_archive(path, _pieces(iter(())), owner=_with_group(folders.owner), make=True)
+
+
 async def copy_in(copy: Copy, selections: list[Selection], box: Sandbox) -> None:
-    owner = f"{copy.owner}:{copy.owner}" if copy.owner.isdigit() else copy.owner or None
-    write = partial(box.write_archive, owner=owner, make=True, strict=True)
+    write = partial(box.write_archive, owner=_with_group(copy.owner), make=True, strict=True)
     is_folder = copy.destination.endswith("/") or _is_folder(await _stat(box, copy.destination))
     if len(selections) + len(copy.texts) > 1 and not is_folder:
         raise InvalidRequest(f"several files cannot all become {copy.destination}", "end it with a slash")
@@ -78,8 +84,9 @@ async def copy_in(copy: Copy, selections: list[Selection], box: Sandbox) -> None
         if selection.member.isdir():
             await write(folder, _pieces(_tar(files, copy)))  # a later source wins
             entries = await asyncio.to_thread(list, _entries(selection, ""))
-            links = await _linked_folders(box, copy.destination, entries)
-            await write(copy.destination, _pieces(_tar((it for it in entries if it[0] not in links), copy)))
+            kept = await _linked_folders(box, copy.destination, entries)
+            kept |= _MOUNTED if copy.destination == "/" else set()
+            await write(copy.destination, _pieces(_tar((it for it in entries if it[0] not in kept), copy)))
             files = []
         elif copy.unpack and await asyncio.to_thread(_is_archive, selection):
             await write(folder, _pieces(_tar(files, copy)))
@@ -87,8 +94,13 @@ async def copy_in(copy: Copy, selections: list[Selection], box: Sandbox) -> None
             files = []
         else:
             files += _entries(selection, new_name or posixpath.basename(selection.name))
-    if files or not (selections or copy.sources):
+    if files:
         await write(folder, _pieces(_tar(files, copy)))
+
+
+def _with_group(owner: str) -> str | None:
+    """In a Dockerfile, a number alone is the group's too."""
+    return f"{owner}:{owner}" if owner.isdigit() else owner or None
 
 
 async def _stat(box: Sandbox, path: str) -> Entry | None:

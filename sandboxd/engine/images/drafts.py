@@ -56,7 +56,7 @@ class Drafts:
     async def template(self, recipe: Recipe, progress: Progress = silently) -> AsyncIterator[Template]:
         """Built, on this host alone."""
         with self._catalog.draft(recipe) as template:
-            shown = None
+            shown = template.detail
             while template.build:
                 if template.detail != shown:
                     await progress((shown := template.detail) or "")
