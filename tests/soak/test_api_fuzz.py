@@ -26,6 +26,7 @@ def test_no_request_ends_in_a_500(start_daemon, tmp_path, monkeypatch):
         urllib.request.Request(f"{daemon.tcp_url}/openapi.json", headers=HEADERS)
     ) as reply:
         schema = schemathesis.openapi.from_dict(json.load(reply))
+    schemathesis.serializer.alias("application/x-tar", "application/octet-stream")
     statuses = set()
 
     def live_ids():
