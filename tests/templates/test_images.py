@@ -244,6 +244,16 @@ def test_a_create_may_name_an_image_only_where_the_operator_allows_it(daemon, cl
         assert trainer.create_group(allowed, 2)[1].info.memory == 200 << 20
 
 
+def test_a_digest_gets_no_image_that_its_repository_lacks(daemon, client, registry):
+    private, public = marked("private"), marked("public")
+    build(client, image=registry.push("private:1", private), memory=1 << 30, disk=8 << 30)
+    repository = registry.push("open/borrower:1", public).removesuffix(":1")
+    with Client(daemon.tcp_url, SANDBOXES_TOKEN) as trainer:
+        with pytest.raises(TemplateError, match="manifest unknown"):
+            trainer.create(image=f"{repository}@{private.digest}")
+        assert mark_of(trainer, f"{repository}@{public.digest}") == "public"
+
+
 def test_a_registry_that_is_down_is_an_error_to_retry(daemon, client):
     client.import_templates({"t": Recipe(image=f"127.0.0.1:{free_port()}/a:1")})
     with pytest.raises(HostOverloaded, match="connection refused"):

@@ -60,7 +60,8 @@ class Builds:
         reference = parse_reference(recipe.image)
         progress(f"looking up {reference}")
         async with self._look_ups:
-            return replace(recipe, digest=reference.digest or await self._sources.resolve(reference))
+            # Also for a name with a digest, which could otherwise borrow another repository's cached image.
+            return replace(recipe, digest=await self._sources.resolve(reference))
 
     async def blobs(self, recipe: Recipe) -> list[Blob]:
         """None for an image that was uploaded as one archive, which would have to be unpacked to tell."""
