@@ -73,6 +73,9 @@ def test_a_commit_has_the_containers_files_and_settings(docker, client):
     box = docker("run", "-d", "-e", "B=2", "app:v1", "sleep", "100")
     docker("exec", box, "sh", "-c", "rm /mark; echo new >/new")
     assert "is using image" in docker.fails("rmi", "app:v1")
+    docker("tag", "app:v1", "spare")
+    docker("image", "prune", "--all", "--force")
+    assert docker("rmi", "spare") == "Untagged: spare:latest"
     image = docker("commit", "-m", "why", "-c", "CMD cat /new; ls /mark || echo $A$B", box, "app:v2")
     assert docker("exec", box, "cat", "/new") == "new"
     docker("rm", "-f", box)

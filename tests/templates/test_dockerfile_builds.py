@@ -80,6 +80,8 @@ EOF
     assert (config["Labels"], config["ExposedPorts"]) == ({"from": "flag"}, {"8000/tcp": {}})
     docker("build", "--target", "builder", "-t", "part", *options, "-", stdin=dockerfile.encode())
     assert docker("run", "--rm", "part", "cat", "made") == "given"
+    relabelled = docker("build", "-q", "-", stdin=f"FROM {base}\nLABEL a=b".encode())
+    assert docker.py.images.get(relabelled).attrs["RepoDigests"] == []
     assert client.list() == [] and all(it.name.startswith("docker.") for it in client.templates())
 
 

@@ -129,10 +129,10 @@ async def remove(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespon
 async def prune(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     wanted = filters(request, ("dangling", "label"))
     wanted["dangling"] = [it for it in wanted.get("dangling", ["true"]) if _is_true(it)]
-    gone = []
+    gone, in_use = [], {info.template for info in await sandboxes.describe_all({})}
     for image in filter(await _test(sandboxes, wanted), await sandboxes.images.describe_all()):
-        with suppress(Conflict, ImageNotFound):  # it is in use, or somebody was quicker
-            for name in image.names or [image.id]:
+        with suppress(Conflict, ImageNotFound):  # somebody was quicker
+            for name in () if image.template in in_use else image.names or [image.id]:
                 gone += await sandboxes.images.remove(name)
     # Layers are shared, and the cache lets go of them in its own time.
     return json_response({"ImagesDeleted": _removals(gone), "SpaceReclaimed": 0})

@@ -89,9 +89,10 @@ class ImageLibrary:
         return await Build(self._sandboxes.here, self._drafts, base_of, request, log).run(context)
 
     async def commit(self, sandbox_id: str, config: ImageConfig, changes: Sequence[str]) -> Recipe:
-        config, box = changed(config, changes), self._sandboxes.sandbox(sandbox_id)
+        box = self._sandboxes.sandbox(sandbox_id)
         if (base := await self._template_as_base(box.info.template)) is None:
             raise ImageNotFound("the container's image has been removed", "pull or build it again")
+        config = changed(replace(config, shell=record_of(base).config.shell), changes)
         return self._drafts.derive(base, [await keep_changes(self._sandboxes, box)], config)
 
     async def add(self, recipe: Recipe, names: Sequence[str]) -> ContainerImage:
@@ -119,14 +120,14 @@ class ImageLibrary:
     async def remove(self, name: str, *, force: bool = False) -> list[str]:
         image_id = record_of(await self._stored(name)).id
         async with self._drafts.lock(template := _template_of(image_id)):
-            # The record's own list could lack a name that another host gave at the same moment.
-            names = next((it.names for it in await self.describe_all() if it.id == image_id), [])
+            names = (await self.find(name)).names
             leaving = [it for it in names if it == _in_full(name)] or names
             if len({parse_reference(it).name for it in leaving}) > 1 and not force:
                 raise Conflict(f"image {name} is in several repositories", "remove it by name, or with force")
             is_last = leaving == names
-            users = [it.id for it in await self._sandboxes.describe_all({}) if it.template == template]
-            if is_last and users and not force:
+            leased = await self._sandboxes.describe_all({}) if is_last else []
+            users = [it.id for it in leased if it.template == template]
+            if users and not force:
                 raise Conflict(f"sandbox {users[0]} is using image {name}", "remove its container, or force")
             removed = {_template_of_name(it): it for it in leaving}
             if is_last and not (users and _in_full(name) in names):
@@ -143,9 +144,8 @@ class ImageLibrary:
         return await self._template_as_base(name)
 
     async def _template_as_base(self, name: str) -> Recipe | None:
-        if (recipe := await self._plain_template(name)) is None or (
-            recipe.container and name.startswith(_PREFIX)
-        ):
+        recipe = await self._plain_template(name)
+        if recipe is None or (recipe.container and name.startswith(_PREFIX)):
             return recipe
         bare = replace(recipe, warmup=None, prefault=None, pool=0, reserve=0.0)
         return await self._drafts.examine(bare, silently)
@@ -199,9 +199,8 @@ def _in_full(name: str) -> str | None:
 
 def _described(recipe: Recipe, names: list[str]) -> ContainerImage:
     record: ImageRecord = replace(record_of(recipe), names=names)
-    pulled_from = (
-        parse_reference(recipe.image).at(recipe.digest) if recipe.digest and not recipe.setup else None
-    )
+    is_pulled = recipe.digest and not (recipe.setup or recipe.user)  # one made from another has either
+    pulled_from = parse_reference(recipe.image).at(recipe.digest) if is_pulled else None
     return ContainerImage(**asdict(record), template=_template_of(record.id), pulled_from=pulled_from)
 
 
