@@ -4,7 +4,7 @@ AT_TESTHOST := exports=$$(tools/testhost env) && eval "$$exports" &&
 COVERAGE_DATA := $(CURDIR)/build/coverage
 COVERAGE := COVERAGE_FILE=$(COVERAGE_DATA)/data $(BIN)/coverage
 
-.PHONY: help demo check coverage test test-fleet test-network test-placements test-trainers test-docker test-packages test-upgrade test-k8s test-oracle soak bench deb rpm image lock deps agent guest-assets clean
+.PHONY: help demo check coverage test test-fleet test-network test-placements test-trainers test-docker test-packages test-upgrade test-k8s test-layers test-oracle soak bench deb rpm image lock deps agent guest-assets clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-17s%s\n", $$1, $$2 }' Makefile
@@ -82,6 +82,9 @@ build/harnesses/swe-rex-server: build/harnesses/swe-rex/installed
 
 test-docker: deps agent guest-assets $(foreach name,mini-swe-agent swe-rex swebench,build/harnesses/$(name)/installed) build/harnesses/swe-rex-server ## mini-swe-agent, SWE-ReX and swebench, through Docker's API
 	tools/testhost watch -- $(BIN)/pytest -m long tests/harnesses tests/contract/test_docker.py tests/host/test_network.py
+
+test-layers: deps ## Compare 200 seeded images, and one of 127 layers, with what umoci unpacks; needs root
+	$(BIN)/pytest tests/templates/test_layers_like_umoci.py
 
 soak: deps agent guest-assets ## The soak and the fuzzers at full length; SOAK="-k kills" picks a part
 	SOAK_SCALE=50 tools/testhost watch -- $(BIN)/pytest -x -s --timeout 0 tests/soak tests/engine \

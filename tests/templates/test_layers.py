@@ -11,6 +11,7 @@ import re
 import stat
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -19,7 +20,12 @@ from sandboxd import HostError, HostOverloaded, TemplateError
 from sandboxd.config import Config
 from sandboxd.model.layout import BadImage
 from sandboxd.templates.layers import FILES, MOST_LAYERS, Form, empty_image
+from sandboxd.templates.layers.apply import Applier
 from sandboxd.templates.layers.groups import group
+from sandboxd.templates.layers.limits import Damaged, Failure, Refused
+from sandboxd.templates.layers.progress import Report, Transfer
+from sandboxd.templates.layers.tar import Stream, members
+from sandboxd.templates.layers.tree import Entry, File
 from sandboxd.templates.store import Store
 from tests.support.images import digest, entry, folder, hard_link, symlink, tar
 from tests.support.layers import EROFS, FOLDER, blob, layer_store, zstd
@@ -149,6 +155,44 @@ async def test_progress_tells_a_slow_source_from_converting(store):
     store.said.clear()
     await store.stack(EROFS, BASE, TOP)
     assert not store.said
+
+
+def test_progress_names_the_slower_side_and_does_not_flicker(monkeypatch):
+    now, said, it = [0.0], [], blob(TOP)
+    monkeypatch.setattr("sandboxd.templates.layers.progress.time", SimpleNamespace(monotonic=lambda: now[0]))
+    transfer = Transfer(lambda: None)
+    report = Report([it], lambda _: False, {it.name: transfer}, said.append)
+    for source, converter in [(0.03, 0.01)] * 100 + [(0.01, 0.03)] * 100:
+        for for_source, seconds in (True, source), (False, converter):
+            transfer.waits(for_source=for_source)
+            report.update()
+            now[0] += seconds
+    assert [text.split()[0] for text in said] == ["fetching", "converting"]
+
+
+def test_any_bytes_are_read_as_a_tar_or_refused_in_words():
+    seeded, outcomes = random.Random(0), set()
+    sparse = pax("s", b"x", GNU_sparse_size="9", GNU_sparse_map="4,1", mtime="1.5", SCHILY_xattr_user_a="b")
+    whole = tar(sparse, folder("d"), symlink("l", "d"), entry("l/" + "n" * 150), hard_link("h", "s"))[:5120]
+    places = [at for at, byte in enumerate(whole) if byte or at % 512 == 156]
+    for _ in range(1000):
+        data = bytearray(whole)
+        for at in seeded.sample(places, 3):
+            data[at] = seeded.choice(b"\0\x80\xff-./0179 =\nSLKxg")
+        for at in range(0, len(data), 512):
+            if data[at + 257 : at + 262] == b"ustar":
+                data[at + 148 : at + 156] = b" " * 8
+                data[at + 148 : at + 155] = b"%06o\0" % sum(data[at : at + 512])
+        applier = Applier([])
+        try:
+            with open(os.devnull, "rb") as end:
+                for path, link, meta, content in members(Stream(end.fileno(), bytes(data), 1 << 20)):
+                    assert sum(map(len, content)) == meta.size
+                    applier.add(Entry(path, link, File(meta)))
+            outcomes.add(None)
+        except Failure as error:
+            outcomes.add(type(error))
+    assert {None, Damaged, Refused} <= outcomes
 
 
 @pytest.mark.skipif(os.geteuid(), reason="an ordinary user has no privilege to drop")

@@ -192,6 +192,15 @@ async def test_odd_layers_give_umocis_tree(store, tmp_path):
         await compare(store, [BELOW, tar(*entries)], tmp_path / name.replace(" ", "-"))
 
 
+async def test_any_name_keeps_its_time_to_the_nanosecond(store, tmp_path):
+    late, early = ({"pax_headers": {"mtime": it}} for it in ("2300000000.000000001", "-1.5"))
+    layer = tar(folder("a\nb", **late), entry("a\nb/\udcff", **early))
+    for form in (FOLDER, EROFS)[: 1 + mounts_erofs()]:
+        found = mounted(await store.stack(form, layer), tmp_path / "mounts")
+        times = {name: facts["mtime"] for name, facts in found.items()}
+        assert times == {"a\nb": 2_300_000_000_000_000_001, "a\nb/\udcff": -1_500_000_000}
+
+
 async def test_an_access_list_names_the_sandboxs_users(store, tmp_path):
     name = "system.posix_acl_access"
     layer = tar(entry("f", pax_headers={f"SCHILY.xattr.{name}": ACL.decode(errors="surrogateescape")}))

@@ -42,7 +42,7 @@ class Job:
             try:
                 await self._feed(blob.read(), pipe, running, most, transfer)
                 pipe.writing.close()
-                transfer.on_end()
+                transfer.end()
                 return self._outcome(await asyncio.shield(running), most)
             finally:
                 running.cancel()
@@ -62,18 +62,16 @@ class Job:
     ) -> None:
         """Reads on after the converter has found damage, since the source can tell whose fault that is."""
         try:
-            transfer.awaits_source = True
             async for chunk in chunks:
-                transfer.awaits_source = False
+                transfer.waits(for_source=False)
                 transfer.done += len(chunk)
                 if transfer.done > most:
                     raise self._error(limits.TooLarge.status, "", most)
                 await pipe.write(chunk, running)
                 if running.done() and running.result()[0] != limits.Damaged.status:
                     return
-                transfer.awaits_source = True
+                transfer.waits(for_source=True)
         finally:
-            transfer.awaits_source = False
             if isinstance(chunks, AsyncGenerator):
                 await chunks.aclose()
 
