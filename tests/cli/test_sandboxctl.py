@@ -141,6 +141,20 @@ def test_a_template_is_built_from_another_used_and_removed(ctl):
     assert "big" in ctl.one_line("template", "rm", "big", status=1)
 
 
+def test_a_preset_is_laid_between_the_python_template_and_the_options(ctl):
+    build = ["template", "build", "more", "--preset", "run-code"]
+    assert "bubblewrap backend has no network" in ctl(*build, status=1).stderr.decode()
+    options = ["--setup", "echo last", "--setup-network", "none", "--pool", "0", "--no-wait", "--json"]
+    recipe = json.loads(ctl(*build, *options).stdout)["recipe"]
+    ctl("template", "rm", "more")
+    assert (recipe["memory"], recipe["setup"][-1]) == (1280 << 20, "echo last")
+    assert "numpy==" in recipe["setup"][1] and recipe["rootfs"].endswith("python.tar")
+
+
+def test_the_python_template_has_python_pip_and_apt(ctl):
+    assert ctl("run", "sh", "-c", "python -c 'import pip' && apt-get --version").stdout.startswith(b"apt ")
+
+
 def test_a_template_is_built_from_an_archive(ctl, client, tmp_path):
     (tmp_path / "hello").write_text("hi")
     archive = subprocess.check_output(["tar", "-czf", "-", "hello"], cwd=tmp_path)

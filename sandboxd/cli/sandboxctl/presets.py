@@ -14,6 +14,13 @@ _SOLUTIONS_IMPORT = (
     *("networkx==3.2.1", "sortedcontainers==2.4.0", "pandas==2.2.3", "scikit-learn==1.4.2"),
     *("matplotlib==3.8.4", "pytest==7.4.4", "pytest-mock==3.12.0"),
 )
+# Each host of a fleet builds for itself, and all must get the same.
+_THEY_NEED = (
+    *("cloudpickle==3.1.3", "contourpy==1.3.3", "cycler==0.12.1", "fonttools==4.69.1", "iniconfig==2.3.1"),
+    *("joblib==1.6.0", "kiwisolver==1.5.1", "llvmlite==0.42.0", "packaging==26.4", "pillow==13.0.0"),
+    *("pluggy==1.7.0", "pyparsing==3.3.4", "python-dateutil==4.0.0", "pytz==2026.6", "threadpoolctl==3.8.0"),
+    "tzdata==2026.6",
+)
 _INTERPRETER = "/opt/code-interpreter"
 _CELLS_IMPORT = (
     *("ipykernel==6.31.0", "ipython==9.15.0", "bash_kernel==0.10.0", "matplotlib==3.10.9", "seaborn==0.13.2"),
@@ -23,7 +30,7 @@ _CELLS_IMPORT = (
 
 def _apt_install(*packages: str) -> str:
     install = "DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends"
-    return f"apt-get update && {install} {' '.join(packages)} && apt-get clean"
+    return f"apt-get update && {install} {' '.join(packages)} && apt-get clean && rm -r /var/lib/apt/lists/*"
 
 
 def _pip_install(*packages: str) -> str:
@@ -41,7 +48,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     RUN_CODE_TEMPLATE: {
         "setup": [
             _apt_install("g++", "git"),
-            _pip_install(*_SOLUTIONS_IMPORT),
+            _pip_install(*_SOLUTIONS_IMPORT, *_THEY_NEED),
             "python3 -c 'import matplotlib.pyplot'",  # its first import lists the fonts
         ],
         "setup_network": _PACKAGE_SOURCES,

@@ -165,18 +165,19 @@ async def _relay(
         both.create_task(_copy(opening.stream, writer))
         both.create_task(_copy(unchanged(reader), to_guest))
     # The kernel would go on sending a closed socket's last bytes, even to the slot's next guest.
-    while to_guest.transport.get_write_buffer_size() or _unacknowledged(to_guest):
+    while _is_sending(to_guest):
         await asyncio.sleep(_FLUSH_SECONDS)
     for each in (writer, to_guest):
         each.close()
         await each.wait_closed()
 
 
-def _unacknowledged(writer: asyncio.StreamWriter) -> bool:
+def _is_sending(writer: asyncio.StreamWriter) -> bool:
     link = writer.get_extra_info("socket")
-    if link.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+    if writer.is_closing() or link.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
         raise ConnectionResetError
-    return any(fcntl.ioctl(link.fileno(), termios.TIOCOUTQ, bytes(4)))
+    unacknowledged = fcntl.ioctl(link.fileno(), termios.TIOCOUTQ, bytes(4))
+    return any(unacknowledged) or writer.transport.get_write_buffer_size() > 0
 
 
 async def _copy(stream: AsyncIterator[bytes], writer: asyncio.StreamWriter) -> None:
