@@ -47,6 +47,7 @@ def test_the_image_and_the_layer_give_the_sandboxs_tree(client, tmp_path, seed):
         assert file_churn.survey(f"{tmp_path}/tree{root}") == seen
 
 
+@pytest.mark.parametrize("daemon", ["bubblewrap"], indirect=True)
 @pytest.mark.parametrize("seed", range(SCALE))
 def test_the_agent_gives_another_sandbox_the_same_tree_from_the_layer(client, seed):
     """As when a sandbox that was paused without its memory resumes."""

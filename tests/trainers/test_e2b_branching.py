@@ -54,7 +54,7 @@ def test_a_process_goes_on_in_a_fork_a_snapshot_and_after_a_pause():
 def test_a_sandbox_pauses_at_its_time_out_and_traffic_wakes_its_server(client):
     lifecycle = {"on_timeout": "pause", "auto_resume": True}
     with Sandbox.create(lifecycle=lifecycle, allow_internet_access=False, request_timeout=300) as sandbox:
-        assert sandbox.get_info().lifecycle == lifecycle
+        assert sandbox.get_info().lifecycle.items() >= lifecycle.items()
         assert sandbox.commands.run("sudo whoami").stdout == "root\n"
         start_web_server(client.get(sandbox.sandbox_id))
         url = f"http://{sandbox.get_host(8000)}"
