@@ -4,7 +4,7 @@ import asyncio
 import queue
 import shlex
 import tempfile
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -73,9 +73,20 @@ class Context:
         await self._silently(f"{_EXTENSION}.warm_up()")
 
     async def run(
-        self, code: str, for_good: Mapping[str, str], for_cell: Mapping[str, str]
-    ) -> AsyncGenerator[Message, None]:
-        """The cell's messages. Closing this early interrupts the cell."""
+        self,
+        code: str,
+        for_good: Mapping[str, str],
+        for_cell: Mapping[str, str],
+        tell: Callable[[str, dict[str, Any]], Awaitable[None]],
+        hung_up: asyncio.Future[None],
+    ) -> None:
+        """`tell` gets the cell's messages, and `hung_up` interrupts it."""
+
+        async def follow() -> None:
+            cell = self._client.execute(code, allow_stdin=False, stop_on_error=False)
+            async for message in self._messages(cell):
+                await tell(*message)
+
         async with self._turn:
             if not await self._manager.is_alive():
                 await self._replace_kernel()
@@ -84,18 +95,13 @@ class Context:
             if for_cell or for_good != self._variables:
                 await self._set_variables({**for_good, **for_cell}, {})
                 self._variables = for_good
-            cell, ended = self._client.execute(code, allow_stdin=False, stop_on_error=False), False
-            try:
-                async for message in self._messages(cell):
-                    yield message
-                ended = True
-            finally:
-                if not ended:
+            if not hung_up.done():
+                following = asyncio.create_task(follow())
+                await asyncio.wait([following, hung_up], return_when=asyncio.FIRST_COMPLETED)
+                if following.cancel() or following.exception():
                     await self._interrupt()
-                if for_cell and await self._manager.is_alive():
-                    await self._set_variables(
-                        {it: for_good[it] for it in for_cell if it in for_good}, for_cell
-                    )
+            if for_cell and await self._manager.is_alive():
+                await self._set_variables({it: for_good[it] for it in for_cell if it in for_good}, for_cell)
 
     async def restart(self) -> None:
         await self._manager.signal_kernel(9)  # a cell may have the turn

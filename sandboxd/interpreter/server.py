@@ -5,12 +5,12 @@ import json
 import os
 import time
 import uuid
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from contexts import Context, kernel_for
-from tornado import iostream, web
+from tornado import web
 
 PORT = 49999
 HOME = "/home/user"
@@ -102,7 +102,8 @@ class Handler(web.RequestHandler):
 
 
 class Execute(Handler):
-    _running: asyncio.Task[None] | None = None
+    def initialize(self) -> None:
+        self._hung_up: asyncio.Future[None] = asyncio.Future()
 
     async def post(self) -> None:
         code, context_id = self.field("code", str) or "", self.field("context_id", str)
@@ -112,22 +113,17 @@ class Execute(Handler):
             for_good = json.loads(VARIABLES.read_bytes())
         for_cell = {name: str(value) for name, value in (self.field("env_vars", dict) or {}).items()}
         self.set_header("Content-Type", "application/x-ndjson")
-        self._running = asyncio.create_task(self._stream(context, code, for_good, for_cell))
-        with suppress(asyncio.CancelledError, iostream.StreamClosedError):
-            await self._running
+        self.flush()
+        await context.run(code, for_good, for_cell, self._tell, self._hung_up)
 
-    async def _stream(self, context: Context, code: str, *variables: dict[str, str]) -> None:
-        await self.flush()
-        async with aclosing(context.run(code, *variables)) as messages:
-            async for kind, content in messages:
-                if event := event_of(kind, content):
-                    self.write(json.dumps(event) + "\n")
-                    await self.flush()
+    async def _tell(self, kind: str, content: dict[str, Any]) -> None:
+        if event := event_of(kind, content):
+            self.write(json.dumps(event) + "\n")
+            await self.flush()
 
     def on_connection_close(self) -> None:
         """Hanging up is how the client times a cell out."""
-        if self._running:
-            self._running.cancel()
+        self._hung_up.cancel()
 
 
 class Contexts(Handler):

@@ -17,7 +17,8 @@ def sandbox(daemon, client):
     build_preset(client, Sandbox.default_template)
     with pytest.MonkeyPatch.context() as monkeypatch:
         point_clients_at(daemon, monkeypatch)
-        with Sandbox.create(timeout=3600, envs={"OF": "sandbox"}, allow_internet_access=False) as sandbox:
+        options = {"timeout": 3600, "request_timeout": 600, "allow_internet_access": False}
+        with Sandbox.create(envs={"OF": "sandbox"}, **options) as sandbox:
             yield sandbox
     client.remove_template(Sandbox.default_template)
 
@@ -83,8 +84,9 @@ axes[1, 1].boxplot([[1, 2, 3, 4, 50]], tick_labels=["box"])
 
 def test_a_time_out_interrupts_its_cell_and_keeps_the_state(sandbox):
     sandbox.run_code("kept = 1")
-    with pytest.raises(e2b.TimeoutException):
-        sandbox.run_code("while True: pass", timeout=2, envs={"OF": "call"})
+    for timeout in (2, 0.01):
+        with pytest.raises(e2b.TimeoutException):
+            sandbox.run_code("while True: pass", timeout=timeout, envs={"OF": "call"})
     assert sandbox.run_code("import os; kept, os.environ['OF']").text == "(1, 'sandbox')"
 
 
