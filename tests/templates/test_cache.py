@@ -138,7 +138,7 @@ def test_a_build_waits_for_an_image_in_use_and_a_pool_gives_way(daemon, client, 
     room_for(1, daemon, client, "busy")
     with client.create("busy") as box:
         client.prefetch(["next"])
-        wait_for(lambda: client.template("next").detail == "making room in the cache", "the build")
+        wait_for(lambda: "images in use fill its" in (client.template("next").detail or ""), "the build")
         with pytest.raises(HostOverloaded, match="making room in the cache"):
             client.create("next", timeout=0)
         assert box.exec("cat /mark").stdout == b"busy"
@@ -242,3 +242,11 @@ async def test_the_asyncio_client_does_the_same(daemon, client, registry, tmp_pa
         async with other.create(image=reference) as box:
             assert await box.read("/mark") == b"pulled"
     assert mark_of(client, "local") == "local"
+
+
+def test_a_prefetch_tells_of_a_batch_that_the_cache_cannot_hold(daemon, client, registry):
+    register(client, registry, "first", "second")
+    room_for(1, daemon, client, "first")
+    argv = [BIN / "sandboxctl", "template", "prefetch", "first", "second"]
+    done = subprocess.run(argv, env=daemon.env, capture_output=True, text=True, check=True)
+    assert "1 of 2 were evicted again" in done.stderr and "first     cold" in done.stdout

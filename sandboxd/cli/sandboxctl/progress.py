@@ -30,13 +30,14 @@ class _Steps:
         now = time.monotonic()
         if not step or step == self._shown:
             return
-        if _without_sizes(step) != _without_sizes(self._shown) or now - self._shown_at >= _COUNTING:
+        if _kind(step) != _kind(self._shown) or now - self._shown_at >= _COUNTING:
             output.note(f"[{now - self._began:.1f} s] {step}")
             self._shown, self._shown_at = step, now
 
 
-def _without_sizes(step: str) -> str:
-    return re.sub(r"[\d.]+ ?([KMGT]i?)?B\b", "", step)
+def _kind(step: str) -> str:
+    """Layers are fetched and converted at once, so the verb may change back and forth within one step."""
+    return "layers" if re.match(r"(fetching|converting) \d+ of \d+ layers", step) else step
 
 
 def follow_build(client: Client, info: TemplateInfo) -> TemplateInfo:

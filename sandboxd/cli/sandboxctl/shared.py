@@ -8,8 +8,8 @@ import click
 
 from sandboxd.cli import output
 from sandboxd.client.sync import Client
-from sandboxd.model.sandbox import MAX_VCPUS
-from sandboxd.model.units import parse_duration
+from sandboxd.model.sandbox import MAX_VCPUS, MIN_DISK, MIN_MEMORY
+from sandboxd.model.units import TIB, format_size, parse_duration, parse_size
 
 Pairs = tuple[tuple[str, str], ...]
 
@@ -18,6 +18,11 @@ def duration_type(least: float, days: int) -> output.Parsed:
     """The API checks the range too, but speaks of its own fields."""
     refusal = f"is not possible; give {least:g}s to {days}d"
     return output.within("duration", parse_duration, least, days * 86400, refusal)
+
+
+def _size_type(least: int) -> output.Parsed:
+    refusal = f"is not possible; give {format_size(least)} to 8 TiB, with the unit, like 512M"
+    return output.within("size", parse_size, least, 8 * TIB, refusal)
 
 
 TTL = duration_type(0.001, 366)
@@ -29,8 +34,10 @@ image_option = click.option(
 )
 size_options = output.together(
     click.option("--vcpus", type=click.IntRange(1, MAX_VCPUS), help="Default: the template's."),
-    click.option("--memory", type=output.SIZE, help="Default: the template's."),
-    click.option("--disk", type=output.SIZE, help="Room for what it writes. Default: the template's."),
+    click.option("--memory", type=_size_type(MIN_MEMORY), help="Default: the template's."),
+    click.option(
+        "--disk", type=_size_type(MIN_DISK), help="Room for what it writes. Default: the template's."
+    ),
 )
 network_option = click.option(
     "--network", type=POLICY, help="none (the default), internet, or a list like pypi.org,192.0.2.7:443."

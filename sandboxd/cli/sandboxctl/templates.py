@@ -60,6 +60,13 @@ def _given(settings: dict[str, Any]) -> dict[str, Any]:
     return given | {"env": dict(given["env"]), "setup": list(given["setup"])}
 
 
+def _recipe_of(client: Client, base: str) -> Recipe:
+    info = client.template(base)
+    if info.state == "failed":
+        output.note(f"the last build of {base!r} failed, and --from takes that recipe with all its steps")
+    return info.recipe
+
+
 def _laid_over(recipe: Recipe, fields: dict[str, Any]) -> Recipe:
     added = {"env": recipe.env | fields.get("env", {}), "setup": recipe.setup + fields.get("setup", [])}
     return replace(recipe, **fields | added)
@@ -109,7 +116,7 @@ def build(
     if sum(map(bool, (image, rootfs, steps, base))) != 1:
         raise click.UsageError("give one of --image, --rootfs, --dockerfile and --from")
     client, given = connect(), _given(settings)
-    recipe = client.template(base).recipe if base else Recipe()
+    recipe = _recipe_of(client, base) if base else Recipe()
     if steps:
         check_template(name, replace(recipe, **given))  # before a long build
         recipe = steps.run(client, given)
@@ -169,8 +176,15 @@ def import_(file: Path, as_json: bool, **settings: Any) -> None:
 @output.json_option
 def prefetch(names: tuple[str, ...], no_wait: bool, as_json: bool) -> None:
     """Build templates ahead of their use. A NAME with a slash or a colon is an image's."""
-    infos = connect().prefetch(names, wait=not no_wait)
+    client = connect()
+    infos = client.prefetch(names, wait=not no_wait)
+    if not no_wait:  # a later build may have evicted an earlier one
+        infos = [client.template(info.name) if info.state == "ready" else info for info in infos]
     output.show(infos, as_json, print_templates)
+    if evicted := sum(info.state == "cold" for info in infos):
+        output.note(
+            f"{evicted} of {len(infos)} were evicted again; prefetch fewer, or raise images.cache_size"
+        )
     if failed := [info for info in infos if info.state == "failed"]:
         raise TemplateError(
             f"{len(failed)} of {len(infos)} failed, first {failed[0].name!r}: {failed[0].error}"

@@ -108,6 +108,11 @@ class Admission:
         if count <= ceiling:
             return None
         setting = "auto_density.ceiling" if self.ledger.limits and kind == "density" else SETTINGS[kind]
+        if not ceiling and kind == "memory":
+            return LimitExceeded(
+                f"a sandbox of {need.template!r} with this much memory does not fit on this host",
+                f"ask for less, or change {setting}",
+            )
         return LimitExceeded(
             f"this host holds at most {ceiling} sandboxes of {need.template!r} at once, not {count}",
             f"ask for fewer or smaller ones, or change {setting}",

@@ -146,7 +146,7 @@ class Cache:
                     f" for {format_duration(patience)}",
                     "use fewer images at once, or raise images.cache_size",
                 )
-            progress("making room in the cache")
+            progress(f"making room in the cache: images in use fill its {format_size(self.budget)}")
             self._changed.clear()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), _LOOK_AGAIN)

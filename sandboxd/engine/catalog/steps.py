@@ -63,7 +63,7 @@ async def _run(
     link.release(command_id)
     if outcome.exit.exit_code:
         said = " | ".join(_lines(outcome.stderr or outcome.stdout)[-_LINES_IN_ERROR:])[-1000:]
-        how, fix = f"exited with {outcome.exit.exit_code}", "correct it"
+        how, fix = f"exited with {outcome.exit.exit_code}", "correct the step"
         if outcome.exit.oom_killed:
             how, fix = "ran out of memory", "give the template more"
         raise TemplateError(f"set-up {title} {how}" + (f": {said}" if said else ""), fix)
