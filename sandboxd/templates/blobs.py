@@ -16,3 +16,5 @@ class Blob:
     """For progress, where known."""
     confirm: Callable[[], Awaitable[None]] | None = None
     """Awaited in place of `read` when the store has the layer: proves that this source has it too."""
+    made_for: str = ""
+    """The template whose set-up step gave it. Removing that template makes the step run again."""

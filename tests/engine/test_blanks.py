@@ -1,6 +1,8 @@
 """Images without a snapshot of their own: blank pools, sizes, promotion, and the layers that they share."""
 
 import asyncio
+from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
 
@@ -11,7 +13,8 @@ from sandboxd.model.checkpoint import CheckpointRequest, ForkRequest, ResumeRequ
 from sandboxd.model.sandbox import CreateRequest
 from sandboxd.model.template import Recipe, Step
 from sandboxd.model.units import GIB, MIB, TIB
-from tests.support.images import entry, tar
+from sandboxd.templates.sources.contents import verified
+from tests.support.images import entry, oci_archive, tar, tiny
 
 
 async def register(memory, *names, setup=(), padding=0, **recipe):
@@ -241,3 +244,119 @@ async def test_more_layers_than_drives(memory):
     box = await memory.create(template="a")
     assert len(memory.guests[box.id].drives) <= 12
     assert [await mark(memory, box, f"/f{n}") for n in range(15)] == [f"{n}\n" for n in range(15)]
+
+
+async def test_a_layer_that_is_deleted_while_a_create_stands_in_line_is_made_again(memory):
+    memory.configure("density = 1")
+    await register(memory, "a", "b")
+    await use(memory, "b")
+    before = layers(memory)
+    await use(memory, "a")
+    ahead = await memory.create(template="b")
+    waiting = asyncio.create_task(use(memory, "a"))
+    await asyncio.sleep(1)
+    remove_tree(*(layers(memory) - before))
+    await asyncio.sleep(1)
+    memory.steps.fail("insert", FileNotFoundError(2, "No such file"), times=3)
+    await memory.engine.destroy(ahead.id)
+    await waiting
+
+
+@pytest.mark.parametrize("warmup", [None, ["true"]])
+async def test_a_layer_that_is_damaged_while_a_create_waits_for_a_boot_is_made_again(memory, warmup):
+    await register(memory, "a", "b", warmup=warmup)
+    await use(memory, "b")
+    before = layers(memory)
+    await use(memory, "a")
+    hold = memory.steps.hold("build")
+    waiting = asyncio.create_task(use(memory, "a", vcpus=2))
+    await hold.reached()
+    remove_tree(*(layers(memory) - before))
+    await asyncio.sleep(1)
+    memory.steps.clear()
+    await waiting
+
+
+async def test_a_template_that_is_never_evicted_runs_its_steps_however_full_the_cache(memory):
+    await memory.create()
+    memory.configure(f"images.cache_size = {MIB}")
+    memory.steps.delay("slot", 1)
+    memory.steps.visits.clear()
+    await register(memory, "a", setup=["echo 1 >/one", "echo 2 >/two"], padding=MIB, pool=1)
+    await use(memory, "a")
+    assert memory.steps.visits["build"] == 2
+
+
+async def test_promotions_keep_no_create_waiting(memory):
+    memory.configure("images.promote_after = 2")
+    await register(memory, *"abcdef")
+    await use(memory, "a")
+    memory.steps.delay("build", 30)
+    for name in "abcdef" * 2:
+        await memory.create(template=name)
+    await memory.create(template="a", vcpus=2, timeout=35)
+    for name in "abcdef":
+        await use(memory, name)
+        await asyncio.sleep(35)
+        assert "mount" not in (await use(memory, name)).stages
+
+
+@pytest.mark.parametrize("later", [["false"], [f"echo >/f{n}" for n in range(15)]], ids=["failed", "merged"])
+async def test_the_steps_of_a_removed_template_run_again(memory, later):
+    async def steps_run():
+        await register(memory, "a", setup=["echo >/first", *later])
+        memory.steps.visits.clear()
+        with suppress(TemplateError):
+            await use(memory, "a")
+        return memory.steps.visits["convert"]
+
+    first = await steps_run()
+    await memory.restart()
+    await memory.engine.templates.remove("a")
+    await memory.settle()
+    assert await steps_run() >= first - 1  # the uploaded layer is no step
+
+
+async def test_the_standing_blanks_follow_a_change_of_what_guests_boot_from(memory):
+    memory.configure('images.registries = ["registry.example"]')
+    await memory.settle()
+    (old,) = memory.store.glob("images/blank-*")
+    memory.backend.version = "a later one"
+    memory.engine.host.reload()
+    await memory.settle()
+    (new,) = memory.store.glob("images/blank-*")
+    assert new != old and pools(memory) == {(None, GIB): 3}
+
+
+async def test_an_archive_is_not_read_again_for_each_step(memory):
+    archive = oci_archive(only=tiny("a", compress=bytes, suffix=""))
+    upload = await memory.engine.templates.upload(in_one_piece(archive))
+    await memory.engine.templates.register({"a": Recipe(image=upload, setup=["echo >/1", "echo >/2"])})
+    with patch("sandboxd.templates.sources.uploads.verified", wraps=verified) as read:
+        await use(memory, "a")
+    assert read.call_count == 3  # its config and its two layers
+
+
+async def test_builds_that_each_fit_the_cache_do_not_wait_for_each_others_layers(memory):
+    await memory.create()
+    memory.configure(f"images.cache_size = {5 * MIB // 2}")
+    for name in "abc":
+        upper = await memory.engine.templates.upload(in_one_piece(tar(entry(name, bytes(MIB)))))
+        await register(memory, name, setup=["echo >/between", Step.of_layer(upper)], padding=MIB)
+    memory.steps.delay("convert", 1)
+    await asyncio.gather(*(use(memory, name, timeout=60) for name in "abc"))
+    assert memory.engine.host.status().cache_used <= 5 * MIB // 2
+
+
+async def test_a_removed_template_keeps_no_pool_though_only_its_snapshot_was_left(memory):
+    memory.configure("images.promote_after = 1")
+    await register(memory, "a")
+    for _ in range(2):
+        await use(memory, "a")
+    assert ("a", 256 * MIB) in pools(memory)
+    remove_tree(memory.engine.catalog.templates["a"].image.path)
+    await memory.settle()
+    await memory.engine.templates.remove("a")
+    await memory.settle()
+    assert ("a", 256 * MIB) not in pools(memory)
+    assert len(layers(memory)) == 1

@@ -129,7 +129,7 @@ class Builds:
             if needs_blank:
                 progress("booting a blank guest of its size")
                 try:
-                    image = await self._starts.choose(image, {}, 0)
+                    image = await self._starts.for_build(image, held)
                 except (SandboxLost, HostError) as error:  # the boot has had all its attempts
                     cause = f"a blank guest of its size does not start: {error.message}"
                     raise TemplateError(cause, error.hint, origin="host") from None

@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -122,7 +122,7 @@ class Cache:
         folder: Path,
         key: str,
         note: Note,
-        beside: Iterable[str],
+        beside: Collection[str],
         progress: Callable[[str], None],
         *,
         always: bool,
@@ -139,7 +139,8 @@ class Cache:
             await asyncio.wait([damaged])
         patience = self._site.config.timeouts.create
         deadline = time.monotonic() + patience
-        while not self._make_room(note.size) and not always:
+        # Other builds' layers come on top of the budget, or each build might wait for the others' room.
+        while not self._make_room(note.size - self._of_other_builds(beside)) and not always:
             if time.monotonic() > deadline:
                 raise HostOverloaded(
                     f"images in use have filled the cache's {format_size(self.budget)}"
@@ -169,11 +170,14 @@ class Cache:
                 )
 
     def retire(self, template: str, serving: str | None = None) -> None:
-        """A template's other images go as soon as nothing needs them, and so do the layers only they have."""
-        # The keys of an image's snapshots begin with its own.
-        self._unwanted |= {
-            key for key in self.built_for(template) if not (serving and key.startswith(serving))
-        }
+        """A template's other images go as soon as nothing needs them, and so do the layers only they have.
+
+        With none `serving`, so do its steps' layers that no image has: merged ones, and a failed build's.
+        """
+        for key in self.built_for(template):
+            # The keys of an image's snapshots begin with its own.
+            if not (serving and (key.startswith(serving) or self.notes[key].layer)):
+                self._unwanted.add(key)
         self.tidy()
 
     def tidy(self) -> None:
@@ -263,6 +267,11 @@ class Cache:
             for key in self.notes.keys() - spared:
                 self._watch.forget(self._store.image(key))
 
+    def _of_other_builds(self, own: Collection[str]) -> int:
+        """The size of the layers that are held, and are in no image yet."""
+        notes = (self.notes.get(key) for key in self._holds if key not in self._images_of and key not in own)
+        return sum(note.size for note in notes if note and note.layer)
+
     def _make_room(self, size: int) -> bool:
         while self.used + size > self.budget:
             if not self._evict():
@@ -274,7 +283,7 @@ class Cache:
         needed = self._needed()
         for key, note in self.notes.items():
             if key not in self._images_of and key not in needed and not self._in_use(key):
-                what = f"the image of {note.template}" if note.template else "a layer"
+                what = "a layer" if note.layer else f"the image of {note.template}"
                 text = f"evicted {what} ({format_size(note.size)})"
                 journal.log("info", "evicted", text, template=note.template)
                 self.delete(key)

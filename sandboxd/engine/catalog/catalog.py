@@ -207,12 +207,20 @@ class Catalog:
                 ) from None
 
         with self.holding(name):
-            image = await self._built(name, deadline, timeout, waits)
-            if not (size or image.needs_blank):
-                return image
-            start = await self._starts.choose(image, size or {}, count, await_boot)
-            self._handed_out.setdefault(name, set()).update(start.keys)
-            return start
+            while True:  # an image that is damaged during a boot is built again
+                image = await self._built(name, deadline, timeout, waits)
+                if not (size or image.needs_blank):
+                    return image
+                note = self.cache.notes[image.key]
+                try:
+                    start = await self._starts.choose(image, size or {}, count, await_boot)
+                except SandboxdError:
+                    if self.cache.notes.get(image.key) is note:
+                        raise
+                else:
+                    if self.cache.notes.get(image.key) is note:
+                        self._handed_out.setdefault(name, set()).update(start.keys)
+                        return start
 
     async def _built(self, name: str, deadline: float, timeout: float, waits: Stopwatch | None) -> Image:
         await self.settled(name, 0)
@@ -371,6 +379,7 @@ class Catalog:
             self._serve(template, None)
         self._unsettled.pop(name, None)
         self.pooled.drop(name)
+        self.demand.drop(lambda image: image.template == name)
         if retire:
             self.cache.retire(name)
 

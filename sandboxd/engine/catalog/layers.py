@@ -121,7 +121,7 @@ class Layers:
             _check_claim(ask, number, summary.diff_id)
             async with self._lock(key := self._key(summary.diff_id)):
                 if not await self._hold(ask, key):
-                    await self._add(ask, job, key, summary, [blob.name])
+                    await self._add(ask, job, key, summary, blob)
                 elif blob.name not in (names := self._about(key).names):
                     names[:] = [*names, blob.name][-_MOST_NAMES:]
                     self._store.amend(key, self._note(key))
@@ -155,7 +155,7 @@ class Layers:
                 job = Job(self._site, self._workers, self._form, work / "layer", what)
                 job.into.mkdir()
                 summary = await job.derive(how, key, [self._store.image(other) for other in keys])
-                await self._add(ask, job, key, summary, [])
+                await self._add(ask, job, key, summary, None)
 
         async with self._lock(key := self._key(how, *keys)):
             if not await self._hold(ask, key):
@@ -163,10 +163,11 @@ class Layers:
                 await self._watch(ask, make())
         return key
 
-    async def _add(self, ask: _Ask, job: Job, key: str, summary: Summary, names: list[str]) -> None:
+    async def _add(self, ask: _Ask, job: Job, key: str, summary: Summary, source: Blob | None) -> None:
         diff_id, size, empty, opaque, depends = summary
+        names, template = ([source.name], source.made_for) if source else ([], "")
         layer = LayerNote(diff_id=diff_id, names=names, empty=empty, opaque=opaque, depends=depends)
-        note = Note(template="", size=size, defaults=Defaults(), layer=layer)
+        note = Note(template=template, size=size, defaults=Defaults(), layer=layer)
         try:
             beside = {self._keys.get(blob.name, "") for blob in ask.blobs}
             await self._cache.add(job.into, key, note, beside, ask.progress, always=ask.resident)

@@ -61,26 +61,33 @@ class SetUp:
 
     async def layers(self, order: Order, contents: Contents, held: ExitStack) -> list[str]:
         """Their keys, the lowest first. `held` keeps them in the cache."""
-        stack = partial(self._layers.stack, held=held, progress=order.progress, resident=order.resident)
         blobs, steps = list(contents.blobs), plan(order.recipe, contents.defaults)[0]
+
+        async def stack(*more: Blob, progress: Progress = order.progress) -> list[str]:
+            keys = await self._layers.stack([*blobs, *more], held, progress, resident=order.resident)
+            # They are held now. To confirm one again may take a reading of it.
+            blobs[:] = [Blob(blob.name, _gone) for blob in (*blobs, *more)]
+            return keys
+
         # None stands for layers that have yet to be stacked. The pull is not on the set-up's time.
-        layers = await stack(blobs) if blobs else None
+        layers = await stack() if blobs else None
         fix = "shorten it, or raise timeouts.setup"
         async with within(self._site.config.timeouts.setup, "the set-up", fix):
             for number, step in enumerate(steps, 1):
                 if step.upload and step.is_layer:
-                    blobs += (await open_root(self._store, step.upload)).blobs
+                    blobs.extend((await open_root(self._store, step.upload)).blobs)
                     layers = None
                     continue
-                below = root_of(self._store, layers or await stack(blobs), contents.defaults)
-                async with self._changes(order, step, title_of(step, number, len(steps)), below) as blob:
-                    blobs.append(blob)
-                    layers = await stack(blobs, progress=_as_conversion(order.progress))
-                blobs[-1] = Blob(blob.name, _gone)
-        return layers or await stack(blobs)
+                below = root_of(self._store, layers or await stack(), contents.defaults)
+                title = title_of(step, number, len(steps))
+                async with self._changes(order, step, title, below, held) as blob:
+                    layers = await stack(blob, progress=_as_conversion(order.progress))
+        return layers or await stack()
 
     @asynccontextmanager
-    async def _changes(self, order: Order, step: Step, title: str, below: Root) -> AsyncIterator[Blob]:
+    async def _changes(
+        self, order: Order, step: Step, title: str, below: Root, held: ExitStack
+    ) -> AsyncIterator[Blob]:
         """What a step does to the files below it. The blob can be read only within the block."""
         # The keys stand for the layers' contents, so a step follows one below that has run anew.
         keys = [layer.parent.name for layer in below.layers]
@@ -93,19 +100,19 @@ class SetUp:
             order.progress(f"set-up {title}")
             if step.upload:
                 await self._store.check_upload(step.upload)
-            async with self._sandbox(order.name, order.recipe, below) as clone:
+            async with self._sandbox(order.name, order.recipe, below, held) as clone:
                 await run_setup_step(clone.machine.link, step, self._store, title, order.progress)
-                yield Blob(name, partial(self._backend.changes, clone.machine))
+                yield Blob(name, partial(self._backend.changes, clone.machine), made_for=order.name)
 
     @asynccontextmanager
-    async def _sandbox(self, name: str, recipe: Recipe, root: Root) -> AsyncIterator[Clone]:
+    async def _sandbox(self, name: str, recipe: Recipe, root: Root, held: ExitStack) -> AsyncIterator[Clone]:
         snapshots = self._backend.capabilities.snapshots
         # Without a disk of its own, a sandbox's files take only the memory that they need.
         disk = recipe.disk if snapshots else max(recipe.disk, self._boots.most_memory // 2 // MIB * MIB)
         bare = Recipe(vcpus=recipe.vcpus, memory=recipe.memory, disk=disk, workdir="/")
         top = root.layers[-1].parent if root.layers else self._store.path
         image = Image(name, top.name, top, bare, root, needs_blank=snapshots)
-        clone, _ = await self._pool.claim(await self._starts.choose(image, {}, 0), self._boots.node)
+        clone, _ = await self._pool.claim(await self._starts.for_build(image, held), self._boots.node)
         try:
             if recipe.setup_network != "none":
                 link = clone.machine.link
@@ -121,4 +128,4 @@ def _as_conversion(progress: Progress) -> Progress:
 
 
 def _gone() -> NoReturn:
-    raise HostError("the layer of a set-up step left the cache just as it was needed")
+    raise HostError("a layer left the cache just as it was needed")

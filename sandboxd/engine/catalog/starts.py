@@ -65,7 +65,9 @@ class Starts:
         elif recipe.warmup or await self._is_ready(own):
             start = await self._ready(own, wait)
         else:
-            if self._is_popular(own.key, count) and own.key not in self._under_way:
+            # No create waits for a promotion, so it must not take the turn of a boot that one waits for.
+            if self._is_popular(own.key, count) and not self._under_way:
+                del self._uses[own.key]
                 self._begin(own)
             start = dataclasses.replace(
                 image, recipe=recipe, needs_blank=True, blank=await self.blank(recipe, wait)
@@ -74,12 +76,18 @@ class Starts:
             self._pools.use(start.blank or start, count)
         return start
 
+    async def for_build(self, image: Image, held: ExitStack) -> Image:
+        """What a build's own sandbox starts from. `held` keeps that in the cache."""
+        start = await self.choose(image, {}, 0)
+        for key in start.keys:
+            held.enter_context(self._cache.holding(key))
+        return start
+
     async def blank(self, sized: Recipe, wait: Wait = asyncio.Event.wait) -> Image:
         """Booted if need be, and with a pool."""
         self._fingerprint = self._fingerprint or await self._backend.fingerprint()
         blank = await self._ready(self._blank(sized), wait)
-        if not self._pools.has(blank.pool):
-            self._pools.use(blank, 0)
+        self._pools.use(blank, 0)
         return blank
 
     def expect(self, sized: Recipe) -> None:
@@ -123,10 +131,7 @@ class Starts:
             self._uses.popitem(last=False)
         since, uses = self._uses.get(key, (now, 0))
         self._uses[key] = since, uses + count
-        popular = 0 < self._site.config.images.promote_after <= uses + count
-        if popular:
-            del self._uses[key]
-        return popular
+        return 0 < self._site.config.images.promote_after <= uses + count
 
     async def _is_ready(self, image: Image) -> bool:
         # One that is under way may have yet to pass its trial.

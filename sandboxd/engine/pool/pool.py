@@ -163,7 +163,7 @@ class Pool:
             except (SandboxLost, OSError) as error:
                 self._note_broken(clone, str(error))
                 if (failures := failures + 1) == FAILURES_TO_GIVE_UP:
-                    raise
+                    raise as_error(error) from None
             else:
                 return clone, hit and not failures
 
