@@ -102,7 +102,9 @@ def test_with_more_images_than_the_cache_holds_every_create_succeeds(daemon, cli
     def use(name):
         with client.create(name) as box:
             assert client.status().cache_used <= budget
-            assert len(list(daemon.store.glob("images/layer-*"))) <= 1 + 3
+            assert len(list(daemon.store.glob("images/[0-9a-f]*"))) <= 3
+            # The base, and one for each image and each build that is under way.
+            assert len(list(daemon.store.glob("images/layer-*"))) <= 1 + 3 + 4
             return box.read("/mark").decode()
 
     with ThreadPoolExecutor(6) as threads:

@@ -48,7 +48,7 @@ class Cache:
         self._built_for: defaultdict[str, set[str]] = defaultdict(set)
         #: The images that have each layer.
         self._images_of: defaultdict[str, set[str]] = defaultdict(set)
-        self.used = 0
+        self._size = 0
         for key, note in self.notes.items():
             self._count(key, note)
         self._site = site
@@ -67,6 +67,10 @@ class Cache:
         self._closed = True
         reaper.image_unused.add(self.tidy)
         watch.damaged.add(self._discard_damaged)
+
+    @property
+    def used(self) -> int:
+        return self._used_with(())
 
     @property
     def budget(self) -> int:
@@ -139,8 +143,7 @@ class Cache:
             await asyncio.wait([damaged])
         patience = self._site.config.timeouts.create
         deadline = time.monotonic() + patience
-        # Other builds' layers come on top of the budget, or each build might wait for the others' room.
-        while not self._make_room(note.size - self._of_other_builds(beside)) and not always:
+        while not self._make_room(note.size, beside) and not always:
             if time.monotonic() > deadline:
                 raise HostOverloaded(
                     f"images in use have filled the cache's {format_size(self.budget)}"
@@ -225,14 +228,14 @@ class Cache:
         return {it for key in keys for it in (key, *(self.notes[key].layers if key in self.notes else ()))}
 
     def _count(self, key: str, note: Note) -> None:
-        self.used += note.size
+        self._size += note.size
         self._built_for[note.template].add(key)
         for layer in note.layers:
             self._images_of[layer].add(key)
 
     def _drop_note(self, key: str) -> None:
         if note := self.notes.pop(key, None):
-            self.used -= note.size
+            self._size -= note.size
             _discard(self._built_for, note.template, key)
             for layer in note.layers:
                 _discard(self._images_of, layer, key)
@@ -267,13 +270,13 @@ class Cache:
             for key in self.notes.keys() - spared:
                 self._watch.forget(self._store.image(key))
 
-    def _of_other_builds(self, own: Collection[str]) -> int:
-        """The size of the layers that are held, and are in no image yet."""
+    def _used_with(self, own: Collection[str]) -> int:
+        """Layers that builds hold count once an image has them, or each build might wait for the others."""
         notes = (self.notes.get(key) for key in self._holds if key not in self._images_of and key not in own)
-        return sum(note.size for note in notes if note and note.layer)
+        return self._size - sum(note.size for note in notes if note and note.layer)
 
-    def _make_room(self, size: int) -> bool:
-        while self.used + size > self.budget:
+    def _make_room(self, size: int, beside: Collection[str] = ()) -> bool:
+        while self._used_with(beside) + size > self.budget:
             if not self._evict():
                 self._on_pressure()
                 return False
