@@ -10,7 +10,7 @@ from sandboxd import Recipe
 from sandboxd.model.recording import Turn
 from tests.support.images import marked
 
-_SETTINGS = 'templates.python.enabled = false\nimages.memory = "256M"\nimages.disk = "2G"\n'
+_SETTINGS = 'images.memory = "256M"\nimages.disk = "2G"\n'
 _NEW, _NEW_THEN, _THERE = "never used, base there", "never used, in the release", "all layers there"
 _RESTORED = "its own snapshot, restored bare"
 

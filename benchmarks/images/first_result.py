@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-_IDLE_TICKS, _WINDOW, _PATIENCE = 12, 0.5, 60
+_IDLE_TICKS, _WINDOW, _PATIENCE = 12, 0.5, 20
 
 
 def _post(connection: http.client.HTTPConnection, path: str, body: object) -> Any:

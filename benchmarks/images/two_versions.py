@@ -63,7 +63,7 @@ cat {FOLDER}/address
 
 class TwoVersions:
     def __init__(self, bench: Bench, settings: str, images: Mapping[str, Image] | None = None) -> None:
-        """`settings` are for both daemons. The registry has `images`, by name and tag."""
+        """`settings` are for both daemons. With `images`, by name and tag, the release builds no python."""
         self._shell = bench.shell
         self._shell.run(_STOP)
         bench.callback(self._shell.run, _STOP)
@@ -72,7 +72,8 @@ class TwoVersions:
         settings = _BOTH + settings + (f'images.registries = ["{self.registry}"]\n' if images else "")
         Host().configure(settings)
         bench.callback(Host().configure, "")
-        self._shell.write(f"{FOLDER}/release.toml", _RELEASE_CONFIG + settings)
+        python = f"templates.python.enabled = {'false' if images else 'true'}\n"
+        self._shell.write(f"{FOLDER}/release.toml", _RELEASE_CONFIG + python + settings)
         self._shell.run(_START_RELEASE)
 
     def first_result(self, version: str, create: Row, argv: list[str]) -> Row:
