@@ -6,13 +6,13 @@ import shlex
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 
 from benchmarks.frame import Bench, Row
 from benchmarks.recycle.ways import STORE
 from tests.release.release import release
 from tests.support.images import Image, entry, tar
 from tests.support.local import AGENT, CHECKOUT
-from tests.support.registry import Registry
 from tests.support.testhost import Host
 from tools.devtools import install
 from tools.devtools.wheels import SITE
@@ -49,7 +49,8 @@ _SERVE = f"""
 import pickle
 from tests.support.registry import Registry
 registry = Registry()
-registry.blobs, registry.tags = pickle.load(open("{FOLDER}/registry.pickle", "rb"))
+for name, image in pickle.load(open("{FOLDER}/images.pickle", "rb")).items():
+    registry.push(name, image)
 print(registry.address, flush=True)
 registry.serve_forever()
 """
@@ -82,10 +83,8 @@ class TwoVersions:
         return row
 
     def _serve(self, images: Mapping[str, Image]) -> str:
-        with Registry() as registry:
-            for name, image in images.items():
-                registry.push(name, image)
-            self._send({"registry.pickle": pickle.dumps((registry.blobs, registry.tags))})
+        packed = {name: SimpleNamespace(blobs=it.blobs, digest=it.digest) for name, it in images.items()}
+        self._send({"images.pickle": pickle.dumps(packed)})
         return self._shell.run(_START_REGISTRY)
 
     def _send(self, files: Mapping[str, bytes]) -> None:
