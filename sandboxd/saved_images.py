@@ -18,6 +18,7 @@ from typing import BinaryIO, TypeVar
 import msgspec
 
 from sandboxd.errors import InvalidRequest, TemplateError
+from sandboxd.model.bounded_tar import BoundedTar
 from sandboxd.model.layout import (
     CONFIG_TYPE,
     INDEX,
@@ -140,7 +141,7 @@ class Archive(SavedImages):
         self._turn = threading.Lock()
         self._digests: dict[int, str] = {}
         with reading():
-            self._tar = tarfile.open(fileobj=file)  # noqa: SIM115
+            self._tar = BoundedTar.open(fileobj=file)
             self._members = {posixpath.normpath(member.name): member for member in self._tar}
         if not self._members.keys() & {_DOCKER_LIST, INDEX}:
             raise BadImage(

@@ -13,6 +13,7 @@ from typing import IO, Self
 from sandboxd.dockerfile.patterns import Ignored, has_wildcard, matches_part, parts_of
 from sandboxd.dockerfile.stages import LARGEST
 from sandboxd.errors import InvalidRequest, LimitExceeded
+from sandboxd.model.bounded_tar import BoundedTar
 from sandboxd.model.image import BESIDE_CONTEXT
 
 _MOST_ENTRIES = 1_000_000
@@ -38,10 +39,10 @@ class Archive:
         self._members = {"": _folder()}
         self._children: dict[str, list[str]] = {}
         with reading("the context"):
-            self._tar = tarfile.open(path)  # noqa: SIM115
+            self._tar = BoundedTar.open(path)
             try:
-                for count, member in enumerate(_members_of(self._tar)):
-                    if count == _MOST_ENTRIES:
+                for member in _members_of(self._tar):
+                    if len(self._members) > _MOST_ENTRIES:  # with the folders that are only implied
                         raise LimitExceeded(f"there are over {_MOST_ENTRIES} files", "ignore or copy fewer")
                     self._add(member)
             except BaseException:

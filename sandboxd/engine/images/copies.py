@@ -17,6 +17,7 @@ from sandboxd.dockerfile.patterns import has_wildcard, matches_part, parts_of
 from sandboxd.dockerfile.settings import Copy, MakeFolders
 from sandboxd.engine.images.archive import Archive, Selection, reading
 from sandboxd.errors import FileError, InvalidRequest
+from sandboxd.model.bounded_tar import BoundedTar
 from sandboxd.model.files import Entry
 from sandboxd.model.units import MIB
 from sandboxd.service import Sandbox
@@ -156,13 +157,13 @@ def _is_archive(selection: Selection) -> bool:
     if (file := selection.archive.open(selection.member)).read(len(_ZSTD)) == _ZSTD:
         raise InvalidRequest(f"ADD cannot unpack zstd, as in {selection.name}", "use gzip or xz, or COPY it")
     file.seek(0)
-    with suppress(InvalidRequest), reading(selection.name), tarfile.open(fileobj=file, mode="r|*") as tar:
+    with suppress(InvalidRequest), reading(selection.name), BoundedTar.open(None, "r|*", file) as tar:
         return tar.next() is not None
     return False
 
 
 def _unpacked(selection: Selection) -> Iterator[_Item]:
-    with tarfile.open(fileobj=selection.archive.open(selection.member), mode="r|*") as tar:
+    with BoundedTar.open(None, "r|*", selection.archive.open(selection.member)) as tar:
         while member := tar.next():
             yield member.name, member, tar.extractfile
             tar.members.clear()  # type: ignore[attr-defined]
