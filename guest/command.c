@@ -24,8 +24,10 @@
 #include "terminal.h"
 #include "waiters.h"
 
-enum { THEN_WAIT = 1, MORE_STDIN = 2, LOSSLESS = 4, LEND_OVERLAY = 8 };
+enum { THEN_WAIT = 1, MORE_STDIN = 2, LOSSLESS = 4, LEND_OVERLAY = 8, LINGER = 16 };
 #define APPEND UINT64_MAX
+/* As long as Docker waits for an exec's streams. */
+#define LINGER_NS 2000000000ULL
 
 struct launch {
 	uint32_t flags, max_output;
@@ -111,6 +113,13 @@ static void release(struct command *c)
 		destroy(c);
 }
 
+static void finish_output(struct command *c)
+{
+	c->lingers = false;
+	for (int i = 0; i < 2; i++)
+		output_finish(&c->out[i]);
+}
+
 static void finish(struct command *c, int status, const struct rusage *usage)
 {
 	c->pid = 0;
@@ -123,8 +132,8 @@ static void finish(struct command *c, int status, const struct rusage *usage)
 	if (c->cgroup)
 		cgroup_measure(c->cgroup, &c->oom_killed, &c->cpu_us);
 	input_close(&c->in);
-	for (int i = 0; i < 2; i++)
-		output_finish(&c->out[i]);
+	if (!c->lingers)
+		finish_output(c);
 	if (c->released)
 		destroy(c);
 }
@@ -233,6 +242,7 @@ static void start(struct command *c, struct launch *l)
 		return;
 	}
 	c->memory_limit = l->memory_limit;
+	c->lingers = l->flags & LINGER && l->flags & LOSSLESS;
 	c->started_ns = now_ns();
 	c->backstop_ns = l->backstop_ns ? c->started_ns + l->backstop_ns : 0;
 	s->verdict = (struct verdict){0};
@@ -476,11 +486,27 @@ void commands_tidy(void)
 		cgroups_make_spare();
 }
 
+/* Returns the time left. After ending the output that is zero, so that its readers are answered. */
+static uint64_t linger(struct command *c, uint64_t now)
+{
+	uint64_t end = c->started_ns + c->wall_ns + LINGER_NS;
+
+	if (now < end)
+		return end - now;
+	finish_output(c);
+	return 0;
+}
+
 int commands_enforce_backstops(void)
 {
 	uint64_t now = 0, nearest = UINT64_MAX;
 
 	for (struct command *c = commands; c; c = c->next) {
+		if (!c->pid && c->lingers && (c->out[0].fd >= 0 || c->out[1].fd >= 0)) {
+			uint64_t left = linger(c, now_ns());
+
+			nearest = MIN(nearest, left);
+		}
 		if (!c->pid || !c->backstop_ns)
 			continue;
 		now = now ?: now_ns();

@@ -15,6 +15,7 @@ struct command {
 	pid_t first_pid; /* the leader, for good */
 	bool released, killed, oom_killed;
 	bool just_exited;
+	bool lingers; /* its output stays open for a while after its exit */
 	uint32_t exit_code, signal;
 	uint64_t started_ns, backstop_ns, wall_ns, cpu_us;
 	struct cgroup *cgroup;
@@ -32,7 +33,7 @@ void commands_note_oom_kill(uint64_t mark);
 const struct command *commands_first(void);
 /* Housekeeping that no reply waits for. */
 void commands_tidy(void);
-/* Kills what is past its backstop. Returns the milliseconds until the next one, or -1. */
+/* Kills what is past its backstop, and ends lingering. Returns the milliseconds until either is due, or -1. */
 int commands_enforce_backstops(void);
 
 void handle_start(struct request *r);

@@ -31,6 +31,8 @@ class Launch:
     stack_limit: int = 0
     #: For the agent's own tool, which reads the root's overlay through descriptors 3 and 4.
     lend_overlay: bool = False
+    #: Of a lossless command: keep what its children write shortly after its exit. Older agents do not.
+    linger: bool = False
     #: These are the template's own, so only the sandbox's code can have made them unusable.
     default_cwd: bool = False
     default_user: bool = False

@@ -40,7 +40,7 @@ _U32 = struct.Struct("<I")
 _U64 = struct.Struct("<Q")
 _U64_PAIR = struct.Struct("<QQ")
 
-_THEN_WAIT, _MORE_STDIN, _LOSSLESS, _LEND_OVERLAY = 1, 2, 4, 8
+_THEN_WAIT, _MORE_STDIN, _LOSSLESS, _LEND_OVERLAY, _LINGER = 1, 2, 4, 8, 16
 _COMPLETE, _KILLED, _OOM_KILLED = 1, 2, 4
 _FIRST, _LAST = 1, 2
 _KEEP_MODE = (1 << 32) - 1
@@ -225,7 +225,7 @@ def encode_start(command_id: str, launch: Launch, *, then_wait: bool) -> bytes:
     extended = start_kind(launch) is not Kind.START
     more_stdin = launch.keep_stdin or len(launch.stdin) > PIECE
     flags = then_wait * _THEN_WAIT | more_stdin * _MORE_STDIN | launch.lossless * _LOSSLESS
-    flags |= launch.lend_overlay * _LEND_OVERLAY
+    flags |= launch.lend_overlay * _LEND_OVERLAY | launch.linger * _LINGER
     backstop_ns = int(launch.backstop * 1e9) if 0 < launch.backstop < _MAX_BACKSTOP else 0
     body = b"".join(
         (

@@ -67,11 +67,13 @@ class StartRequest(ExecRequest, kw_only=True):
     """Run a command in the background, with no time-out unless one is given.
 
     With `lossless`, output is never cut: the command blocks until its output has been read.
+    With `linger` too, output goes on for up to 2 s after the exit, while children such as `tee` hold it open.
     With a `terminal`, all output is stdout, and stdin stays open.
     """
 
     keep_stdin: bool = False
     lossless: bool = False
+    linger: bool = False
     terminal: TerminalSize | None = None
 
 

@@ -136,6 +136,38 @@ def test_docker_py_gets_all_of_a_quick_execs_output(docker, local_daemon):
     it.remove(force=True)
 
 
+def test_an_exec_has_what_its_children_write_just_after_it(docker):
+    it = docker.py.containers.run("python", "sleep 600", detach=True)
+    assert it.exec_run(["bash", "-c", "exec > >(sleep 0.1; tee log); echo passed; exit 3"]) == (
+        3,
+        b"passed\n",
+    )
+    assert docker("exec", it.id, "sh", "-c", "sleep 600 & echo serving") == "serving"
+    it.remove(force=True)
+
+
+def test_leaving_a_terminal_does_not_end_its_shell(docker):
+    it = docker.py.containers.create("python", "sh", tty=True, stdin_open=True)
+    assert it.attrs["Config"]["StdinOnce"]
+    it.start()
+    for line in (b"touch first\n", b"exit 5\n"):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(docker.address.removeprefix("unix://"))
+            connection.sendall(f"POST /containers/{it.id}/attach?stream=1&stdin=1 HTTP/1.1\r\n".encode())
+            connection.sendall(b"Host: docker\r\n\r\n")
+            connection.recv(16384)
+            connection.sendall(line)
+        wait_for(lambda line=line: line.strip() in it.logs())
+    assert it.wait()["StatusCode"] == 5
+    it.remove()
+
+
+def test_dockers_socket_takes_no_call_that_is_for_the_fleet(docker):
+    """A record names the addresses to listen on, and nothing checks it again."""
+    reply = docker.py.api.post(f"{docker.py.api.base_url}/containers/adopt", json={})
+    assert "does not support the Docker call" in reply.json()["message"]
+
+
 def test_a_lost_sandbox_is_an_error_and_no_exit_code(docker, local_daemon):
     script = ["sh", "-c", "echo up; exec sleep 600"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -91,16 +91,18 @@ class Container:
             raise copy.copy(self.failure)
 
     async def output(self, cursor: Cursor, done: Callable[[], bool]) -> AsyncIterator[list[Entry]]:
-        """The log from `cursor` on, for as long as `until(done)` would wait."""
-        while True:
+        """The log from `cursor` to where it ends once `until(done)` is over. It may outgrow any reader."""
+        while not (done() or self.gone):
             if entries := self.log.read(cursor):
                 yield entries
                 await asyncio.sleep(0)
-            elif done() or self.gone:
-                await self.until(done)
-                return
             else:
                 await self._changed.wait()
+        end = self.log.end
+        while (cursor.file, cursor.offset) < end:
+            yield self.log.read(cursor)
+            await asyncio.sleep(0)
+        await self.until(done)
 
     async def start(self) -> bool:
         """False if it runs already."""
@@ -229,9 +231,11 @@ class Container:
             bound = [await self._listeners.open(port) for port in record.ports]
             await self.make_folders()
             await self.box.start(request)
-        except SandboxdError as error:
+            if self.gone:
+                raise Conflict(f"Container {self.id} was removed while it started")
+        except (SandboxdError, OSError) as failure:
             self.close()
-            record.error = error.message
+            record.error = (error := as_error(failure)).message
             if record.host_config.auto_remove:
                 await self.remove(error)
             raise

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from sandboxd.api.docker.options import ExecConfig, variables, words
 from sandboxd.api.docker.record import new_exec_id
-from sandboxd.background import Background
+from sandboxd.background import Background, as_error
 from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxCrashed, SandboxdError
 from sandboxd.model.command import Output, StartRequest, TerminalSize
 from sandboxd.model.units import KIB
@@ -90,13 +90,13 @@ class Exec:
             )
         except SandboxCrashed:
             self.exit_code = _KILLED
-        except SandboxdError as error:
+        except (SandboxdError, OSError) as error:
             if isinstance(error, InvalidRequest) and attached and not self._started.is_set():
                 # Docker, too, gives an unknown user or folder as the command's own failure.
                 await self._tell(b"", f"sandboxd: {error}\n".encode(errors="replace"))
                 self.exit_code = _CANNOT_RUN
             else:
-                self.failure = copy.copy(error)
+                self.failure = copy.copy(as_error(error))
         finally:
             self._started.set()
 
@@ -110,6 +110,7 @@ class Exec:
             user=config.user or None,
             keep_stdin=attached and config.attach_stdin,
             lossless=attached,
+            linger=attached and not config.tty,
             max_output=_BUFFER if attached else KIB,
             terminal=terminal_size(*config.console_size) if config.tty else None,
         )

@@ -56,6 +56,8 @@ class DockerFront(Front):
 
     def endpoints(self) -> Iterable[Endpoint]:
         for route in (*_ROUTES, Endpoint("*", "/{rest:.*}", "sandboxes", _unknown)):
+            if route.scope == "admin" and not self._prefix:  # only other hosts call these
+                continue
             path = self._prefix + _VERSION + route.path.removeprefix("/")
             yield replace(route, path=path, serve=partial(_in_known_version, route.serve))
 

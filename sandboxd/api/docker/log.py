@@ -51,6 +51,11 @@ class Log:
     def has_readers(self) -> bool:
         return bool(self._cursors)
 
+    @property
+    def end(self) -> tuple[int, int]:
+        """A file, and an offset in it."""
+        return self._file, self._size
+
     def offsets(self, run: int) -> tuple[int, int]:
         """Where to go on reading that run's output."""
         return self._last[1:] if self._last[0] == run else (0, 0)
@@ -72,7 +77,7 @@ class Log:
 
     @contextmanager
     def reading(self, *, from_start: bool, lossless: bool = False) -> Iterator[Cursor]:
-        cursor = Cursor(*((0, 0) if from_start else (self._file, self._size)), lossless)
+        cursor = Cursor(*((0, 0) if from_start else self.end), lossless)
         self._cursors.add(cursor)
         try:
             yield cursor
@@ -87,7 +92,7 @@ class Log:
         if cursor.file < self._file - 1:
             cursor.file, cursor.offset = self._file - 1, 0
         entries: list[Entry] = []
-        while not entries and (cursor.file, cursor.offset) < (self._file, self._size):
+        while not entries and (cursor.file, cursor.offset) < self.end:
             with self._path(cursor.file).open("rb") as file:
                 file.seek(cursor.offset)
                 while file.tell() - cursor.offset < _BATCH and (head := file.read(_HEAD.size)):

@@ -116,7 +116,7 @@ async def attach(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespon
                 while data := await client.read():
                     await container.box.write_stdin(command_id, data, False)
             finally:
-                if config.stdin_once and container.exits < run:
+                if config.stdin_once and not config.tty and container.exits < run:
                     container.close_stdin()
 
     return await hijack.serve(request, output, stdin, tty=config.tty)

@@ -312,6 +312,7 @@ class Commands:
             keep_stdin=isinstance(request, StartRequest) and request.keep_stdin,
             max_output=request.max_output or config.commands.max_output,
             lossless=isinstance(request, StartRequest) and request.lossless,
+            linger=isinstance(request, StartRequest) and request.linger,
             backstop=deadline.backstop if deadline else 0,
             memory_limit=request.memory_limit or 0,
             terminal=(terminal.rows, terminal.columns) if terminal else None,
