@@ -78,7 +78,7 @@ build/harnesses/%/installed:
 
 # SWE-ReX's server, for the guest's Python.
 build/harnesses/swe-rex-server: build/harnesses/swe-rex/installed
-	$(<D)/bin/pip install --quiet --no-compile --python-version 3.11 --only-binary :all: --upgrade --target $@ $(firstword $(HARNESS_swe-rex))
+	$(<D)/bin/pip install --quiet --python-version 3.11 --only-binary :all: --upgrade --target $@ $(firstword $(HARNESS_swe-rex))
 
 test-docker: deps agent guest-assets $(foreach name,mini-swe-agent swe-rex swebench,build/harnesses/$(name)/installed) build/harnesses/swe-rex-server ## mini-swe-agent, SWE-ReX and swebench, through Docker's API
 	tools/testhost watch -- $(BIN)/pytest -m long tests/harnesses tests/contract/test_docker.py tests/host/test_network.py

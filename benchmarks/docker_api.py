@@ -15,7 +15,7 @@ _IMAGE = "app:bench"
 _SCRIPT = "/run/docker-callers.py"
 _SOCKETS = {"sandboxd": "/run/sandboxd/docker.sock", "dockerd": engine.SOCKET}
 #: Rounds, by the number of callers.
-_ROUNDS = {1: 5, 32: 2}
+_ROUNDS = {1: 5, 32: 1}
 _PHASES = ("start", "exec", "remove")
 
 
