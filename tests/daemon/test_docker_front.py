@@ -15,6 +15,7 @@ from sandboxd.api.docker.create import merged
 from sandboxd.api.docker.options import Config
 from sandboxd.model.image import ImageConfig
 from tests.support.docker import DOCKER_TOKEN, Docker, over_tcp
+from tests.support.images import Image, docker_archive, shell_layer
 from tests.support.local import ADMIN_TOKEN, free_port
 from tests.support.waiting import wait_for
 
@@ -97,6 +98,19 @@ def test_entrypoint_and_command_merge_with_the_images(entrypoint, cmd, runs):
         Config(entrypoint=entrypoint, cmd=cmd), ImageConfig(entrypoint=["entry"], cmd=["default"])
     )
     assert (config.entrypoint or []) + (config.cmd or []) == runs
+
+
+def test_a_container_has_the_size_that_is_configured_today(docker, local_daemon):
+    docker("load", stdin=docker_archive(sized=Image([shell_layer()], {"Cmd": ["/bin/id"]})))
+    local_daemon.configure('images.memory = "300MiB"')
+    try:
+        docker("create", "--name", "sized", "app:sized")
+    finally:
+        local_daemon.configure("")
+    with local_daemon.client() as client:
+        assert [box.info.memory for box in client.list({"docker.name": "sized"})] == [300 << 20]
+    docker("rm", "sized")
+    docker("rmi", "app:sized")
 
 
 def test_names_labels_and_filters(docker, local_daemon):

@@ -30,7 +30,7 @@ from sandboxd.api.docker.record import MARK, NAME_LABEL, VERSION, Record, contai
 from sandboxd.api.docker.table import CONTAINERS, Containers, name_in_use
 from sandboxd.api.front import WORK, Endpoint
 from sandboxd.errors import InvalidRequest
-from sandboxd.model.image import ImageConfig, check_platform
+from sandboxd.model.image import ContainerImage, ImageConfig, check_platform
 from sandboxd.model.network import Network
 from sandboxd.model.sandbox import MIN_MEMORY, CreateRequest, Labels
 from sandboxd.model.units import parse_size
@@ -58,6 +58,7 @@ async def create(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespon
         "labels": _sandbox_labels(asked.labels) | MARK | {NAME_LABEL: name},
         "env": variables(asked.env),
         "network": network,
+        **await _default_size(sandboxes, image),
         **_size(host_config),
     }
     with containers.reserved(name):
@@ -148,6 +149,16 @@ def _network(host: Host, config: Config, host_config: HostConfig) -> Network:
         )
     can = host.has_network and host.config.network.enabled
     return host.config.docker.network if can and mode != "none" and not config.network_disabled else "none"
+
+
+async def _default_size(sandboxes: Sandboxes, image: ContainerImage) -> dict[str, int]:
+    """An image's own template has the sizes of the day on which it came, and [images] may have changed."""
+    if not image.template.endswith(image.id.removeprefix("sha256:")):
+        return {}
+    then, now = (await sandboxes.templates.find(image.template)).recipe, sandboxes.host.config.images
+    return {
+        it: getattr(now, it) for it in ("vcpus", "memory", "disk") if getattr(now, it) != getattr(then, it)
+    }
 
 
 def _size(host_config: HostConfig) -> dict[str, int]:
