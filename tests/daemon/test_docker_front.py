@@ -1,6 +1,7 @@
 """Docker's front: its addresses, refusals and faults. tests/contract/test_docker.py has the usual life."""
 
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -12,7 +13,7 @@ from docker import APIClient
 from docker.errors import APIError, DockerException, NotFound
 
 from sandboxd.api.docker.create import merged
-from sandboxd.api.docker.options import Config
+from sandboxd.api.docker.options import Config, HostConfig
 from sandboxd.model.image import ImageConfig
 from tests.support.docker import DOCKER_TOKEN, Docker, over_tcp
 from tests.support.images import Image, docker_archive, shell_layer
@@ -80,6 +81,37 @@ def test_an_unknown_field_passes_only_if_it_asks_for_nothing(docker):
     made = create(Novel=None, HostConfig={"Novel": {"On": False}, "CapAdd": ["SYS_ADMIN"], "CpuShares": 2})
     assert made["Warnings"] == ["CpuShares has no effect: all sandboxes have the same weight"]
     docker("rm", made["Id"])
+
+
+def test_odd_values_in_any_field_are_no_internal_error(docker):
+    api, chance = docker.py.api, random.Random(3)
+    odd = [
+        -5,
+        10**400,
+        1.5,
+        "",
+        "\0",
+        "x/" * 3000,
+        [],
+        [""],
+        [None],
+        {"": None},
+        {"1": [{"HostPort": "x"}]},
+        True,
+    ]
+    for _ in range(150):
+        kind = chance.choice([Config, HostConfig])
+        change = {chance.choice(kind.__struct_encode_fields__): chance.choice(odd)}
+        body = {"Image": "python", "Cmd": "true"} | (change if kind is Config else {"HostConfig": change})
+        try:
+            made = api.create_container_from_config(body)
+        except APIError as error:
+            assert error.is_client_error(), change
+        else:
+            assert api.inspect_container(made) and api.containers(all=True)
+            api.remove_container(made)
+    with pytest.raises(APIError, match="over 8 MiB"):
+        api.create_container("python", "true", labels={"large": "x" * (9 << 20)})
 
 
 @pytest.mark.parametrize(

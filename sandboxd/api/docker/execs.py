@@ -5,12 +5,14 @@ import copy
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+import msgspec
+
 from sandboxd.api.docker.options import ExecConfig, variables, words
 from sandboxd.api.docker.record import new_exec_id
 from sandboxd.background import Background, as_error
 from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxCrashed, SandboxdError
 from sandboxd.model.command import Output, StartRequest, TerminalSize
-from sandboxd.model.units import KIB
+from sandboxd.model.units import KIB, MIB
 from sandboxd.service import Sandbox
 
 #: Takes a piece of stdout and one of stderr.
@@ -20,7 +22,8 @@ _PREFIX = "docker-exec-"
 # Ends the id of a command whose caller would take a stream that is cut for a finished one, as docker-py does.
 _TRUSTING = "-t"
 _BUFFER = 256 * KIB
-_KEPT = 1024
+# A thousand small ones.
+_KEPT_BYTES, _OWN_BYTES = 16 * MIB, 16 * KIB
 _CANNOT_RUN, _KILLED = 126, 137
 # Keeps a command that nobody listens to from taking the daemon's CPU.
 _UNHEARD_PAUSE = 0.02
@@ -41,6 +44,7 @@ class Exec:
     def __init__(self, box: Sandbox, work: Background, config: ExecConfig, from_cli: bool) -> None:
         self.id, self.config, self.from_cli = new_exec_id(box.id), config, from_cli
         self.command_id = _command_id(self.id)
+        self.size = _OWN_BYTES + len(msgspec.json.encode(config))
         self.claimed = False
         self.exit_code: int | None = None
         #: Why it has no exit code, or why its caller must not be given one.
@@ -135,6 +139,7 @@ class Execs:
     def __init__(self, box: Sandbox, work: Background) -> None:
         self._box, self._work = box, work
         self.by_id: dict[str, Exec] = {}
+        self._size = 0
         #: The commands of execs whose output ended with an earlier daemon, until a caller has been told.
         self._cut: set[str] = set()
 
@@ -149,12 +154,13 @@ class Execs:
             raise DaemonUnavailable(
                 "an earlier exec's output was cut off by a restart of the daemon", "run that one again"
             )
-        if len(self.by_id) >= _KEPT and (
+        while self._size > _KEPT_BYTES and (
             old := next((it for it in self.by_id.values() if not it.running), None)
         ):
-            del self.by_id[old.id]
+            self._size -= self.by_id.pop(old.id).size
         new = Exec(self._box, self._work, config, from_cli)
         self.by_id[new.id] = new
+        self._size += new.size
         return new
 
     def release_inherited(self) -> None:

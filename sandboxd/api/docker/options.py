@@ -8,11 +8,15 @@ import msgspec
 from msgspec import Meta, Struct
 
 from sandboxd.api.docker.calls import unsupported
-from sandboxd.errors import InvalidRequest
+from sandboxd.errors import InvalidRequest, LimitExceeded
 from sandboxd.model.text import Argument, Name, shortened
+from sandboxd.model.units import MIB, format_size
 
 T = TypeVar("T", bound=Struct)
 Size = Annotated[int, Meta(ge=0, le=65535)]
+Amount = Annotated[int, Meta(ge=-1, le=2**62)]
+# More than Linux takes as arguments and variables together.
+MOST_BYTES = 8 * MIB
 
 
 class Binding(Struct, rename="pascal"):
@@ -23,10 +27,10 @@ class Binding(Struct, rename="pascal"):
 class HostConfig(Struct, kw_only=True, rename="pascal"):
     auto_remove: bool = False
     console_size: tuple[Size, Size] = (0, 0)
-    memory: int = 0
-    nano_cpus: int = 0
-    cpu_period: int = 0
-    cpu_quota: int = 0
+    memory: Amount = 0
+    nano_cpus: Amount = 0
+    cpu_period: Amount = 0
+    cpu_quota: Amount = 0
     storage_opt: dict[str, str] = {}
     network_mode: str = "default"
     port_bindings: dict[str, list[Binding] | None] = {}
@@ -129,7 +133,10 @@ def read_options(given: Mapping[str, Any], kind: type[T], warnings: list[str]) -
         elif not (value in _AS_IT_IS.get(name, ()) or _lifts_confinement(name, value)):
             what, instead = _INSTEAD.get(name, ("this option", "leave it out"))
             raise unsupported(f"{what} ({shortened(name, 64)})", instead)
-    return checked({name: it for name, it in given.items() if name in known and it is not None}, kind)
+    options = checked({name: it for name, it in given.items() if name in known and it is not None}, kind)
+    if len(msgspec.json.encode(options)) > MOST_BYTES:
+        raise LimitExceeded(f"the options are over {format_size(MOST_BYTES)}", "send large data as a file")
+    return options
 
 
 def checked(fields: object, kind: type[T]) -> T:
