@@ -5,8 +5,10 @@ import random
 import signal
 import socket
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from http.client import HTTPResponse
 
 import pytest
 from docker import APIClient
@@ -170,14 +172,15 @@ def test_names_labels_and_filters(docker, local_daemon):
         assert client.list(labels={"made-by": "docker"}) == []
 
 
-def test_docker_py_gets_all_of_a_quick_execs_output(docker, local_daemon):
-    """It drops whatever arrives with the head of the reply, which busy threads make likely."""
-    it = docker.py.containers.run("python", "sleep 600", detach=True)
+def test_a_slow_docker_py_gets_all_of_a_quick_execs_output(docker, local_daemon, monkeypatch):
+    """It drops whatever its buffer takes in with the head of the reply."""
+    it, begin = docker.py.containers.run("python", "sleep 600", detach=True), HTTPResponse.begin
     local_daemon.configure(f'api.tokens.docker = "{DOCKER_TOKEN}"')
     for address in (docker.address, over_tcp(local_daemon)):
-        with Docker(address) as clients, ThreadPoolExecutor(8) as threads:
-            run = clients.py.containers.get(it.id).exec_run
-            assert set(threads.map(run, ["echo hi"] * 40)) == {(0, b"hi\n")}
+        with Docker(address) as clients, monkeypatch.context() as patch:
+            made = clients.py.api.exec_create(it.id, "echo hi")
+            patch.setattr(HTTPResponse, "begin", lambda reply: time.sleep(0.3) or begin(reply))
+            assert clients.py.api.exec_start(made) == b"hi\n"
     local_daemon.configure("")
     it.remove(force=True)
 

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from sandboxd.api.bodies import json_response
 from sandboxd.api.docker.calls import Routes, read_body, unsupported
+from sandboxd.api.docker.hijack import require_half_close
 from sandboxd.api.docker.images import find_image
 from sandboxd.api.docker.options import (
     Config,
@@ -49,6 +50,8 @@ async def create(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespon
     if not isinstance(host_body := body.pop("HostConfig", None) or {}, dict):
         raise InvalidRequest("HostConfig is not an object")
     asked, host_config = read_options(body, Config, warnings), read_options(host_body, HostConfig, warnings)
+    if asked.attach_stdout:  # or the attach would be refused, and leave the container behind
+        require_half_close(request)
     network = _network(sandboxes.host, asked, host_config)
     image = await find_image(sandboxes, asked.image)
     config = merged(asked, image.config)
