@@ -360,3 +360,15 @@ async def test_a_removed_template_keeps_no_pool_though_only_its_snapshot_was_lef
     await memory.settle()
     assert ("a", 256 * MIB) not in pools(memory)
     assert len(layers(memory)) == 1
+
+
+async def test_a_create_that_stood_in_line_gets_the_image_that_was_built_meanwhile(memory):
+    memory.configure("density = 1")
+    await register(memory, "a", "b")
+    first = await memory.create(template="a")
+    waiting = asyncio.create_task(memory.create(template="a"))
+    await memory.settle()
+    await memory.engine.templates.build("a", (await memory.engine.templates.describe("b")).recipe)
+    await memory.settle()
+    await memory.engine.destroy(first.id)
+    assert await mark(memory, await waiting) == "b"

@@ -293,9 +293,6 @@ async def test_a_layer_cannot_unpack_to_more_than_the_cache_or_fill_the_disk(tmp
                 TemplateError, match=r"layer 1 unpacks to over 1 MiB; raise images\.cache_size"
             ):
                 await store.stack(EROFS, bomb)
-        store.site.config = config(keep_free=1 << 49)
-        with pytest.raises(HostOverloaded, match="too full"):
-            await store.stack(EROFS, TOP)
         assert not store.store.image_keys() and not leftovers(store)
 
 

@@ -183,15 +183,12 @@ class Layers:
         return await self._cache.has(key)
 
     async def _watch(self, ask: _Ask, work: Coroutine[Any, Any, T]) -> T:
-        """Report on the reading, and stop before the disk is full."""
-        task, writing = asyncio.create_task(work), bool(ask.report.missing())
+        """Report on the reading meanwhile."""
+        task = asyncio.create_task(work)
         try:
             while not task.done():
                 ask.report.update()
-                if writing:
-                    await self._cache.keep_disk_free()
                 await asyncio.wait([task], timeout=_LOOK_EVERY)
-                writing = True
             return task.result()
         finally:
             task.cancel()

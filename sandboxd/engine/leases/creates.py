@@ -1,6 +1,7 @@
 """The path of a create: template, admission, pool, lease."""
 
 import asyncio
+import dataclasses
 import hashlib
 import time
 from collections import Counter
@@ -195,8 +196,11 @@ class Creates:
         """The template may have been rebuilt while the caller stood in line."""
         template = self._catalog.templates.get(image.template)
         newest = template.image if template else None
-        fits = newest and not newest.needs_blank and Need.of(newest.template, newest.recipe) == need
-        return newest if newest and fits else image
+        if not newest or newest is image or Need.of(newest.template, newest.recipe) != need:
+            return image
+        if newest.needs_blank:
+            return dataclasses.replace(newest, blank=image.blank) if image.blank else image
+        return newest
 
     async def _restore_as(self, sandbox_id: str, image: Image, node: int) -> Clone:
         """With as many tries as the pool makes."""
