@@ -1,5 +1,6 @@
 """The agent's tools for files, and the host's reading of what they write."""
 
+import asyncio
 from contextlib import suppress
 
 import pytest
@@ -44,6 +45,17 @@ async def test_a_watch_tells_that_it_has_lost_changes_and_ends_with_its_stream(l
         await watch.so_far()
     (await files.watch("/tmp", True)).close()
     await until(link, "! grep -qs -e '--wat[c]h' /proc/[0-9]*/cmdline")
+
+
+async def test_a_watch_outlasts_a_caller_that_hangs_up(link):
+    watch = await GuestFiles(link.start_tool).watch("/tmp", False)
+    await out(link, "mkdir /tmp/d")
+    asking = asyncio.create_task(watch.so_far())
+    await asyncio.sleep(0)
+    asking.cancel()
+    async with asyncio.timeout(30):
+        assert [it.path for it in await watch.so_far()] == ["/tmp/d"]
+        assert await watch.so_far() == []
 
 
 @given(

@@ -112,7 +112,6 @@ class FolderWatch:
         self._tool = tool
         self._turn = asyncio.Lock()
         self._collected: list[Change] = []
-        self._questions = 0
 
     async def next(self) -> Change:
         self._tool.output_size = 0
@@ -121,17 +120,18 @@ class FolderWatch:
         return record
 
     async def so_far(self) -> list[Change]:
+        # A caller that hangs up leaves its changes for the next. Half a question would never be answered.
+        await asyncio.shield(self._catch_up())
+        collected, self._collected, self._tool.output_size = self._collected, [], 0
+        return collected
+
+    async def _catch_up(self) -> None:
         async with self._turn:
-            self._questions += 1
             with suppress(OSError):  # the tool has ended, and its last record says why
                 await self._tool.stream.write(b"?")
-            # A caller that hung up has left its question, and what was collected for it.
-            while self._questions:
-                if isinstance(record := await self._tool.next(), Change):
+            while not isinstance(record := await self._tool.next(), CaughtUp):
+                if isinstance(record, Change):
                     self._collected.append(record)
-                self._questions -= isinstance(record, CaughtUp)
-            collected, self._collected, self._tool.output_size = self._collected, [], 0
-            return collected
 
     def close(self) -> None:
         self._tool.stream.close()
