@@ -1,6 +1,7 @@
 """The name that the proxy finds in what a guest sends, and what it passes on."""
 
 import asyncio
+import socket
 import ssl
 from contextlib import suppress
 
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from sandboxd.host.net.proxy.log import Log
 from sandboxd.host.net.proxy.names import Refused
 from sandboxd.host.net.proxy.protocols import OtherName, read_opening
+from tests.support.web_server import Handler
 
 CLIENT = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 CLIENT.check_hostname = False
@@ -64,6 +66,17 @@ def test_a_body_is_not_taken_for_a_request(size):
     data = GET + POST + b"Content-Length: %d\r\n\r\n" % len(OTHER) + OTHER + GET
     assert through(data, size) == ("a.test", data, None)
     assert through(data + OTHER, size) == ("a.test", data, "b.test")
+
+
+def test_a_server_that_ignores_the_body_of_a_get_does_not_serve_it():
+    head = b"GET / HTTP/1.1\r\nHost: a.test\r\nConnection: keep-alive\r\nContent-Length: %d\r\n\r\n"
+    near, far = socket.socketpair()
+    with near, far:
+        near.sendall(through(GET + head % len(OTHER) + OTHER)[1])
+        near.shutdown(socket.SHUT_WR)
+        Handler(far, None, None)
+        replies = near.recv(1 << 16)
+    assert (replies.count(b"a.test"), replies.count(b"b.test")) == (2, 0)
 
 
 def test_a_request_is_passed_on_as_it_was_understood():

@@ -117,22 +117,25 @@ def _host(request: h11.Request) -> str:
     return _plain(re.sub(r":[0-9]+$", "", headers[b"host"].decode("latin-1")))
 
 
+def _head(request: h11.Request) -> bytes:
+    headers = dict(request.headers)
+    # After an upgrade the proxy could check nothing, so the server is not asked for one.
+    fields = [pair for pair in request.headers.raw_items() if pair[0].lower() != b"upgrade"]
+    has_body = b"transfer-encoding" in headers or headers.get(b"content-length", b"0") != b"0"
+    # A server that expects no body may read it as its next request, for any name.
+    if has_body and request.method not in (b"POST", b"PUT", b"PATCH"):
+        fields = [pair for pair in fields if pair[0].lower() != b"connection"] + [(b"Connection", b"close")]
+    first = b"%s %s HTTP/%s\r\n" % (request.method, request.target, request.http_version)
+    return first + b"".join(b"%s: %s\r\n" % pair for pair in fields) + b"\r\n"
+
+
 async def _requests(
     reader: asyncio.StreamReader, parser: h11.Connection, request: h11.Request
 ) -> AsyncIterator[bytes]:
     """Each is written anew from its parts, so that the server sees what was checked and nothing else."""
     name = _host(request)
     while True:
-        # After an upgrade the proxy could check nothing, so the server is not asked for one.
-        fields = [
-            b"%s: %s\r\n" % pair for pair in request.headers.raw_items() if pair[0].lower() != b"upgrade"
-        ]
-        yield b"%s %s HTTP/%s\r\n%s\r\n" % (
-            request.method,
-            request.target,
-            request.http_version,
-            b"".join(fields),
-        )
+        yield _head(request)
         chunked = b"transfer-encoding" in dict(request.headers)
         while isinstance(part := await _next(parser, reader), h11.Data):
             yield b"%x\r\n%s\r\n" % (len(part.data), part.data) if chunked else bytes(part.data)
