@@ -10,6 +10,7 @@ from yarl import URL
 from sandboxd.client.aio_transport import tcp_socket
 from sandboxd.config import Config
 from sandboxd.errors import ConfigError
+from sandboxd.model.ports import LONGEST_HEADER
 from sandboxd.service import Body
 
 #: Nothing was sent.
@@ -45,6 +46,7 @@ class Link:
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+            max_field_size=LONGEST_HEADER,
         )
 
     async def request(

@@ -7,6 +7,8 @@ from msgspec import Struct
 
 #: On every reply that a server in a sandbox gave, and on none of the daemon's own.
 PORT_HEADER = "Sandboxd-Port"
+#: Of such a reply, at each host that it passes.
+LONGEST_HEADER = 64 << 10
 _NAME = re.compile(r"([0-9]{1,5})-(sb-[0-9a-f-]{16,25})\.(?:(?:port:)?([0-9a-f]{32})\b)?")
 
 

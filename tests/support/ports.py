@@ -22,6 +22,7 @@ def check_http(url, headers=None):
         assert reply.raw.headers.getlist("Set-Cookie") == ["a=1", "b=2"]
         assert "Authorization" not in reply.json()["headers"]
         assert int(session.head(url + "/").headers["Content-Length"]) > 0
+        assert len(session.get(f"{url}/long").headers["Long"]) == 20_000
         for status in (401, 421, 404):
             assert session.get(f"{url}/{status}").status_code == status
         data = random.Random(0).randbytes(1_200_000)

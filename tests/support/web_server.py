@@ -45,6 +45,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Set-Cookie", "b=2")
         self.send_header("WWW-Authenticate", "Bearer")
         self.send_header("Latin", "\xe9")
+        if self.path == "/long":
+            self.send_header("Long", "x" * 20_000)
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(body)

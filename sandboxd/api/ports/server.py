@@ -11,11 +11,11 @@ from aiohttp.client_proto import ResponseHandler
 from yarl import URL
 
 from sandboxd.errors import PortClosed, SandboxdError
+from sandboxd.model.ports import LONGEST_HEADER
 from sandboxd.service import Body, Sandbox
 from sandboxd.streams import PIECE, SocketStream, join
 
 _NO_TIMEOUT = aiohttp.ClientTimeout()
-_LONGEST_HEADER = 64 << 10
 
 
 class _OneConnection(aiohttp.BaseConnector):
@@ -51,7 +51,7 @@ class GuestServer:
                 cookie_jar=aiohttp.DummyCookieJar(),
                 auto_decompress=False,
                 skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-                max_field_size=_LONGEST_HEADER,
+                max_field_size=LONGEST_HEADER,
             )
             await stack.enter_async_context(session)
             url = URL(f"http://localhost:{self._port}{target}", encoded=True)
