@@ -58,6 +58,7 @@ def test_tcp_takes_only_its_own_token(local_daemon):
         ("--pid host", "shared namespaces (PidMode)"),
         ("--ipc host", "shared namespaces (IpcMode)"),
         ("--network host", "the host's network"),
+        ("--tmpfs /run", "tmpfs mounts"),
         ("--read-only", "this option (ReadonlyRootfs)"),
         ("--restart always", "restart policies"),
         ("--security-opt no-new-privileges", "SecurityOpt"),
@@ -193,6 +194,29 @@ def test_an_exec_has_what_its_children_write_just_after_it(docker):
     )
     assert docker("exec", it.id, "sh", "-c", "sleep 600 & echo serving") == "serving"
     it.remove(force=True)
+
+
+def test_an_exec_that_is_refused_is_an_error_and_no_output(docker, local_daemon):
+    it = docker.py.containers.run("python", "sleep 600", detach=True)
+    code, said = it.exec_run("true", workdir="/absent")
+    assert code == 126 and b"/absent" in said
+    local_daemon.configure("limits.commands = 1")
+    try:
+        for tty in (False, True):
+            with pytest.raises(APIError, match=r"limits\.commands"):
+                docker.py.api.exec_start(docker.py.api.exec_create(it.id, "true", tty=tty), tty=tty)
+        assert "limits.commands" in docker.fails("exec", it.id, "true")
+    finally:
+        local_daemon.configure("")
+    it.remove(force=True)
+
+
+def test_a_template_is_found_by_the_id_that_its_containers_show(docker):
+    it = docker.py.containers.create("python", "true")
+    assert it.image.id == it.attrs["Image"] == docker.py.images.get("python").id
+    assert docker("run", "--rm", it.image.short_id, "echo", "hi") == "hi"
+    assert "python is a template" in docker.fails("rmi", it.image.id)
+    it.remove()
 
 
 def test_leaving_a_terminal_does_not_end_its_shell(docker):

@@ -13,7 +13,7 @@ from sandboxd.api.docker.options import Config, ExecConfig, HostConfig
 from sandboxd.api.docker.record import VERSION, Record
 from sandboxd.background import Background
 from sandboxd.errors import Conflict, HostError
-from sandboxd.model.command import Output
+from sandboxd.model.command import ExecResult, Output
 
 
 @pytest.fixture
@@ -55,8 +55,35 @@ async def test_a_start_that_a_removal_overtakes_fails(container):
         await container.start()
 
 
-@pytest.mark.parametrize("listener", [None, AsyncMock()])
-async def test_an_exec_that_the_host_cannot_record_is_an_error(container, listener):
+@pytest.mark.parametrize("attached", [False, True])
+async def test_an_exec_that_the_host_cannot_record_is_an_error(container, attached):
     container.box.start.side_effect = OSError(errno.ENOSPC, "No space left on device")
     with pytest.raises(HostError, match="No space"):
-        await container.execs.add(ExecConfig(cmd=["true"]), from_cli=False).run(listener)
+        await container.execs.add(ExecConfig(cmd=["true"]), from_cli=False).start(attached=attached)
+
+
+async def test_an_exec_whose_caller_never_listens_runs_to_its_end(container):
+    container.box.output.return_value = Output(stdout=b"unheard", result=ExecResult(exit_code=3))
+    it = container.execs.add(ExecConfig(cmd=["cat"], attach_stdin=True), from_cli=False)
+    await it.start(attached=True)
+    it.leave()
+    for _ in range(10):
+        await asyncio.sleep(0)
+    assert it.exit_code == 3
+
+
+@pytest.mark.parametrize("turns", range(1, 12))
+@pytest.mark.parametrize("call", ["restart", "commit"])
+async def test_a_caller_that_hangs_up_leaves_the_container_running(container, call, turns):
+    ends = asyncio.Queue()
+    container.box.output = lambda *_: ends.get()
+    container.box.signal.side_effect = lambda *_: ends.put_nowait(Output(result=ExecResult(exit_code=143)))
+    await container.start()
+    caller = asyncio.create_task(
+        container.restart(15, None) if call == "restart" else container.while_paused(AsyncMock())
+    )
+    for turn in range(100):
+        await asyncio.sleep(0)
+        if turn + 1 == turns:
+            caller.cancel()
+    assert (container.record.status, container.record.runs) == ("running", 1 + (call == "restart"))

@@ -1,6 +1,6 @@
 """New images: `build` from a Dockerfile, and `commit` of a container."""
 
-from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -87,14 +87,8 @@ async def commit(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespon
     names = [new_name(query["repo"], query.get("tag", ""))] if query.get("repo") else []
     config = _config(to_builtins(container.record.config), given)
     pause = container.record.status == "running" and ("pause" not in query or flag(request, "pause"))
-    if pause:
-        await container.set_paused(True)
-    try:
-        recipe = await sandboxes.images.commit(container.box.id, config, query.getall("changes", []))
-    finally:
-        if pause:
-            with suppress(SandboxdError):  # somebody has stopped or unpaused it meanwhile
-                await container.set_paused(False)
+    keep = partial(sandboxes.images.commit, container.box.id, config, query.getall("changes", []))
+    recipe = await (container.while_paused(keep) if pause else keep())
     assert recipe.container
     record = replace(recipe.container, author=query.get("author", ""), comment=query.get("comment", ""))
     image = await sandboxes.images.add(replace(recipe, container=record), names)

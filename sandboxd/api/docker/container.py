@@ -4,7 +4,7 @@ import asyncio
 import copy
 import signal
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -153,6 +153,28 @@ class Container:
             await self.until(lambda: self.exits >= run)
 
         await asyncio.shield(self._work.start(stop()))
+
+    async def restart(self, number: int, patience: float | None) -> None:
+        """It goes on if the caller hangs up."""
+
+        async def restart() -> None:
+            await self.stop(number, patience)
+            await self.start()
+
+        await asyncio.shield(self._work.start(restart()))
+
+    async def while_paused(self, step: Callable[[], Awaitable[T]]) -> T:
+        """It goes on if the caller hangs up, so that the container is not left paused."""
+
+        async def paused() -> T:
+            await self.set_paused(True)
+            try:
+                return await step()
+            finally:
+                with suppress(SandboxdError):  # somebody has stopped or unpaused it meanwhile
+                    await self.set_paused(False)
+
+        return await asyncio.shield(self._work.start(paused()))
 
     async def set_paused(self, paused: bool) -> None:
         async def change() -> None:

@@ -18,7 +18,7 @@ from sandboxd.api.docker.peers import PREFIX, ask
 from sandboxd.api.docker.record import container_id, sandbox_id_in
 from sandboxd.api.docker.table import CONTAINERS, at_container, container_of
 from sandboxd.api.intake import decode
-from sandboxd.errors import Conflict, DaemonUnavailable, InvalidRequest, NotFound
+from sandboxd.errors import Conflict, DaemonUnavailable, InvalidRequest, NotFound, SandboxdError
 from sandboxd.service import OtherHost, Sandboxes
 
 routes = Routes()
@@ -77,7 +77,7 @@ async def start(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespons
         raise Conflict(f"exec command {it.id} has already been started")
     it.config.console_size = how.console_size or it.config.console_size
     if how.detach:
-        await it.run(None)
+        await it.start(attached=False)
         return json_response({}) if hijack.is_relayed(request) else web.Response()
     return await _attached(request, it, how.tty)
 
@@ -88,7 +88,7 @@ async def _attached(request: web.Request, it: Exec, tty: bool) -> web.StreamResp
             await client.write(frame(STDOUT, stdout, tty=tty) + frame(STDERR, stderr, tty=tty))
 
         try:
-            await it.run(tell)
+            await it.listen(tell)
         finally:
             # The CLI takes an exec with no exit code yet for a success. Other clients may hang up and poll.
             if it.running and not it.failure and (it.from_cli or hijack.is_relayed(request)):
@@ -101,7 +101,16 @@ async def _attached(request: web.Request, it: Exec, tty: bool) -> web.StreamResp
         finally:
             it.close_stdin()
 
-    return await hijack.serve(request, output, stdin, tty=tty)
+    try:
+        try:
+            await it.start(attached=True)
+        except SandboxdError:
+            # Of a refusal the CLI shows only the status. It ends on a failure in the stream, with the cause.
+            if not it.from_cli:
+                raise
+        return await hijack.serve(request, output, stdin, tty=tty)
+    finally:
+        it.leave()
 
 
 @routes.add("POST", "/exec/{exec}/resize", at=_at_exec)

@@ -50,23 +50,38 @@ class Exec:
         #: Why it has no exit code, or why its caller must not be given one.
         self.failure: SandboxdError | None = None
         self._box, self._work = box, work
-        self._started = asyncio.Event()
+        self._started, self._may_tell, self._ended = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._listener: Listener | None = None
 
     @property
     def running(self) -> bool:
         return self.claimed and self.exit_code is None
 
-    async def run(self, listener: Listener | None) -> None:
-        """With a listener this lasts until the exit. The command runs on if it is cancelled."""
-        self.claimed, self._listener = True, listener
-        if listener and not self.from_cli:
+    async def start(self, *, attached: bool) -> None:
+        """Raises a refusal. If `attached`, the output waits for `listen` or `leave`."""
+        self.claimed = True
+        if attached and not self.from_cli:
             self.command_id += _TRUSTING
-        task = self._work.start(self._run(attached=listener is not None))
+        self._work.start(self._run(attached)).add_done_callback(lambda _: self._ended.set())
+        await self._started.wait()
+        self._raise_failure()
+
+    async def listen(self, listener: Listener) -> None:
+        """Until the exit. The command runs on if this is cancelled."""
+        self._listener = listener
+        self._may_tell.set()
         try:
-            await (asyncio.wait([task]) if listener else self._started.wait())
+            await self._ended.wait()
         finally:
             self._listener = None
+        self._raise_failure()
+
+    def leave(self) -> None:
+        """Its caller has gone, perhaps before it listened."""
+        self._may_tell.set()
+        self.close_stdin()
+
+    def _raise_failure(self) -> None:
         if self.failure:
             raise copy.copy(self.failure)
 
@@ -97,8 +112,9 @@ class Exec:
         except (SandboxdError, OSError) as error:
             if isinstance(error, InvalidRequest) and attached and not self._started.is_set():
                 # Docker, too, gives an unknown user or folder as the command's own failure.
-                await self._tell(b"", f"sandboxd: {error}\n".encode(errors="replace"))
                 self.exit_code = _CANNOT_RUN
+                self._started.set()
+                await self._tell(b"", f"sandboxd: {error}\n".encode(errors="replace"))
             else:
                 self.failure = copy.copy(as_error(error))
         finally:
@@ -130,6 +146,7 @@ class Exec:
                 await asyncio.sleep(_UNHEARD_PAUSE)
 
     async def _tell(self, stdout: bytes, stderr: bytes) -> None:
+        await self._may_tell.wait()
         if self._listener:
             with suppress(OSError):  # its caller has hung up
                 await self._listener(stdout * self.config.attach_stdout, stderr * self.config.attach_stderr)
@@ -155,7 +172,7 @@ class Execs:
                 "an earlier exec's output was cut off by a restart of the daemon", "run that one again"
             )
         while self._size > _KEPT_BYTES and (
-            old := next((it for it in self.by_id.values() if not it.running), None)
+            old := next((it for it in self.by_id.values() if it.failure or not it.running), None)
         ):
             self._size -= self.by_id.pop(old.id).size
         new = Exec(self._box, self._work, config, from_cli)

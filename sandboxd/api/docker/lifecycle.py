@@ -31,7 +31,12 @@ async def start(_: Sandboxes, request: web.Request) -> web.StreamResponse:
 
 @routes.add("POST", "/containers/{container}/stop", at=at_container)
 async def stop(_: Sandboxes, request: web.Request) -> web.StreamResponse:
-    return web.Response(status=204 if await _stop(container_of(request), request) else 304)
+    container = container_of(request)
+    how = _how_to_stop(container, request)
+    if not container.running:
+        return web.Response(status=304)
+    await container.stop(*how)
+    return web.Response(status=204)
 
 
 @routes.add("POST", "/containers/{container}/restart", at=at_container)
@@ -39,18 +44,15 @@ async def restart(_: Sandboxes, request: web.Request) -> web.StreamResponse:
     container = container_of(request)
     if container.record.host_config.auto_remove:
         raise unsupported("restarting a container that removes itself", "run it without --rm")
-    await _stop(container, request)
-    await container.start()
+    await container.restart(*_how_to_stop(container, request))
     return web.Response(status=204)
 
 
-async def _stop(container: Container, request: web.Request) -> bool:
+def _how_to_stop(container: Container, request: web.Request) -> tuple[int, int | None]:
     config = container.record.config
     number = signal_number(request.query.get("signal") or config.stop_signal or "TERM")
     seconds = integer(request, "t", _STOP_SECONDS if config.stop_timeout is None else config.stop_timeout)
-    if running := container.running:
-        await container.stop(number, seconds if 0 <= seconds < 2**31 else None)
-    return running
+    return number, seconds if 0 <= seconds < 2**31 else None
 
 
 @routes.add("POST", "/containers/{container}/kill", at=at_container)

@@ -79,6 +79,8 @@ _NO_EFFECT = {
     *("ArgsEscaped", "OnBuild", "Shell", "ContainerIDFile", "Container", "Detach", "DetachKeys"),
     *("Init", "MemorySwap", "MemorySwappiness"),
 }
+#: A key of these asks for something even if its value is empty, as in `--tmpfs /run`.
+_BY_KEY = ("Tmpfs", "Sysctls")
 #: Wishes about sharing the host, which sandboxd decides by itself.
 _HINTS = {
     "CpuShares": "all sandboxes have the same weight",
@@ -126,7 +128,8 @@ def read_options(given: Mapping[str, Any], kind: type[T], warnings: list[str]) -
     """Clients send every field that they know, so one that we lack passes only if it asks for nothing."""
     known = set(kind.__struct_encode_fields__)
     for name, raw in given.items():
-        if name in known or name in _NO_EFFECT or not (value := _asked(raw)):
+        value = raw if name in _BY_KEY else _asked(raw)
+        if name in known or name in _NO_EFFECT or not value:
             continue
         if name in _HINTS:
             warnings.append(f"{name} has no effect: {_HINTS[name]}")

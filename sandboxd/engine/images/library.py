@@ -33,11 +33,12 @@ class ImageLibrary:
     async def find(self, name: str) -> ContainerImage:
         if recipe := await self._look_up(name):
             return _described(recipe, await self._still_its(recipe, record_of(recipe).names))
-        if recipe := await self._plain_template(name):
+        template = await self._template_meant(name)
+        if recipe := await self._plain_template(template):
             env = [f"{variable}={value}" for variable, value in recipe.env.items()]
             config = ImageConfig(env=env, user=recipe.user, working_dir=recipe.workdir)
             config = recipe.container.config if recipe.container else config
-            return ContainerImage(id=digest_of(name), config=config, created=0, template=name)
+            return ContainerImage(id=digest_of(template), config=config, created=0, template=template)
         raise _missing(name)
 
     async def describe_all(self) -> list[ContainerImage]:
@@ -141,7 +142,15 @@ class ImageLibrary:
         """What is here of that name, to put layers on."""
         if recipe := await self._look_up(name):
             return None if unless_pulled and _described(recipe, []).pulled_from else recipe
-        return await self._template_as_base(name)
+        return await self._template_as_base(await self._template_meant(name))
+
+    async def _template_meant(self, name: str) -> str:
+        """A plain template also goes by the id that `find` gives it."""
+        if not (match := _ID.fullmatch(name)) or await self._plain_template(name):
+            return name
+        start, names = f"sha256:{match[1]}", await self._templates.names("")
+        fitting = await asyncio.to_thread(lambda: [it for it in names if digest_of(it).startswith(start)])
+        return fitting[0] if len(fitting) == 1 else name
 
     async def _template_as_base(self, name: str) -> Recipe | None:
         recipe = await self._plain_template(name)
@@ -153,6 +162,8 @@ class ImageLibrary:
     async def _stored(self, name: str) -> Recipe:
         if recipe := await self._look_up(name):
             return recipe
+        if await self._plain_template(template := await self._template_meant(name)):
+            raise Conflict(f"{template} is a template, not an image", "use `sandboxctl template rm`")
         raise _missing(name)
 
     async def _look_up(self, name: str) -> Recipe | None:
