@@ -6,7 +6,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/mount.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
@@ -19,6 +21,9 @@
 #include "user.h"
 
 #define MOST_FOLDERS 256
+/* About what a first program reads from its layers. Once freed, these pages are the next to be used, and the host
+ * has mapped them already. */
+#define FIRST_PAGES (4 << 20)
 #define POLL_NS 500000
 #define MOST_POLLS 60000
 /* The scratch disk dies with the sandbox, so nothing is done to survive a crash. */
@@ -123,4 +128,7 @@ void drives_rehearse(void)
 		fatal("cannot mount a placeholder");
 	root_complete(NULL, 0);
 	etc_set_hostname("rehearsal");
+	/* A huge page would go back whole, and be the last to be split. */
+	prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
+	mmap(NULL, FIRST_PAGES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
 }

@@ -22,8 +22,9 @@ def rollout(box, turns=1):
 def census(daemon):
     """What the daemon holds once it is at rest with a full pool."""
     own, holder = daemon.pids()
+    helpers = "-e --spawner -e sandboxd.templates.layers.program -e sandboxd.host.net.proxy.server"
     script = f"""
-    echo processes $(pgrep -a -P {holder} | grep -c -v -e --spawner)
+    echo processes $(pgrep -a -P {holder} | grep -c -v {helpers})
     echo jails $(find {daemon.store}/jails -mindepth 2 -maxdepth 2 | wc -l)
     echo descriptors $(ls /proc/{own}/fd /proc/{holder}/fd | wc -l)
     echo namespaces $(ls -l /proc/{holder}/fd | grep -c net:)

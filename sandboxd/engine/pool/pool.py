@@ -132,16 +132,11 @@ class Pool:
         """A clone for one caller alone, and whether it was ready. The caller sets its `on_death`."""
         if image.blank:
             return await self._claim_blank(image, image.blank, node)
-        pool = self._pools.get(image.pool, {}).get(node)
-        if pool is None or pool.image != image:
-            pool = _NodePool(image, node)
-        hit = True
+        pool, hit = self._pool_of(image, node), True
         while True:
             if pool.ready:
                 clone = pool.ready.popleft()
-                # Even with no delay, the reply goes out first.
-                delay = _HEAD_START if 2 * len(pool.ready) > pool.target else 0
-                asyncio.get_running_loop().call_later(delay, self._settle, pool)
+                self._refill_soon(pool)
             else:
                 clone, hit = await self._wait(pool), False
             if await self._is_sound(clone):
@@ -153,19 +148,34 @@ class Pool:
             self.drop(name)
         await self._work.cancel()
 
+    def _pool_of(self, image: Image, node: int) -> _NodePool:
+        """An image that has none gets one that ends with its waiters."""
+        pool = self._pools.get(image.pool, {}).get(node)
+        return pool if pool and pool.image == image else _NodePool(image, node)
+
+    def _refill_soon(self, pool: _NodePool) -> None:
+        # Even with no delay, the reply goes out first.
+        delay = _HEAD_START if 2 * len(pool.ready) > pool.target else 0
+        asyncio.get_running_loop().call_later(delay, self._settle, pool)
+
     async def _claim_blank(self, image: Image, blank: Image, node: int) -> tuple[Clone, bool]:
-        failures = 0
+        pool, hit, failures = self._pool_of(blank, node), True, 0
         while True:
-            clone, hit = await self.claim(blank, node)
-            clone.on_death = None
+            hit = hit and bool(pool.ready)
+            clone = pool.ready.popleft() if pool.ready else await self._wait(pool)
             try:
-                await self._clones.mount(clone, image)
+                # The mount proves that it answers.
+                if await self._is_sound(clone, ask=False):
+                    clone.on_death = None
+                    await self._clones.mount(clone, image)
+                    return clone, hit
             except (SandboxLost, OSError) as error:
                 self._note_broken(clone, str(error))
-                if (failures := failures + 1) == FAILURES_TO_GIVE_UP:
+                hit, failures = False, failures + 1
+                if failures == FAILURES_TO_GIVE_UP:
                     raise as_error(error) from None
-            else:
-                return clone, hit and not failures
+            finally:
+                self._refill_soon(pool)
 
     async def _wait(self, pool: _NodePool) -> Clone:
         waiter: asyncio.Future[Clone | SandboxdError] = asyncio.get_running_loop().create_future()
@@ -188,11 +198,11 @@ class Pool:
             raise copy.copy(answer)
         return answer
 
-    async def _is_sound(self, clone: Clone) -> bool:
+    async def _is_sound(self, clone: Clone, *, ask: bool = True) -> bool:
         if self._clones.saw_full_disk(clone) and not clone.discarded:
             self._note_broken(clone, "the store's disk was full under it")
             self._clones.discard(clone)
-        elif time.monotonic() - clone.checked_at > _TRUSTED_FOR:
+        elif ask and time.monotonic() - clone.checked_at > _TRUSTED_FOR:
             try:
                 async with asyncio.timeout(self._site.config.timeouts.restore * _CHECK_SHARE_OF_RESTORE):
                     await self._clones.refresh(clone)
