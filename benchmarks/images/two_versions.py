@@ -22,7 +22,6 @@ FOLDER = f"{STORE}/benchmark"
 RELEASE_STORE = f"{FOLDER}/store"
 _RELEASE_RUN = "/run/sandboxd-release"
 _SOCKETS = {"sandboxd": "/run/sandboxd/sandboxd.sock", "release": f"{_RELEASE_RUN}/sandboxd.sock"}
-_BOTH = "trace.probes = false\npool.size = 1\n"
 _RELEASE_CONFIG = f"""
 store = "{RELEASE_STORE}"
 runtime_dir = "{_RELEASE_RUN}"
@@ -70,7 +69,8 @@ class TwoVersions:
         bench.callback(self._shell.run, _STOP)
         self._send(_programs())
         self.registry = self._serve(images) if images else ""
-        settings = _BOTH + settings + (f'images.registries = ["{self.registry}"]\n' if images else "")
+        settings += f"trace.probes = false\npool.size = {bench.option('pool', 4)}\n"
+        settings += f'images.registries = ["{self.registry}"]\n' if images else ""
         Host().configure(settings)
         bench.callback(Host().configure, "")
         python = f"templates.python.enabled = {'false' if images else 'true'}\n"
