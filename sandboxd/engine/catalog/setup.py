@@ -2,8 +2,8 @@
 
 import asyncio
 import hashlib
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
@@ -19,7 +19,8 @@ from sandboxd.engine.catalog.steps import run_setup_step, title_of
 from sandboxd.engine.networks import Networks
 from sandboxd.engine.pool.clones import Clone, Clones
 from sandboxd.engine.pool.pool import Pool
-from sandboxd.errors import HostError
+from sandboxd.errors import HostError, TemplateError
+from sandboxd.model.layout import BadImage
 from sandboxd.model.template import Recipe, Step
 from sandboxd.model.units import MIB
 from sandboxd.templates.blobs import Blob
@@ -70,7 +71,11 @@ class SetUp:
             return keys
 
         # None stands for layers that have yet to be stacked. The pull is not on the set-up's time.
-        layers = await stack() if blobs else None
+        as_root_files = _as_fault_of(
+            "cannot unpack the root files", "give a whole tar archive, plain or compressed"
+        )
+        with as_root_files if order.recipe.rootfs else nullcontext():
+            layers = await stack() if blobs else None
         fix = "shorten it, or raise timeouts.setup"
         async with within(self._site.config.timeouts.setup, "the set-up", fix):
             for number, step in enumerate(steps, 1):
@@ -81,7 +86,8 @@ class SetUp:
                 below = root_of(self._store, layers or await stack(), contents.defaults)
                 title = title_of(step, number, len(steps))
                 async with self._changes(order, step, title, below, held) as blob:
-                    layers = await stack(blob, progress=_as_conversion(order.progress))
+                    with _as_fault_of(f"cannot keep what set-up {title} changed", "correct the step"):
+                        layers = await stack(blob, progress=_as_conversion(order.progress))
         return layers or await stack()
 
     @asynccontextmanager
@@ -120,6 +126,15 @@ class SetUp:
             yield clone
         finally:
             self._clones.discard(clone)
+
+
+@contextmanager
+def _as_fault_of(what: str, fix: str) -> Iterator[None]:
+    """For a layer that is no image's, so that no image is blamed or discarded."""
+    try:
+        yield
+    except BadImage as error:
+        raise TemplateError(f"{what}: {error.message}", fix) from None
 
 
 def _as_conversion(progress: Progress) -> Progress:
