@@ -1,6 +1,5 @@
 """Many templates: lazy builds, imports, prefetches and eviction, on the bubblewrap backend."""
 
-import shutil
 import signal
 import subprocess
 import threading
@@ -9,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandboxd import AsyncClient, HostOverloaded, InvalidRequest, Recipe, TemplateError, TemplateNotFound
+from sandboxd.host.files import remove_tree
 from sandboxd.model.template import Imported
 from tests.support.images import entry, marked, write_layout
 from tests.support.local import BIN
@@ -128,7 +128,7 @@ def test_an_image_that_a_create_named_stays_pinned_until_it_is_removed(daemon, c
     reference = registry.push("open/moving:latest", marked("before"))
     assert mark_of(client, reference) == "before"
     registry.push("open/moving:latest", marked("after"))
-    shutil.rmtree(daemon.store / "images" / client.template(reference).key)
+    remove_tree(daemon.store / "images" / client.template(reference).key)
     daemon.restart()
     assert mark_of(client, reference.removesuffix(":latest")) == "before"
     client.remove_template(reference)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -65,8 +66,12 @@ def test_a_starting_daemon_meets_damage_in_every_cache_at_once(daemon, client):
 
 def test_the_stores_folders_come_back(daemon, client):
     make(daemon, client)
-    for folder in (*daemon.store.iterdir(), daemon.folder / "run/leases"):
-        remove_tree(folder)
+    daemon.process.send_signal(signal.SIGSTOP)  # or it would refill a folder that is being deleted
+    try:
+        for folder in (*daemon.store.iterdir(), daemon.folder / "run/leases"):
+            remove_tree(folder)
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
     make(daemon, client, b"again")
     assert word(client) == b"again"
 
