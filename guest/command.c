@@ -18,6 +18,7 @@
 #include "budget.h"
 #include "cgroup.h"
 #include "fatal.h"
+#include "fs.h"
 #include "loop.h"
 #include "mark.h"
 #include "spawn.h"
@@ -42,6 +43,7 @@ static struct command *commands;
 static struct command *unused; /* musl's free() would hand the pages back after every command */
 static int null_device;
 static bool untidy = true;
+static bool has_swollen; /* the agent has held much output or stdin since it last forgot its own peak */
 
 static uint64_t now_ns(void)
 {
@@ -106,6 +108,7 @@ static void release(struct command *c)
 {
 	waiters_refuse(c);
 	c->released = true;
+	has_swollen |= c->out[0].total + c->out[1].total + c->in.received > PIECE;
 	input_close(&c->in);
 	for (int i = 0; i < 2; i++)
 		output_abandon(&c->out[i]);
@@ -129,6 +132,7 @@ static void finish(struct command *c, int status, const struct rusage *usage)
 	c->exit_code = c->signal ? 128 + c->signal : (uint32_t)WEXITSTATUS(status);
 	c->cpu_us = (usage->ru_utime.tv_sec + usage->ru_stime.tv_sec) * 1000000ULL +
 		    usage->ru_utime.tv_usec + usage->ru_stime.tv_usec;
+	c->peak_kib = usage->ru_maxrss;
 	if (c->cgroup)
 		cgroup_measure(c->cgroup, &c->oom_killed, &c->cpu_us);
 	input_close(&c->in);
@@ -236,6 +240,9 @@ static void start(struct command *c, struct launch *l)
 {
 	struct spawn *s = &l->spawn;
 
+	/* A leader borrows the agent's memory until its exec, and so starts with the agent's peak as its own. */
+	if (has_swollen)
+		has_swollen = !write_text(AT_FDCWD, "/proc/self/clear_refs", "5");
 	user_find(l->user, &s->user);
 	if (l->memory_limit > (cgroups_enabled() ? cgroups_memory() : budget_memory())) {
 		c->verdict.refusal = TOO_MUCH_MEMORY;

@@ -17,7 +17,7 @@ struct command {
 	bool just_exited;
 	bool lingers; /* its output stays open for a while after its exit */
 	uint32_t exit_code, signal;
-	uint64_t started_ns, backstop_ns, wall_ns, cpu_us;
+	uint64_t started_ns, backstop_ns, wall_ns, cpu_us, peak_kib;
 	struct cgroup *cgroup;
 	uint64_t mark, memory_limit;
 	struct hold hold; /* kept only for a command with a backstop, which is one with a time-out */

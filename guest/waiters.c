@@ -5,6 +5,8 @@
 #include "fatal.h"
 
 enum { COMPLETE = 1, KILLED = 2, OOM_KILLED = 4 };
+/* The flags' upper bits, which the first release left zero, hold the peak. */
+#define PEAK_SHIFT 4
 
 struct __attribute__((packed)) progress {
 	uint32_t flags, exit_code, signal;
@@ -67,6 +69,7 @@ static bool answer_output(const struct waiter *w)
 	if (!complete && !news)
 		return false;
 	p.flags = complete * COMPLETE | c->killed * KILLED | c->oom_killed * OOM_KILLED;
+	p.flags |= MIN(c->peak_kib, UINT32_MAX >> PEAK_SHIFT) << PEAK_SHIFT;
 	reply_begin(w->serial);
 	buffer_append(&replies, &p, sizeof p);
 	for (int i = 0; i < 2; i++)

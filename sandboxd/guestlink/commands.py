@@ -53,6 +53,8 @@ class Exit:
     #: By the guest's clock, from start to exit.
     seconds: float
     cpu_seconds: float
+    #: In bytes. None from the first release's agent.
+    peak_memory: int | None
 
 
 @dataclass(frozen=True, slots=True)

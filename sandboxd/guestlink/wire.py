@@ -10,6 +10,7 @@ from sandboxd.errors import InvalidRequest, LimitExceeded
 from sandboxd.guestlink.commands import PIECE as PIECE
 from sandboxd.guestlink.commands import Chunk, Exit, Launch
 from sandboxd.model.command import CommandProgress
+from sandboxd.model.units import KIB
 
 MAGIC = b"SBXD"
 VERSION = 1
@@ -42,6 +43,7 @@ _U64_PAIR = struct.Struct("<QQ")
 
 _THEN_WAIT, _MORE_STDIN, _LOSSLESS, _LEND_OVERLAY, _LINGER = 1, 2, 4, 8, 16
 _COMPLETE, _KILLED, _OOM_KILLED = 1, 2, 4
+_PEAK_SHIFT = 4
 _FIRST, _LAST = 1, 2
 _KEEP_MODE = (1 << 32) - 1
 _MAX_TOOL_ARGUMENTS = 1024
@@ -298,7 +300,8 @@ def decode_exit(body: bytes) -> Exit:
     """From an answer that `decode_chunk` has accepted. A wait's has the exit, however much output is left."""
     flags, code, signal, wall_ns, cpu_us = _PROGRESS.unpack_from(body)[:5]
     oom_killed, killed = bool(flags & _OOM_KILLED), bool(flags & _KILLED)
-    return Exit(code, signal or None, oom_killed, killed, wall_ns / 1e9, cpu_us / 1e6)
+    peak_memory = (flags >> _PEAK_SHIFT) * KIB or None
+    return Exit(code, signal or None, oom_killed, killed, wall_ns / 1e9, cpu_us / 1e6, peak_memory)
 
 
 def encode_stdin(command_id: str, offset: int, data: bytes, *, last: bool) -> bytes:

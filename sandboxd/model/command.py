@@ -121,6 +121,7 @@ class ExecResult(Struct, kw_only=True):
     that into causes. A cause that could not be measured is left out, and `timing_partial` is then set.
     `overlapped` means that another command ran in the sandbox meanwhile, and shares in `timing`.
     `cpu_time` is the seconds that it and its children spent on CPUs, as the guest counts them.
+    `peak_memory` is the most bytes that it, or one child that it waited for, had resident.
     """
 
     exit_code: int
@@ -136,6 +137,7 @@ class ExecResult(Struct, kw_only=True):
     timing_partial: bool = False
     overlapped: bool = False
     cpu_time: float | None = None
+    peak_memory: int | None = None
 
     @property
     def ok(self) -> bool:

@@ -232,6 +232,7 @@ class Command:
             exit_code=ended.exit_code if verdict is None else _KILLED,
             signal=ended.signal,
             cpu_time=ended.cpu_seconds,
+            peak_memory=ended.peak_memory,
             timed_out=verdict is Verdict.TIMED_OUT,
             oom_killed=ended.oom_killed,
         )
