@@ -4,7 +4,7 @@ AT_TESTHOST := exports=$$(tools/testhost env) && eval "$$exports" &&
 COVERAGE_DATA := $(CURDIR)/build/coverage
 COVERAGE := COVERAGE_FILE=$(COVERAGE_DATA)/data $(BIN)/coverage
 
-.PHONY: help demo check coverage test test-fleet test-network test-placements test-trainers test-docker test-packages test-upgrade test-k8s test-layers test-oracle soak bench deb rpm image lock deps agent guest-assets clean
+.PHONY: help demo check coverage test test-fleet test-network test-selftest test-placements test-trainers test-docker test-packages test-upgrade test-k8s test-layers test-oracle soak bench deb rpm image lock deps agent guest-assets clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-17s%s\n", $$1, $$2 }' Makefile
@@ -22,7 +22,7 @@ check: deps agent guest-assets ## Lint, types and the tests that need no test ho
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict sandboxd tools/devtools bpf/loader.py
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist loadfile -m "not host and not long" --ignore tests/engine
+	$(BIN)/pytest -n 2 --dist loadfile --durations=10 -m "not host and not long" --ignore tests/engine
 	rm -rf $(COVERAGE_DATA)
 	$(COVERAGE) run -m pytest -m "not long" tests/engine
 	$(COVERAGE) combine --quiet
@@ -47,6 +47,9 @@ test-placements: ## Read every placement back in a test host of eight CPUs, then
 
 test-network: deps agent ## Host names in policies through forks, pauses, restarts, set-up and E2B; and the example episode
 	tools/testhost watch -- $(BIN)/pytest -x tests/host/test_host_names.py
+
+test-selftest: deps agent ## `sandboxctl selftest`, on a sound host and behind a firewall that drops packets
+	tools/testhost watch -- $(BIN)/pytest -x tests/host/test_selftest.py
 
 test-fleet: deps agent guest-assets ## Three bubblewrap daemons at full size, while they die and restart
 	$(BIN)/pytest -s tests/fleet

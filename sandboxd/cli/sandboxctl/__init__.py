@@ -38,6 +38,7 @@ COMMANDS: dict[str, str] = {
     "topology": "status:topology",
     "setup": "setup:setup",
     "doctor": "doctor_drain:doctor",
+    "selftest": "selftest:selftest",
     "drain": "doctor_drain:drain",
     "config": "config_check:config",
 }
