@@ -21,12 +21,12 @@ SHA256 = {
 }
 
 
-def image() -> Path:
+def image(release: str) -> Path:
     def build(out: Path) -> None:
-        run_recipe("testhost-image", out, doing="build the test host's image")
+        run_recipe("testhost-image", out, doing="build the test host's image", release=release)
 
-    key = digest(*recipe_inputs("testhost-image"), RECIPES / "testhost-files")
-    return cached("testhost-image", key, "the test host's image", build)
+    key = digest(*recipe_inputs("testhost-image", release), RECIPES / "testhost-files")
+    return cached(f"testhost-{release}", key, "the test host's image", build)
 
 
 def _fetch_firecracker(out: Path) -> None:

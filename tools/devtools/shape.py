@@ -1,8 +1,9 @@
-"""The test host's hardware."""
+"""The test host's hardware, and its release of Debian."""
 
 import re
 from dataclasses import dataclass
 
+from .debian import SUITE
 from .errors import ToolError
 
 NODES = 2
@@ -14,6 +15,7 @@ class Shape:
     cpus: int = 2
     threads: int = 1
     memory_mib: int = 6144
+    release: str = SUITE
 
     def __post_init__(self) -> None:
         if self.threads not in (1, 2):
@@ -32,7 +34,7 @@ class Shape:
 
     def __str__(self) -> str:
         smt = f" ({self.threads} threads a core)" if self.threads > 1 else ""
-        return f"{self.cpus} CPUs{smt}, {self.memory_mib} MiB, {NODES} nodes"
+        return f"{self.release}, {self.cpus} CPUs{smt}, {self.memory_mib} MiB, {NODES} nodes"
 
     def qemu_arguments(self) -> list[str]:
         per_node = self.cpus // NODES

@@ -5,6 +5,7 @@ import os
 import shlex
 
 from . import lockup, machine, ssh
+from .debian import RELEASES
 from .errors import ToolError
 from .machine import Machine
 from .shape import Shape, parse_mib
@@ -16,6 +17,7 @@ examples:
   tools/testhost up && eval "$(tools/testhost env)"
   tools/testhost run -- journalctl -u sandboxd
   tools/testhost up --cpus 8 --threads 2
+  tools/testhost up --release trixie
 """
 
 
@@ -36,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     up.add_argument("--cpus", type=int, help=f"CPUs in all (at first {Shape.cpus})")
     up.add_argument("--threads", type=int, help=f"threads a core, 1 or 2 (at first {Shape.threads})")
     up.add_argument("--memory", help=f"memory in all, such as 8G (at first {Shape.memory_mib}M)")
+    up.add_argument("--release", choices=RELEASES, help=f"of Debian (at first {Shape.release})")
     run = commands.add_parser("run", help="run a command there as root", usage="%(prog)s -- CMD...")
     run.add_argument("argv", nargs=argparse.REMAINDER, metavar="CMD")
     watch = commands.add_parser(
@@ -102,7 +105,8 @@ def main() -> int:
             from .up import up
 
             memory_mib = None if arguments.memory is None else parse_mib(arguments.memory)
-            asked = {"cpus": arguments.cpus, "threads": arguments.threads, "memory_mib": memory_mib}
+            asked = {name: getattr(arguments, name) for name in ("cpus", "threads", "release")}
+            asked["memory_mib"] = memory_mib
             up({name: value for name, value in asked.items() if value is not None}, not arguments.no_install)
         case "down":
             from .up import down

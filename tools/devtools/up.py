@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from . import boot, deb, image, install, machine, service
 from .cache import locked
@@ -27,7 +28,7 @@ def _venv_then_firecracker() -> list[Path]:
     return image.firecracker()
 
 
-def up(shape_changes: dict[str, int], with_sandboxd: bool) -> None:
+def up(shape_changes: dict[str, Any], with_sandboxd: bool) -> None:
     started = time.monotonic()
     # Files made here end up in packages, where everyone must be able to read them.
     os.umask(0o022)
@@ -44,7 +45,7 @@ def up(shape_changes: dict[str, int], with_sandboxd: bool) -> None:
             return deb.daemon_package()
 
         packages = [pool.submit(deb.guest_package), pool.submit(daemon_package)] if with_sandboxd else []
-        host = boot.ensure_running(image.image(), shape)
+        host = boot.ensure_running(image.image(shape.release), shape)
         install.firecracker(host, firecracker.result())
         if with_sandboxd:
             for package in packages:
