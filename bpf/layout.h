@@ -4,7 +4,7 @@
 #define IN_ORDER() __asm__ __volatile__("" ::: "memory")
 
 /* Where a vCPU's time goes. Every nanosecond lands in one of these. */
-enum part { GUEST, QUEUE, EXIT, FAULT_CPU, FAULT_DISK, VMM_CPU, VMM_QUEUE, VMM_DISK, HALTED, PARTS };
+enum part { GUEST, QUEUE, EXIT, FAULT_CPU, FAULT_DISK, VMM_CPU, VMM_QUEUE, VMM_DISK, LIMITED, HALTED, PARTS };
 /* What the scheduler does with a thread. The first three are in the order of the VMM_ parts. */
 enum sched { ON_CPU, QUEUED, BLOCKED, ASLEEP };
 /* What KVM does with a vCPU. A major fault is one whose page was not in the page cache. */
@@ -34,6 +34,7 @@ struct vcpu {
 	u64 part;
 	u64 faults_until;
 	u64 vmm_seen[VMM_CLOCKS];
+	u64 limited_seen;
 	u64 spent[PARTS];
 	u64 held[HOLDERS];
 	u64 tail;
@@ -52,6 +53,9 @@ struct vcpu {
 /* A VMM's event loop, which does all of its device work. */
 struct vmm {
 	u64 clocks[VMM_CLOCKS];
+	/* How long a rate limiter will have held it in all, by `limited_until`. */
+	u64 limited;
+	u64 limited_until;
 	/* SANDBOX once it is leased, REFILL before and after. */
 	u32 holder;
 	u32 cpu;

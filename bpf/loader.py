@@ -21,7 +21,7 @@ from typing import Any
 
 VERSION = 1
 # BCC rewrites map calls only in its main file, so these are joined and not included.
-SOURCES = ("layout.h", "histograms.c", "states.c", "culprits.c", "kvm.c", "sched.c")
+SOURCES = ("layout.h", "histograms.c", "states.c", "culprits.c", "kvm.c", "sched.c", "limiter.c")
 MAPS = ("ids", "vcpus", "vmms", "vcpu_latency", "cpu_latency")
 TRACEPOINTS = (
     "sched:sched_switch",
@@ -32,6 +32,7 @@ TRACEPOINTS = (
     "kvm:kvm_async_pf_ready",
     "filemap:mm_filemap_add_to_page_cache",
 )
+_ARMS_A_TIMER = "__x64_sys_timerfd_settime"
 _HOST_PID_NAMESPACE = 0xEFFFFFFC
 
 
@@ -73,6 +74,18 @@ def compile_probes(rows: int, cpus: int, daemon: int) -> Any:
         raise Unavailable("BCC cannot build the probes; the journal has its messages") from None
 
 
+def attach(probes: Any) -> None:
+    for name in TRACEPOINTS:
+        probes.attach_tracepoint(tp=name, fn_name="tracepoint__" + name.replace(":", "__"))
+    probes.attach_kprobe(event=_ARMS_A_TIMER, fn_name="syscall__timerfd_settime")
+
+
+def detach(probes: Any) -> None:
+    for name in TRACEPOINTS:
+        probes.detach_tracepoint(tp=name)
+    probes.detach_kprobe(event=_ARMS_A_TIMER)
+
+
 def serve(daemon: socket.socket, probes: Any) -> None:
     tables = [probes[name] for name in MAPS]
     hello = {"version": VERSION, "maps": {name: sizeof(probes[name].Leaf) for name in MAPS}}
@@ -83,11 +96,8 @@ def serve(daemon: socket.socket, probes: Any) -> None:
         if "slots" in request:
             probes["slots"][0] = request["slots"]
             continue
-        for name in TRACEPOINTS if request["attach"] != attached else ():
-            if request["attach"]:
-                probes.attach_tracepoint(tp=name, fn_name="tracepoint__" + name.replace(":", "__"))
-            else:
-                probes.detach_tracepoint(tp=name)
+        if request["attach"] != attached:
+            (attach if request["attach"] else detach)(probes)
         attached = request["attach"]
         daemon.send(json.dumps({"attached": attached}).encode())
 

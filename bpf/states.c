@@ -9,6 +9,11 @@ INLINE u64 read_clock(u64 clock, u64 now)
 	return clock & 1 ? clock + (now & ~1ULL) - 1 : clock;
 }
 
+INLINE u64 limited_so_far(struct vmm *vmm, u64 now)
+{
+	return vmm->limited - gap(vmm->limited_until, now, ~0ULL);
+}
+
 INLINE void set_vmm(struct vmm *vmm, u32 sched, u64 now)
 {
 #pragma unroll
@@ -31,7 +36,7 @@ INLINE u64 part_of(u32 sched, u32 phase)
 	return phase == IN_GUEST ? GUEST : EXIT;
 }
 
-/* A halt is a wait for pages while any are on their way, then for the VMM while it is busy, else idleness. */
+/* A halt is a wait for pages while any are on their way, then for the VMM while it is busy or limited, else idleness. */
 INLINE void split_halt(struct vcpu *vcpu, struct vmm *vmm, u64 left, u64 now)
 {
 	u64 share = gap(vcpu->faults_until, vcpu->since, left);
@@ -44,7 +49,9 @@ INLINE void split_halt(struct vcpu *vcpu, struct vmm *vmm, u64 left, u64 now)
 		vcpu->spent[VMM_CPU + i] += share;
 		left -= share;
 	}
-	vcpu->spent[HALTED] += left;
+	share = gap(limited_so_far(vmm, now), vcpu->limited_seen, left);
+	vcpu->spent[LIMITED] += share;
+	vcpu->spent[HALTED] += left - share;
 }
 
 /* Charges the time since the last change to the part that the vCPU was in. */
@@ -71,6 +78,7 @@ INLINE void set_vcpu(struct vcpu *vcpu, u32 sched, u32 phase, u64 now)
 #pragma unroll
 		for (int i = 0; i < VMM_CLOCKS; i++)
 			vcpu->vmm_seen[i] = read_clock(vmm->clocks[i], now);
+		vcpu->limited_seen = limited_so_far(vmm, now);
 	}
 	vcpu->since = now;
 	vcpu->part = part;

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from sandboxd.trace.kernel_stats import Stats, Tree
 
 # As in bpf/layout.h. A reading is the vCPUs' nanoseconds in each of these, then their waits by culprit.
-GUEST, QUEUE, EXIT, FAULT_CPU, FAULT_DISK, VMM_CPU, VMM_QUEUE, VMM_DISK, HALTED, PARTS = range(10)
+GUEST, QUEUE, EXIT, FAULT_CPU, FAULT_DISK, VMM_CPU, VMM_QUEUE, VMM_DISK, LIMITED, HALTED, PARTS = range(11)
 _QUEUE_PARTS = (
     "run_queue/wakeup",
     "run_queue/sandbox",
@@ -66,6 +66,7 @@ def probe_parts(reading: Sequence[int], window: float, throttled: float | None) 
     parts["device_io/cpu"] = reading[VMM_CPU] * scale
     parts["device_io/queue"] = reading[VMM_QUEUE] * scale
     parts["device_io/disk"] = reading[VMM_DISK] * scale
+    parts["device_io/limit"] = reading[LIMITED] * scale
     parts["guest_idle"] = reading[HALTED] * scale
     return parts
 

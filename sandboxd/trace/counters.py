@@ -14,14 +14,15 @@ BUCKETS = 22
 _COLUMN = 2 + BUCKETS
 _LATENCY = struct.Struct(f"{26 * _COLUMN}Q")
 #: Each map's value size, which the probe process confirms.
-SIZES = {"ids": 4096, "vcpus": 288, "vmms": 32, "vcpu_latency": _LATENCY.size, "cpu_latency": _LATENCY.size}
+SIZES = {"ids": 4096, "vcpus": 304, "vmms": 48, "vcpu_latency": _LATENCY.size, "cpu_latency": _LATENCY.size}
 
-# head, since, part, faults_until, vmm_seen[3], spent and held, tail
-_VCPU = struct.Struct("23Q")
+# head, since, part, faults_until, vmm_seen[3], limited_seen, spent and held, tail
+_VCPU = struct.Struct("25Q")
 _SUSPECT = struct.Struct(f"{_VCPU.size}xQQ16s")
 _NEW_VCPU = struct.Struct(f"8xQQ{_SUSPECT.size - 24}xII{SIZES['vcpus'] - _SUSPECT.size - 8}x")
-_CLOCKS = struct.Struct("3q")
-_VMM = struct.Struct("24xI4x")
+# clocks[3], limited, limited_until
+_CLOCKS = struct.Struct("5q")
+_VMM = struct.Struct(f"{_CLOCKS.size}xI4x")
 _IS_VMM = 0x8000
 _ASLEEP = 3
 _SANDBOX, _REFILL = 1, 2
@@ -99,15 +100,18 @@ class Tracked:
             if row[0] == row[-1]:
                 break
         since, part, faults_until = row[1:4]
-        totals = list(row[7:-1])
+        totals = list(row[8:-1])
         left = max(0, now - since)
         if part == HALTED:  # as split_halt in bpf/states.c will
             share = min(max(0, faults_until - since), left)
             totals[FAULT_DISK] += share
             left -= share
-            for i, clock in enumerate(_CLOCKS.unpack_from(self._counters.vmms, self._vmm)):
-                share = min(max(0, (clock + now if clock & 1 else clock) - row[4 + i]), left)
-                totals[VMM_CPU + i] += share
+            *clocks, limited, limited_until = _CLOCKS.unpack_from(self._counters.vmms, self._vmm)
+            so_far = [clock + now if clock & 1 else clock for clock in clocks]
+            so_far.append(limited - max(0, limited_until - now))
+            for cause, total, seen in zip(range(VMM_CPU, HALTED), so_far, row[4:8], strict=True):
+                share = min(max(0, total - seen), left)
+                totals[cause] += share
                 left -= share
         totals[min(part, PARTS - 1)] += left
         return totals

@@ -47,6 +47,11 @@ _CULPRITS = {
         "host", "the host's disk", "move `store` to a faster disk, lift its I/O limits, or lower `density`"
     ),
     "device_io/queue": Culprit("host", "a VMM that waited for a CPU", _LOWER_DENSITY),
+    "device_io/limit": Culprit(
+        "host",
+        "the sandbox's disk or network rate limit",
+        "raise `limits.disk_bandwidth`, `limits.disk_iops` or `limits.network_bandwidth`",
+    ),
     "device_io/cpu": Culprit("workload", "the guest's own I/O", _OWN_IO),
     "guest": Culprit(
         "workload", "the code computes more", "profile the workload; if it is parallel, raise `vcpus`"

@@ -7,6 +7,8 @@ typedef uint32_t u32;
 typedef uint64_t u64;
 typedef int64_t s64;
 
+struct pt_regs;
+
 struct event {
 	u64 now, cpu, thread, pid, in_slots;
 	u64 exit_reason, isa, info1, prev_pid, prev_state, next_pid, target_cpu;
@@ -17,6 +19,7 @@ struct event {
 #define bpf_get_smp_processor_id() current.cpu
 #define bpf_get_current_pid_tgid() (current.pid << 32 | current.thread)
 #define bpf_get_current_comm(to, size) memcpy(to, current.name, size)
+#define bpf_probe_read_user(to, size, from) (memcpy(to, from, size), 0)
 #define TRACEPOINT_PROBE(group, name) int name(__attribute__((unused)) struct event *args)
 
 #define BPF_F_TABLE(kind, Key, Value, name, entries, flags) \

@@ -65,7 +65,7 @@ def test_dispatch_is_not_the_remainder():
 
 
 @given(
-    st.lists(st.integers(0, 10**11), min_size=15, max_size=15),
+    st.lists(st.integers(0, 10**11), min_size=a.PARTS + len(HOLDERS), max_size=a.PARTS + len(HOLDERS)),
     st.floats(1e-6, 100),
     st.none() | st.floats(0, 100),
     st.floats(0, 1e9),

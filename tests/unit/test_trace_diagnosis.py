@@ -28,6 +28,7 @@ def usual(count, extra=(), **fields):
         ("run_queue/process", "host", "the host process backup", "`host.reserved_cpus`"),
         ("throttled", "host", "the CPU quota", "`limits.cpu_quota`"),
         ("page_fault/disk", "host", "snapshot pages read back from disk", "`host.memory_overcommit`"),
+        ("device_io/limit", "host", "the sandbox's disk or network rate limit", "`limits.disk_bandwidth`"),
         ("device_io/disk", "host", "the host's disk", "`store`"),
         ("page_fault/cpu", "workload", "memory touched for the first time", "`prefault`"),
         ("kvm_exit", "workload", "the guest's cpuid exits", "`sandboxctl trace`"),

@@ -65,12 +65,12 @@ class Host:
         for cpu in (0, 1):
             self.switch(0, cpu=cpu)
 
-    def fire(self, name, cpu=0, **fields):
+    def fire(self, name, cpu=0, arguments=(), **fields):
         thread = self.running[cpu]
         facts = {"pid": thread, "name": b"task%d" % thread, "in_slots": thread == JAILER, **fields}
         event = Event(now=self.now, cpu=cpu, thread=thread, **facts)
         ctypes.memmove(ctypes.byref(Event.in_dll(self.library, "current")), bytes(event), len(bytes(event)))
-        getattr(self.library, name)(ctypes.byref(event))
+        getattr(self.library, name)(ctypes.byref(event), *arguments)
         return self
 
     def after(self, milliseconds):
@@ -90,6 +90,11 @@ class Host:
 
     def exit(self, code, isa=INTEL, info=0):
         return self.fire("kvm_exit", exit_reason=code, isa=isa, info1=info)
+
+    def arm_timer(self, milliseconds, every=0, thread=VMM):
+        setting = (ctypes.c_uint64 * 4)(*divmod(every * MS, 1000 * MS), *divmod(milliseconds * MS, 1000 * MS))
+        self.switch(thread).fire("syscall__timerfd_settime", arguments=(3, 0, setting))
+        return self.switch(0, SLEEPING)
 
     def run_guest(self):
         return self.wake(VCPU).switch(VCPU).enter()
@@ -133,6 +138,20 @@ def test_exits_are_told_apart_by_vendor(host, isa, code, info, part, name):
     host.run_guest().after(5).exit(code, isa, info).after(2).enter()
     assert host.parts() == {"guest": 5, part: 2}
     assert list(host.box.histograms()[1]) == [name]
+
+
+def test_a_halt_behind_a_rate_limiter_is_not_idleness(host):
+    host.run_guest().halt().after(500).arm_timer(100).after(40)
+    assert host.parts() == {"guest_idle": 500, "device_io/limit": 40}
+    host.arm_timer(1200).after(10).arm_timer(100).after(1200)
+    assert host.parts() == {"guest_idle": 510, "device_io/limit": 1240}
+    host.arm_timer(100).run_guest().after(30).halt().after(90).run_guest()
+    assert host.parts() == {"guest_idle": 530, "device_io/limit": 1310, "guest": 30}
+
+
+def test_other_timers_are_no_rate_limit(host):
+    host.run_guest().halt().arm_timer(100, every=100).arm_timer(100, thread=HOG).after(50)
+    assert host.parts() == {"guest_idle": 50}
 
 
 def test_preemption_inside_an_exit_is_counted_once(host):
