@@ -1,4 +1,4 @@
-"""While the daemon runs: clear away what belongs to no sandbox or build, and mend the leases' records."""
+"""While the daemon runs: clear away what belongs to no sandbox or build, and mend what leases have."""
 
 import asyncio
 from collections import Counter
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from sandboxd.background import as_error
 from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.pool.reaper import Reaper
-from sandboxd.host import journal
+from sandboxd.host import journal, pit_threads
 from sandboxd.host.files import names_in, remove_tree
 from sandboxd.templates.work import WorkFolder
 
@@ -28,7 +28,7 @@ class Audit:
 
     async def run(self) -> None:
         while True:
-            for step in (self._sandboxes, self._records, self._work_folders):
+            for step in (self._sandboxes, self._records, self._work_folders, self._timer_threads):
                 try:
                     await step()
                 except Exception as error:
@@ -55,6 +55,12 @@ class Audit:
     async def _work_folders(self) -> None:
         for folder in await self._work.leftovers():
             await self._clear(str(folder), self._work.delete(folder))
+
+    async def _timer_threads(self) -> None:
+        clones = (lease.clone for lease in self._leases.live.values())
+        cgroups = {it.machine.process.pid: it.slot.cgroup.path for it in clones if it.slot.cgroup}
+        if cgroups:
+            await asyncio.to_thread(pit_threads.confine_busy, cgroups)
 
     async def _clear(self, what: str, clearing: Awaitable[None]) -> None:
         try:

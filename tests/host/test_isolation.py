@@ -4,8 +4,17 @@ import json
 import re
 
 from tests.support.testhost import HOLDER
+from tests.support.waiting import wait_for
 
 FIRST_UID = 1_900_000_000
+# Channel 0 at about 1 kHz: mov al, 0x34; out 0x43, al; mov al, 0; out 0x40, al; mov al, 4; out 0x40, al; ret
+START_PIT = """
+import ctypes, mmap
+assert ctypes.CDLL(None).ioperm(0x40, 4, 1) == 0
+code = mmap.mmap(-1, 4096, prot=7)
+code.write(bytes.fromhex("b034 e643 b000 e640 b004 e640 c3"))
+ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(code)))()
+"""
 
 
 def read_back(testhost, info):
@@ -89,3 +98,14 @@ def test_doctor_finds_this_host_fit(testhost):
     findings = {finding["check"]: finding for finding in json.loads(testhost.run("sandboxctl doctor --json"))}
     assert {findings[check]["level"] for check in ("KVM", "cgroup v2", "Firecracker", "store")} == {"ok"}
     assert "favordynmods" in findings["VM creation"]["fix"]
+
+
+def test_a_guests_timer_thread_joins_its_cgroup_once_it_is_busy(testhost, client):
+    with client.create("python") as box:
+        cgroups = (
+            f"for pid in {box.info.pid} $(pgrep -x kvm-pit/{box.info.pid}); do cat /proc/$pid/cgroup; done"
+        )
+        vmm, thread = testhost.run(cgroups).split()
+        assert thread == "0::/"
+        assert box.exec(["python3", "-c", START_PIT]).ok
+        wait_for(lambda: testhost.run(cgroups).split() == [vmm, vmm])
