@@ -29,6 +29,7 @@ enum { THEN_WAIT = 1, MORE_STDIN = 2, LOSSLESS = 4, LEND_OVERLAY = 8, LINGER = 1
 #define APPEND UINT64_MAX
 /* As long as Docker waits for an exec's streams. */
 #define LINGER_NS 2000000000ULL
+#define SMALL_AGENT_KIB 4096
 
 struct launch {
 	uint32_t flags, max_output;
@@ -43,7 +44,6 @@ static struct command *commands;
 static struct command *unused; /* musl's free() would hand the pages back after every command */
 static int null_device;
 static bool untidy = true;
-static bool has_swollen; /* the agent has held much output or stdin since it last forgot its own peak */
 
 static uint64_t now_ns(void)
 {
@@ -51,6 +51,14 @@ static uint64_t now_ns(void)
 
 	clock_gettime(CLOCK_MONOTONIC, &now);
 	return now.tv_sec * 1000000000ULL + now.tv_nsec;
+}
+
+static uint64_t own_peak_kib(void)
+{
+	struct rusage usage;
+
+	getrusage(RUSAGE_SELF, &usage);
+	return usage.ru_maxrss;
 }
 
 static struct command *find(const char *id)
@@ -108,7 +116,6 @@ static void release(struct command *c)
 {
 	waiters_refuse(c);
 	c->released = true;
-	has_swollen |= c->out[0].total + c->out[1].total + c->in.received > PIECE;
 	input_close(&c->in);
 	for (int i = 0; i < 2; i++)
 		output_abandon(&c->out[i]);
@@ -132,7 +139,9 @@ static void finish(struct command *c, int status, const struct rusage *usage)
 	c->exit_code = c->signal ? 128 + c->signal : (uint32_t)WEXITSTATUS(status);
 	c->cpu_us = (usage->ru_utime.tv_sec + usage->ru_stime.tv_sec) * 1000000ULL +
 		    usage->ru_utime.tv_usec + usage->ru_stime.tv_usec;
-	c->peak_kib = usage->ru_maxrss;
+	/* A leader borrows the agent's memory until its exec, so a peak up to a large agent's says nothing. */
+	if (c->borrowed_kib <= SMALL_AGENT_KIB || (uint64_t)usage->ru_maxrss > c->borrowed_kib + SMALL_AGENT_KIB)
+		c->peak_kib = usage->ru_maxrss;
 	if (c->cgroup)
 		cgroup_measure(c->cgroup, &c->oom_killed, &c->cpu_us);
 	input_close(&c->in);
@@ -240,9 +249,6 @@ static void start(struct command *c, struct launch *l)
 {
 	struct spawn *s = &l->spawn;
 
-	/* A leader borrows the agent's memory until its exec, and so starts with the agent's peak as its own. */
-	if (has_swollen)
-		has_swollen = !write_text(AT_FDCWD, "/proc/self/clear_refs", "5");
 	user_find(l->user, &s->user);
 	if (l->memory_limit > (cgroups_enabled() ? cgroups_memory() : budget_memory())) {
 		c->verdict.refusal = TOO_MUCH_MEMORY;
@@ -250,12 +256,15 @@ static void start(struct command *c, struct launch *l)
 	}
 	c->memory_limit = l->memory_limit;
 	c->lingers = l->flags & LINGER && l->flags & LOSSLESS;
+	if (own_peak_kib() > SMALL_AGENT_KIB) /* forget the peak, which may be of output that has gone */
+		write_text(AT_FDCWD, "/proc/self/clear_refs", "5");
 	c->started_ns = now_ns();
 	c->backstop_ns = l->backstop_ns ? c->started_ns + l->backstop_ns : 0;
 	s->verdict = (struct verdict){0};
 	s->terminal = l->rows;
 	s->lend_overlay = l->flags & LEND_OVERLAY;
 	c->pid = (s->terminal ? connect_terminal : connect_stdio)(c, l) && assign_tree(c, s) ? spawn(s) : -1;
+	c->borrowed_kib = own_peak_kib();
 	c->first_pid = MAX(c->pid, 0);
 	c->verdict = s->verdict;
 	budget_watch();

@@ -17,7 +17,8 @@ struct command {
 	bool just_exited;
 	bool lingers; /* its output stays open for a while after its exit */
 	uint32_t exit_code, signal;
-	uint64_t started_ns, backstop_ns, wall_ns, cpu_us, peak_kib;
+	uint64_t started_ns, backstop_ns, wall_ns, cpu_us;
+	uint64_t peak_kib, borrowed_kib; /* its own, or 0 if unknown; the agent's at its start */
 	struct cgroup *cgroup;
 	uint64_t mark, memory_limit;
 	struct hold hold; /* kept only for a command with a backstop, which is one with a time-out */

@@ -53,7 +53,7 @@ class Exit:
     #: By the guest's clock, from start to exit.
     seconds: float
     cpu_seconds: float
-    #: In bytes. None from the first release's agent.
+    #: In bytes. None where the agent cannot tell.
     peak_memory: int | None
 
 

@@ -129,6 +129,8 @@ def test_running_out_of_memory_is_a_result(box):
 def test_peak_memory_is_the_commands_own(box):
     grow = "python3 -c 'kept = b\"x\" * (40 << 20)'; true"
     assert 40 * MIB < box.exec(grow).peak_memory < 60 * MIB
+    assert 0 < box.exec(["true"]).peak_memory < 6 * MIB
     # The agent holds this output, and lends its memory to the next command's first moments.
     assert len(box.exec(["head", "-c", "9M", "/dev/zero"], max_output=9 * MIB).stdout) == 9 * MIB
-    assert 0 < box.exec(["true"]).peak_memory < 6 * MIB
+    assert (box.exec(["true"]).peak_memory or 0) < 6 * MIB
+    assert 40 * MIB < box.exec(grow).peak_memory < 60 * MIB
