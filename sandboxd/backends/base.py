@@ -165,6 +165,9 @@ class Backend(Protocol):
         Returns the bytes that it will grow by for each NUMA node that uses it.
         """
 
+    def starts_quickly(self, image: Image, node: int) -> bool:
+        """Whether a launch is a restore and no more. It may first have to copy a disk or a memory file."""
+
     async def launch(self, image: Image, slot: Slot, sandbox_id: str, stages: Stages) -> Machine:
         """Start a clean sandbox, with a lap for `spawn` and, where it applies, `load`."""
 

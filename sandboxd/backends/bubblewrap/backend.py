@@ -57,6 +57,9 @@ class BubblewrapBackend:
     async def insert_layers(self, machine: Machine, root: Root) -> None:
         raise InvalidRequest("bubblewrap has no blank sandboxes")
 
+    def starts_quickly(self, image: Image, node: int) -> bool:
+        return False
+
     async def launch(self, image: Image, slot: Slot, sandbox_id: str, stages: Stages) -> Machine:
         assert image.root
         config, folder = self._site.config, self._jails / sandbox_id

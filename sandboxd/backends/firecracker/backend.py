@@ -116,6 +116,10 @@ class FirecrackerBackend:
             await run_program(launcher, "util-linux", "fallocate", "--dig-holes", folder / name)
         return 512 * (folder / MEMORY).stat().st_blocks
 
+    def starts_quickly(self, image: Image, node: int) -> bool:
+        read_in = self._memory_files.get(image.path, {}).get(node)
+        return not image.captured and bool(read_in and read_in.done() and not _has_failed(read_in))
+
     async def launch(self, image: Image, slot: Slot, sandbox_id: str, stages: Stages) -> Machine:
         binary = image.path / BINARY if image.captured else self._firecracker.path()
         shared: dict[str, str | Path] = {
@@ -243,7 +247,7 @@ class FirecrackerBackend:
         tasks = self._memory_files.setdefault(image.path, {})
         task = tasks.get(node)
         # A damaged template is built again whole. A saved sandbox is not, so its copy is checked each time.
-        if task is None or (task.done() and (image.captured or task.cancelled() or task.exception())):
+        if task is None or (task.done() and (image.captured or _has_failed(task))):
             task = tasks[node] = asyncio.create_task(self._read_in(image, node))
         return await asyncio.shield(task)
 
@@ -270,6 +274,10 @@ class FirecrackerBackend:
         if not image.captured:  # a capture is not sparse, and its few clones touch little of it
             await run("dd", f"if={path}", "of=/dev/null", "bs=1M", f"count={_READ_AHEAD_MIB}", "status=none")
         return path
+
+
+def _has_failed(task: asyncio.Task[Path]) -> bool:
+    return task.cancelled() or bool(task.exception())
 
 
 def _check_host(store: Path) -> None:

@@ -96,8 +96,7 @@ class Clones:
         slot = await self._reaper.hold(sandbox_id, image.key, node, self.limits(image.recipe, node))
         stages.lap("slot")
         timeouts, clone = self._site.config.timeouts, None
-        # A saved sandbox's disk may be large, and have to be copied.
-        quick = self._backend.capabilities.snapshots and not image.captured
+        quick = self._backend.starts_quickly(image, node)
         setting, patience = ("restore", timeouts.restore) if quick else ("boot", timeouts.boot)
         try:
             try:

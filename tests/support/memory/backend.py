@@ -79,6 +79,9 @@ class MemoryBackend:
             machine.link.close()
         return 0
 
+    def starts_quickly(self, image, node):
+        return not image.captured
+
     async def launch(self, image, slot, sandbox_id, stages):
         await self._steps.at("launch", sandbox_id)
         machine = await self._start(sandbox_id, [VMM, str(image.path / "memory")])
