@@ -10,6 +10,8 @@ import psutil
 from sandboxd.host.placement import Seat
 from sandboxd.model.sandbox import MemoryUse
 
+_OWN_MAPPINGS = 2048
+
 
 def read_proc(path: str) -> bytes:
     """A file of /proc, at a fraction of the cost of `open`."""
@@ -76,3 +78,11 @@ def private_memory(pid: int) -> int:
         figures = psutil.Process(pid).memory_info()
         return int(figures.rss - figures.shared)
     return 0
+
+
+def spare_mappings(pid: int) -> int:
+    """How many more a VMM may have, and still keep some for its own allocations. Blocks."""
+    limit = int(read_proc("/proc/sys/vm/max_map_count"))
+    with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as mappings:
+        limit -= sum(1 for _ in mappings)
+    return max(0, limit - _OWN_MAPPINGS)

@@ -120,6 +120,29 @@ def test_freed_memory_goes_back_to_the_host(client):
         assert box.exec("dd if=/dev/zero of=/dev/null bs=160M count=1").ok, "and the guest can have it again"
 
 
+@pytest.mark.long
+def test_scattered_free_pages_leave_the_vmm_room_for_its_own_mappings(testhost, client):
+    scatter = """
+import mmap, os, time
+heap = mmap.mmap(-1, 160 << 20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+for page in range(0, len(heap), 8192):
+    heap.madvise(mmap.MADV_DONTNEED, page, 4096)
+if not os.fork():
+    time.sleep(3600)
+"""
+    usual, limit = testhost.run("sysctl -n vm.max_map_count").strip(), 8192
+    with client.create("python") as box:
+        testhost.run(f"sysctl vm.max_map_count={limit}")
+        try:
+            assert box.exec(["python3", "-c", scatter], timeout=120).ok
+            wait_for(lambda: testhost.run(f"journalctl -q EVENT=reclaimed SANDBOX_ID={box.id}"), step=2)
+            assert limit // 4 < int(testhost.run(f"wc -l </proc/{box.info.pid}/maps")) < limit - 1000
+            with box.fork(1) as (child,):
+                assert child.exec(["pgrep", "python3"]).ok and box.exec(["pgrep", "python3"]).ok
+        finally:
+            testhost.run(f"sysctl vm.max_map_count={usual}")
+
+
 def test_a_fork_may_follow_a_kill_at_once(client):
     with client.create("python") as box:
         job = box.start("dd if=/dev/zero of=/dev/null bs=100M", timeout=600)

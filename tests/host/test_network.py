@@ -33,7 +33,9 @@ def test_each_policy_in_one_lease(testhost, client):
         box.set_network("internet")
         assert reachable(box) == {PUBLIC, OTHER_PORT, OTHER_PUBLIC, OPENED_PRIVATE, OPENED_HOST}
         assert resolves(box)
-        kind = testhost.run(f"cat /sys/class/net/sbx{box.info.slot}/addr_assign_type /sys/class/net/sbx*/address")
+        kind = testhost.run(
+            f"cat /sys/class/net/sbx{box.info.slot}/addr_assign_type /sys/class/net/sbx*/address"
+        )
         assert kind.split()[:2] == ["3", "06:00:00:00:00:03"], "udev leaves alone an address that was set"
         for where in (f"nsenter -t {box.info.pid} -n", ""):
             assert "ip daddr 169.254.0.0/16 goto refuse" in testhost.run(

@@ -1,6 +1,7 @@
 """Take back the memory that idle guests have freed, by inflating their balloons for a moment."""
 
 import asyncio
+import mmap
 import os
 import re
 import time
@@ -14,7 +15,7 @@ from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.records import Held
 from sandboxd.errors import SandboxdError, SandboxLost
 from sandboxd.host import journal
-from sandboxd.host.threads import private_memory
+from sandboxd.host.threads import private_memory, spare_mappings
 from sandboxd.model.units import KIB, MIB, format_size
 
 # Less is not worth waking a guest for. It also stays free, so that the guest never has to reclaim.
@@ -79,10 +80,15 @@ class Reclaim:
         journal.log("info", "reclaimed", f"gave {given} back to the host", sandbox_id=lease.id)
 
     async def _inflate(self, lease: Lease, free: int, wanted: asyncio.Event) -> None:
-        await self._backend.balloon(lease.clone.machine.process, free - _MARGIN // 2)
-        stalled, deadline = 0, time.monotonic() + _LONGEST_SQUEEZE
+        process, at_first = lease.clone.machine.process, free
+        asked, stalled, deadline = 0, 0, time.monotonic() + _LONGEST_SQUEEZE
         with suppress(TimeoutError):  # a guest that is slow to answer must still get its memory back
             while free > _MARGIN and stalled < _STEPS_WITHOUT_PROGRESS and time.monotonic() < deadline:
+                # Firecracker maps over each page that it takes, which can split a mapping in three.
+                room = await asyncio.to_thread(spare_mappings, process.pid) // 2 * mmap.PAGESIZE
+                size = min(at_first - free + room, at_first - _MARGIN // 2)
+                if size >= asked + MIB:
+                    await self._backend.balloon(process, asked := size)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(wanted.wait(), _STEP)
                 if wanted.is_set() or not self._undisturbed(lease):
