@@ -77,13 +77,17 @@ def compile_probes(rows: int, cpus: int, daemon: int) -> Any:
 def attach(probes: Any) -> None:
     for name in TRACEPOINTS:
         probes.attach_tracepoint(tp=name, fn_name="tracepoint__" + name.replace(":", "__"))
-    probes.attach_kprobe(event=_ARMS_A_TIMER, fn_name="syscall__timerfd_settime")
+    try:
+        probes.attach_kprobe(event=_ARMS_A_TIMER, fn_name="syscall__timerfd_settime")
+    except Exception as error:  # a kernel may refuse kprobes, and the rest is worth having
+        print(f"rate limiters' stalls will count as guest_idle: {error}", file=sys.stderr)
 
 
 def detach(probes: Any) -> None:
     for name in TRACEPOINTS:
         probes.detach_tracepoint(tp=name)
-    probes.detach_kprobe(event=_ARMS_A_TIMER)
+    if probes.num_open_kprobes():
+        probes.detach_kprobe(event=_ARMS_A_TIMER)
 
 
 def serve(daemon: socket.socket, probes: Any) -> None:

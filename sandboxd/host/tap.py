@@ -14,6 +14,8 @@ from sandboxd.errors import HostError
 TAP_NAME = "tap0"
 TAP_MAC = "06:00:00:00:00:01"
 UPLINK = "uplink"
+#: Of a link's end on the host. udev would replace a random one, maybe after the other end has learnt it.
+LINK_MAC = "06:00:00:00:00:03"
 
 _CLONE_NEWNET = 0x40000000
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC

@@ -7,7 +7,7 @@ from ipaddress import IPv4Address
 
 from pyroute2 import IPRoute, NetlinkError
 
-from sandboxd.host.tap import inside
+from sandboxd.host.tap import LINK_MAC, inside
 from sandboxd.selftest.trial import Failed, Skipped, Trial, expect, network_namespace, says
 
 # Kept for documentation, so no real host has them, and yet they are public to a policy.
@@ -47,7 +47,7 @@ def _two_listeners() -> Iterator[list[int]]:
         try:
             with IPRoute() as route, namespace.open("rb") as target:
                 peer = {"ifname": _LINK, "net_ns_fd": target.fileno()}
-                route.link("add", ifname=_LINK, kind="veth", peer=peer)
+                route.link("add", ifname=_LINK, kind="veth", address=LINK_MAC, peer=peer)
                 _bring_up(route, _HOST_END)
             with inside(namespace), IPRoute() as route:
                 _bring_up(route, _FAR_END)

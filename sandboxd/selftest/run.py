@@ -31,7 +31,7 @@ class Check(Struct):
 
 
 class Report(Struct, kw_only=True):
-    """Made to be sent to others, so it has no token, no config and no host name."""
+    """Made to be sent to others, so it has no token and no host name."""
 
     version: int = 1
     at: float

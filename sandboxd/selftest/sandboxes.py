@@ -18,6 +18,8 @@ def cycle_on_each_node(trial: Trial) -> str:
     status = trial.client.status()
     nodes = {node.id: node.cpus for node in trial.client.topology().usable()}
     unseen = {node.id for node in status.nodes}
+    with trial.create() as box:
+        says(box, "echo used >/tmp/mark")
     with ExitStack() as leased:
         for _ in range(_CREATES_A_NODE * len(unseen)):
             box = leased.enter_context(trial.create())

@@ -24,6 +24,9 @@ def _stage(root: Path) -> None:
     shutil.copytree(recipe_output("systemd-binding", "systemd's Python binding") / "systemd", binding)
     compile_tree(binding, f"/{SITE}/systemd", check_source=False)
 
+    for module in (root / SITE).rglob("*.cpython-*.so"):
+        if f"cpython-{PYTHON.replace('.', '')}" not in module.name:
+            module.unlink()
     shutil.rmtree(root / "DEBIAN")
     shutil.rmtree(root / "etc/needrestart")
     (root / "lib/systemd").rename(root / "usr/lib/systemd")

@@ -38,7 +38,7 @@ def selftest(path: Path | None, out: Path) -> None:
         click.echo(f"{check.outcome:8} {check.name:15} {printable(check.found)}")
 
     config = load_config(path or DEFAULT_PATH) if path or DEFAULT_PATH.exists() else parse_config({})
-    with Client(f"unix://{config.socket}", retry_for=0) as client:
+    with Client(f"unix://{config.socket}", retry_for=0, local=True) as client:
         report = run.selftest(client, config, show)
     out.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
     output.note(f"the report is in {out}")

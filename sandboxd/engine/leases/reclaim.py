@@ -86,7 +86,8 @@ class Reclaim:
             while free > _MARGIN and stalled < _STEPS_WITHOUT_PROGRESS and time.monotonic() < deadline:
                 # Firecracker maps over each page that it takes, which can split a mapping in three.
                 room = await asyncio.to_thread(spare_mappings, process.pid) // 2 * mmap.PAGESIZE
-                size = min(at_first - free + room, at_first - _MARGIN // 2)
+                taken = min(asked, at_first - free)
+                size = min(taken + room, at_first - _MARGIN // 2)
                 if size >= asked + MIB:
                     await self._backend.balloon(process, asked := size)
                 with suppress(TimeoutError):

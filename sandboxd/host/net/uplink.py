@@ -21,11 +21,10 @@ from sandboxd.host.net.firewall import GATEWAY, HOST_LINK_PREFIX, TABLE, host_ru
 from sandboxd.host.net.policy import Policy, Surroundings
 from sandboxd.host.programs import find_program
 from sandboxd.host.slots import Slot
-from sandboxd.host.tap import TAP_NAME, UPLINK, inside
+from sandboxd.host.tap import LINK_MAC, TAP_NAME, UPLINK, inside
 from sandboxd.model.network import NetworkLog
 
 _RELOAD_AFTER = 5.0
-_LINK_MAC = "06:00:00:00:00:03"
 _FORWARDING = Path("/proc/sys/net/ipv4/ip_forward")
 # The second file names the real resolvers where the first has only systemd's stub.
 _RESOLVER_FILES = (Path("/etc/resolv.conf"), Path("/run/systemd/resolve/resolv.conf"))
@@ -123,8 +122,7 @@ def _connect(namespace: Path, index: int, subnet: IPv4Network) -> None:
         with IPRoute() as route, namespace.open("rb") as target:
             if not route.link_lookup(ifname=name):
                 peer = {"ifname": UPLINK, "net_ns_fd": target.fileno()}
-                # udev would replace a random address, maybe after the slot has learnt it.
-                route.link("add", ifname=name, kind="veth", address=_LINK_MAC, peer=peer)
+                route.link("add", ifname=name, kind="veth", address=LINK_MAC, peer=peer)
             with suppress(FileNotFoundError):
                 Path(f"/proc/sys/net/ipv6/conf/{name}/disable_ipv6").write_text("1")
             (link,) = route.link_lookup(ifname=name)
