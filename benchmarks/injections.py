@@ -1,5 +1,6 @@
 """Ways to make a rollout slow, one cause each. They change nothing outside the host under test."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -114,6 +115,13 @@ def uncache_root_disk(bench: Bench, _: Sandbox) -> None:
     bench.shell.run(f"dd if={bench.python_layer()} iflag=nocache count=0")
 
 
+def limit_root_disk(bench: Bench, box: Sandbox) -> None:
+    """Firecracker's own limiter, as `limits.disk_bandwidth` sets it. That key would rebuild the template."""
+    limit = {"drive_id": "layer0", "rate_limiter": {"bandwidth": {"size": 64 << 10, "refill_time": 250}}}
+    api = f"--unix-socket {_STORE}/jails/firecracker/{box.id}/root/api.sock"
+    bench.shell.run(f"curl -sf {api} -X PATCH -d '{json.dumps(limit)}' localhost/drives/layer0")
+
+
 @contextmanager
 def empty_pool(bench: Bench) -> Iterator[None]:
     with bench.overriding({"pool.size": 0}):
@@ -143,6 +151,7 @@ INJECTIONS = {
     "evicted snapshot": Injection("page_fault", "snapshot pages", evictable_snapshot, evict_snapshot),
     "exit storm": Injection("kvm_exit", "cpuid exits", code=STORM.format(15_000)),
     "throttled disk": Injection("device_io", "host's disk", before=uncache_root_disk, disk_rate=512 << 10),
+    "rate limit": Injection("device_io", "rate limit", before=limit_root_disk),
     "guest sleeps": Injection("guest_idle", "sleeps", code="time.sleep(1)"),
     "guest computes": Injection("guest", "computes", code="compute(300_000)"),
     "empty pool": Injection("pool", "empty pool", empty_pool),

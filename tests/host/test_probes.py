@@ -50,26 +50,7 @@ def test_a_wait_for_the_disk_is_not_idleness(bench, measure):
     assert shown > max(0.5, 2 * result.timing["guest_idle"])
 
 
-@pytest.mark.long
-def test_a_wait_for_the_rate_limiter_is_not_idleness(testhost, client, bench):
-    """The limits are part of a snapshot, so this builds the template twice."""
-    testhost.configure('limits.disk_bandwidth = "4MiB"')
-    try:
-        client.wait_for_template("python")
-        bench.wait_for_probes()
-        with client.create("python") as box:
-            write = box.exec("dd if=/dev/zero of=/tmp/file bs=256k count=128 oflag=direct", timeout=120)
-            sleep = box.exec("sleep 2")
-    finally:
-        testhost.configure("")
-        client.wait_for_template("python")
-    assert write.ok and write.timing["device_io"] > max(2, 2 * write.timing["guest_idle"]), write.timing
-    assert sleep.timing["guest_idle"] > 2 * sleep.timing["device_io"], sleep.timing
-    commands = [it for it in client.operations(sandbox=box.id).operations if it.kind == "command"]
-    assert max(commands[0].parts, key=commands[0].parts.get) == "device_io/limit"
-
-
-@pytest.mark.parametrize("name", ["host hog", "tight quota", "guest sleeps"])
+@pytest.mark.parametrize("name", ["host hog", "tight quota", "rate limit", "guest sleeps"])
 def test_why_names_what_was_injected(bench, name):
     injection = injections.INJECTIONS[name]
     if injection.code:
