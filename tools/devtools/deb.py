@@ -11,7 +11,7 @@ from string import Template
 
 from . import guest
 from .cache import digest, files_under
-from .debian import DEB_PYTHONS
+from .debian import DEB_PYTHONS, PYTHON
 from .paths import CACHE, CHECKOUT
 from .programs import run
 from .wheels import SITE, compile_tree, project, wheel_tree
@@ -63,7 +63,11 @@ def launcher(entry_point: str, flags: str, python: str = "python3") -> str:
 def _control_files(name: str) -> dict[str, str]:
     files = {f"DEBIAN/{file.name}": file.read_text() for file in files_under(PACKAGING / name)}
     control = Template(files["DEBIAN/control"]).substitute(
-        version=version(), oldest_python=DEB_PYTHONS[0], newest_python=DEB_PYTHONS[-1], maintainer=MAINTAINER
+        version=version(),
+        python=PYTHON,
+        oldest_python=DEB_PYTHONS[0],
+        newest_python=DEB_PYTHONS[-1],
+        maintainer=MAINTAINER,
     )
     return {**files, "DEBIAN/control": control}
 

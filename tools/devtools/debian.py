@@ -41,8 +41,8 @@ def run_recipe(name: str, out: Path, doing: str, release: str = SUITE) -> None:
     settings = run("apt-config", "dump", "--no-empty", doing="read apt's settings").splitlines()
     options = [f"--aptopt={line}" for line in settings if line.startswith(INHERITED)]
     script = RECIPES / f"{name}.sh"
-    where = (release, out / "work/root", *sources(targets, release))
-    run(*_as_root(), "bash", script, out, *options, *where, doing=doing)
+    mirrors = sources(targets, release)
+    run(*_as_root(), "bash", script, out, *options, release, out / "work/root", *mirrors, doing=doing)
 
 
 def recipe_output(name: str, what: str) -> Path:
