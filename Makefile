@@ -4,7 +4,7 @@ AT_TESTHOST := exports=$$(tools/testhost env) && eval "$$exports" &&
 COVERAGE_DATA := $(CURDIR)/build/coverage
 COVERAGE := COVERAGE_FILE=$(COVERAGE_DATA)/data $(BIN)/coverage
 
-.PHONY: help demo check coverage test test-fleet test-network test-selftest test-placements test-trainers test-docker test-packages test-upgrade test-k8s test-layers test-oracle soak bench deb rpm image lock deps agent guest-assets clean
+.PHONY: help demo check coverage test test-fleet test-host test-network test-selftest test-placements test-trainers test-docker test-packages test-upgrade test-k8s test-layers test-oracle soak bench deb rpm image lock deps agent guest-assets clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-17s%s\n", $$1, $$2 }' Makefile
@@ -44,6 +44,9 @@ test: deps agent ## `check`, then the tests in the test host; `soak` and the `te
 test-placements: ## Read every placement back in a test host of eight CPUs, then restore its default shape
 	trap 'tools/testhost up --cpus 2 --threads 1' EXIT; \
 	tools/testhost up --cpus 8 --threads 2 && $(AT_TESTHOST) $(BIN)/pytest -s tests/host/test_placement.py
+
+test-host: deps agent ## The long tests in the test host, which include most of the next two targets
+	tools/testhost watch -- $(BIN)/pytest -x -m "host and long" tests/host tests/contract
 
 test-network: deps agent ## Host names in policies through forks, pauses, restarts, set-up and E2B; and the example episode
 	tools/testhost watch -- $(BIN)/pytest -x tests/host/test_host_names.py

@@ -125,8 +125,8 @@ def test_scattered_free_pages_leave_the_vmm_room_for_its_own_mappings(testhost, 
     scatter = """
 import mmap, os, time
 heap = mmap.mmap(-1, 160 << 20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
-for page in range(0, len(heap), 8192):
-    heap.madvise(mmap.MADV_DONTNEED, page, 4096)
+for page in range(0, len(heap), 4 * 4096):
+    heap.madvise(mmap.MADV_DONTNEED, page, 3 * 4096)
 if not os.fork():
     time.sleep(3600)
 """

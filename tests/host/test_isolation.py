@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from tests.support.testhost import HOLDER
 from tests.support.waiting import wait_for
 
@@ -100,12 +102,15 @@ def test_doctor_finds_this_host_fit(testhost):
     assert "favordynmods" in findings["VM creation"]["fix"]
 
 
+@pytest.mark.long
 def test_a_guests_timer_thread_joins_its_cgroup_once_it_is_busy(testhost, client):
-    with client.create("python") as box:
+    with client.create("python", vcpus=2) as box:
         cgroups = (
             f"for pid in {box.info.pid} $(pgrep -x kvm-pit/{box.info.pid}); do cat /proc/$pid/cgroup; done"
         )
         vmm, thread = testhost.run(cgroups).split()
         assert thread == "0::/"
-        assert box.exec(["python3", "-c", START_PIT]).ok
+        # The emulator refuses port I/O from user space on a restored vCPU, until that vCPU starts anew.
+        assert box.exec("for up in 0 1; do echo $up >/sys/devices/system/cpu/cpu1/online; done").ok
+        assert box.exec(["taskset", "--cpu-list", "1", "python3", "-c", START_PIT]).ok
         wait_for(lambda: testhost.run(cgroups).split() == [vmm, vmm])
