@@ -45,7 +45,7 @@ test-placements: ## Read every placement back in a test host of eight CPUs, then
 	trap 'tools/testhost up --cpus 2 --threads 1' EXIT; \
 	tools/testhost up --cpus 8 --threads 2 && $(AT_TESTHOST) $(BIN)/pytest -s tests/host/test_placement.py
 
-test-host: deps agent ## The long tests in the test host, which include most of the next two targets
+test-host: deps agent ## The long tests of tests/host and tests/contract, on Firecracker
 	tools/testhost watch -- $(BIN)/pytest -x -m "host and long" tests/host tests/contract
 
 test-network: deps agent ## Host names in policies through forks, pauses, restarts, set-up and E2B; and the example episode
