@@ -20,7 +20,16 @@ from aiohttp import ClientResponse
 
 from sandboxd.config import Config
 from sandboxd.model.cases import CasesRequest, CasesResult
-from sandboxd.model.checkpoint import CheckpointInfo, CheckpointRequest, ForkRequest, ResumeRequest
+from sandboxd.model.checkpoint import (
+    Arrived,
+    CheckpointInfo,
+    CheckpointRequest,
+    Exported,
+    ExportRequest,
+    ForkRequest,
+    ImportSavedRequest,
+    ResumeRequest,
+)
 from sandboxd.model.command import (
     CommandProgress,
     ExecRequest,
@@ -142,7 +151,7 @@ class Sandbox(Protocol):
         """Before traffic to it: resumes it if it is paused and has `auto_resume`."""
 
     async def fork(self, request: ForkRequest) -> list[SandboxInfo]: ...
-    async def pause(self, memory: bool = True) -> SandboxInfo: ...
+    async def pause(self, memory: bool = True, keep_for: float | None = None) -> SandboxInfo: ...
     async def resume(self, request: ResumeRequest) -> SandboxInfo: ...
     def read_file(self, path: str) -> AsyncGenerator[bytes, None]: ...
     def changes(self) -> AsyncGenerator[bytes, None]:
@@ -296,6 +305,11 @@ class Sandboxes(Protocol):
     async def checkpoint(self, sandbox_id: str, request: CheckpointRequest) -> CheckpointInfo: ...
     async def checkpoints(self) -> list[CheckpointInfo]: ...
     async def remove_checkpoint(self, name: str) -> None: ...
+    async def export_checkpoint(self, name: str, request: ExportRequest) -> Exported: ...
+    async def export_paused(self, sandbox_id: str, request: ExportRequest) -> Exported: ...
+    async def import_saved(self, request: ImportSavedRequest) -> Arrived:
+        """To the host that was asked."""
+
     def metrics(self) -> bytes:
         """Of the host that was asked, in Prometheus's text format."""
 

@@ -19,7 +19,7 @@ from sandboxd.model.template import Recipe
 @dataclass(frozen=True)
 class Capabilities:
     #: A template's warm-up lives on in its image. Without this, it runs in every sandbox, and
-    #: `build`, `insert_layers`, `capture`, `link_layers`, `thaw` and `balloon` are never called.
+    #: `build`, `insert_layers`, `balloon` and the methods about captures are never called.
     snapshots: bool
     #: Each slot needs a network namespace with a tap.
     taps: bool
@@ -197,6 +197,12 @@ class Backend(Protocol):
 
     async def capture(self, machine: Machine, image: Image, slot: Slot, folder: Path) -> None:
         """Stop a sandbox that came from `image`, and fill `folder` with an image of it. `thaw` follows."""
+
+    async def saved_by(self, folder: Path) -> str:
+        """The version of the VMM that `capture` left in `folder`."""
+
+    def lend_vmm(self, folder: Path) -> None:
+        """Give a capture that came from another host this one's VMM, which it keeps through upgrades."""
 
     def link_layers(self, machine: Machine, folder: Path) -> None:
         """Put a sandbox's layers in `folder`, under the names of their drives. Blocks."""

@@ -18,7 +18,14 @@ from sandboxd.client.sync_transport import BlockingTransport
 from sandboxd.client.transport import Source, Transport
 from sandboxd.errors import TemplateError
 from sandboxd.model.cases import CasesResult
-from sandboxd.model.checkpoint import CheckpointInfo
+from sandboxd.model.checkpoint import (
+    Arrived,
+    CheckpointInfo,
+    Exported,
+    ExportRequest,
+    ImportSavedRequest,
+    SavedHere,
+)
 from sandboxd.model.command import ExecResult
 from sandboxd.model.diagnosis import Activity, Diagnosis, Latencies, Latency, Operations
 from sandboxd.model.fleet import FleetDiagnosis, FleetStatus, NodeDiagnosis
@@ -243,6 +250,25 @@ class BaseClient(ABC, Generic[S]):
     @shared
     async def remove_checkpoint(self, name: str) -> None:
         await self._call(calls.remove_checkpoint(name))
+
+    @shared
+    async def export_checkpoint(self, name: str, reference: str, *, remove: bool = False) -> Exported:
+        """Push it to a registry, for `import_saved`. With `remove`, it leaves its host."""
+        request = ExportRequest(reference=reference, remove=remove)
+        return await self._call(calls.export_checkpoint(name, request))
+
+    @shared
+    async def import_saved(
+        self, reference: str, *, name: str | None = None, keep_for: float | None = None
+    ) -> Arrived:
+        """Bring an exported checkpoint or paused sandbox to the host that this client talks to."""
+        body = calls.encode(ImportSavedRequest(reference=reference, name=name, keep_for=keep_for))
+        return await self._call(Call("POST", "/v1/admin/saved", Arrived, body, overdue_after=calls.SLOW))
+
+    @shared
+    async def saved_here(self) -> SavedHere:
+        """The checkpoints and paused sandboxes of the host that this client talks to, even in a fleet."""
+        return await self._call(Call("GET", "/v1/admin/saved", SavedHere))
 
     @shared
     async def override(

@@ -12,7 +12,7 @@ from urllib.parse import quote, urlencode
 import msgspec
 
 from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError, TemplateError
-from sandboxd.model.checkpoint import CheckpointList
+from sandboxd.model.checkpoint import CheckpointList, Exported, ExportRequest
 from sandboxd.model.command import CommandStarted, ExecResult, TerminalSize
 from sandboxd.model.fleet import FIRST_TRY_HEADER
 from sandboxd.model.sandbox import Destroyed, SandboxInfo, SandboxList
@@ -337,6 +337,15 @@ def remove_checkpoint(name: str) -> Call[None]:
     return Call(
         "DELETE", f"/v1/checkpoints/{_segment(name)}", type(None), repeatable=False, overdue_after=SLOW
     )
+
+
+def export_checkpoint(name: str, request: ExportRequest) -> Call[Exported]:
+    return export(f"/v1/checkpoints/{_segment(name)}", request)
+
+
+def export(path: str, request: ExportRequest) -> Call[Exported]:
+    body, repeatable = encode(request), not request.remove
+    return Call("POST", f"{path}/export", Exported, body, repeatable, overdue_after=SLOW)
 
 
 def status() -> Call[Status]:

@@ -24,7 +24,7 @@ from sandboxd.client.calls import (
 )
 from sandboxd.client.transport import Source
 from sandboxd.errors import DaemonUnavailable, InvalidRequest, SandboxdError, SandboxNotFound
-from sandboxd.model.checkpoint import CheckpointInfo, CheckpointRequest
+from sandboxd.model.checkpoint import CheckpointInfo, CheckpointRequest, Exported, ExportRequest
 from sandboxd.model.command import (
     ExecResult,
     Output,
@@ -119,21 +119,35 @@ class BaseSandbox(ABC, Generic[C]):
         return f"{endpoint.scheme}://{port}-{self.id}.{access.suffix(endpoint.address)}{prefix}"
 
     @shared
-    async def checkpoint(self, name: str, *, memory: bool = True) -> CheckpointInfo:
-        """Store its state, for `create(checkpoint=name)`. It runs on. Without `memory`, only its files."""
-        body = encode(CheckpointRequest(name=name, memory=memory, idempotency_key=calls.new_id()))
-        call = Call("POST", f"{self._path}/checkpoints", CheckpointInfo, body, overdue_after=SLOW)
+    async def checkpoint(
+        self, name: str, *, memory: bool = True, keep_for: float | None = None
+    ) -> CheckpointInfo:
+        """Store its state, for `create(checkpoint=name)`. It runs on. Without `memory`, only its files.
+
+        The checkpoint is removed after `keep_for` seconds.
+        """
+        request = CheckpointRequest(
+            name=name, memory=memory, keep_for=keep_for, idempotency_key=calls.new_id()
+        )
+        call = Call("POST", f"{self._path}/checkpoints", CheckpointInfo, encode(request), overdue_after=SLOW)
         return await self._client._call(call)
 
     @shared
-    async def pause(self, *, memory: bool = True) -> None:
+    async def pause(self, *, memory: bool = True, keep_for: float | None = None) -> None:
         """Put it on disk and free its CPU and memory, until it is resumed or destroyed.
 
-        Without `memory`, only its files are kept, and its processes end.
+        Without `memory`, only its files are kept, and its processes end. After `keep_for` seconds it is
+        destroyed.
         """
-        where = target(f"{self._path}/pause", memory=None if memory else "false")
+        where = target(f"{self._path}/pause", memory=None if memory else "false", keep_for=keep_for)
         call = Call("POST", where, SandboxInfo, b"", overdue_after=SLOW)
         self.info = await self._client._call(call)
+
+    @shared
+    async def export(self, reference: str, *, remove: bool = False) -> Exported:
+        """Push a paused sandbox to a registry, for `import_saved`. With `remove`, it leaves its host."""
+        request = ExportRequest(reference=reference, remove=remove)
+        return await self._client._call(calls.export(self._path, request))
 
     @shared
     async def resume(

@@ -18,10 +18,18 @@ from sandboxd.engine.programs.queue import Programs
 from sandboxd.engine.programs.runner import Runner
 from sandboxd.engine.sandbox import LocalSandbox
 from sandboxd.engine.snapshots.snapshots import Snapshots
+from sandboxd.engine.snapshots.transfers import Transfers
 from sandboxd.engine.templates import LocalTemplates
 from sandboxd.errors import Conflict
 from sandboxd.model.cases import CasesRequest, CasesResult
-from sandboxd.model.checkpoint import CheckpointInfo, CheckpointRequest
+from sandboxd.model.checkpoint import (
+    Arrived,
+    CheckpointInfo,
+    CheckpointRequest,
+    Exported,
+    ExportRequest,
+    ImportSavedRequest,
+)
 from sandboxd.model.command import ExecResult, RunRequest
 from sandboxd.model.diagnosis import Selection
 from sandboxd.model.program import ProgramResult
@@ -44,6 +52,7 @@ class Engine:
     snapshots: Snapshots
     runner: Runner
     programs: Programs
+    transfers: Transfers
 
     @cached_property
     def drafts(self) -> Drafts:
@@ -89,6 +98,15 @@ class Engine:
 
     async def remove_checkpoint(self, name: str) -> None:
         self.snapshots.remove_checkpoint(name)
+
+    async def export_checkpoint(self, name: str, request: ExportRequest) -> Exported:
+        return await self.transfers.export_checkpoint(name, request)
+
+    async def export_paused(self, sandbox_id: str, request: ExportRequest) -> Exported:
+        return await self.transfers.export_paused(sandbox_id, request)
+
+    async def import_saved(self, request: ImportSavedRequest) -> Arrived:
+        return await self.transfers.import_saved(request, None)
 
     def metrics(self) -> bytes:
         return self.host.metrics()

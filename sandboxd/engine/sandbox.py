@@ -90,8 +90,8 @@ class LocalSandbox:
     async def fork(self, request: ForkRequest) -> list[SandboxInfo]:
         return [lease.info for lease in await self._snapshots.fork(self.id, request)]
 
-    async def pause(self, memory: bool = True) -> SandboxInfo:
-        return await self._snapshots.pause(self.id, memory)
+    async def pause(self, memory: bool = True, keep_for: float | None = None) -> SandboxInfo:
+        return await self._snapshots.pause(self.id, memory, keep_for)
 
     async def resume(self, request: ResumeRequest) -> SandboxInfo:
         return await self._snapshots.resume(self.id, request)

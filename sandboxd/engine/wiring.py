@@ -32,10 +32,12 @@ from sandboxd.engine.pool.reaper import Reaper
 from sandboxd.engine.programs.queue import Programs
 from sandboxd.engine.programs.runner import Runner
 from sandboxd.engine.records import records_folder
+from sandboxd.engine.snapshots.artifacts import Artifacts
 from sandboxd.engine.snapshots.capture import Captures
 from sandboxd.engine.snapshots.files_only import FilesOnly
 from sandboxd.engine.snapshots.saved import SavedStore
 from sandboxd.engine.snapshots.snapshots import Snapshots
+from sandboxd.engine.snapshots.transfers import Transfers
 from sandboxd.engine.templates import LocalTemplates
 from sandboxd.host.halt_polling import set_halt_polling
 from sandboxd.host.launcher.client import open_launcher
@@ -121,6 +123,8 @@ async def run_engine(path: Path, site: Site, backend: Backend, topology: Topolog
     files_only = FilesOnly(site, backend, catalog, disk)
     captures = Captures(site, backend, clones, disk, files_only, work)
     snapshots = Snapshots(leases, creates, captures, files_only, checkpoints, paused, work)
+    artifacts = Artifacts(site, store.work, disk)
+    transfers = Transfers(backend, artifacts, snapshots, leases, admission, checkpoints, paused)
     runner = Runner(site, catalog, leases, snapshots, observer.backlog, counters, sum(cpus.values()))
     programs = Programs(site, runner, counters)
 
@@ -146,6 +150,7 @@ async def run_engine(path: Path, site: Site, backend: Backend, topology: Topolog
         await observer.start()
         for close in (observer.close, watch.close, reaper.close, work.cancel, pool.close, catalog.close):
             stack.push_async_callback(close)
+        stack.push_async_callback(artifacts.close)
         stack.push_async_callback(programs.stop)
         stack.callback(governor.stop)
         await recover(
@@ -158,4 +163,6 @@ async def run_engine(path: Path, site: Site, backend: Backend, topology: Topolog
         work.start(Reclaim(site, leases, backend, work).run())
         work.start(Audit(reaper, leases, store.work, counters).run())
         await catalog.open()
-        yield Engine(host, templates, store, catalog, pool, admission, leases, snapshots, runner, programs)
+        yield Engine(
+            host, templates, store, catalog, pool, admission, leases, snapshots, runner, programs, transfers
+        )

@@ -18,7 +18,14 @@ from sandboxd.fleet.metrics import fleet_metrics
 from sandboxd.fleet.peer import Peer
 from sandboxd.fleet.templates import FleetTemplates
 from sandboxd.model.cases import CasesRequest, CasesResult
-from sandboxd.model.checkpoint import CheckpointInfo, CheckpointRequest
+from sandboxd.model.checkpoint import (
+    Arrived,
+    CheckpointInfo,
+    CheckpointRequest,
+    Exported,
+    ExportRequest,
+    ImportSavedRequest,
+)
 from sandboxd.model.command import ExecResult, RunRequest
 from sandboxd.model.diagnosis import Diagnosis, Selection
 from sandboxd.model.fleet import FleetDiagnosis, FleetStatus, Member, NodeDiagnosis
@@ -44,6 +51,9 @@ class Fleet:
         # A sandbox may be from before this host had its present name.
         if self._alone or sandbox_id in leases.live or sandbox_id in leases.paused:
             return None
+        await self._member.joined()
+        if adopter := self._peers.adopter(sandbox_id):
+            return adopter
         return await self._peers.find(tag) if tag and tag != self._peers.tag else None
 
     async def tagged(self, tag: str) -> Peer | None:
@@ -71,12 +81,7 @@ class Fleet:
         return here + [it for part in await self._ask_all(calls.destroy_labelled(labels)) for it in part.ids]
 
     async def checkpoint(self, sandbox_id: str, request: CheckpointRequest) -> CheckpointInfo:
-        await self._member.joined()
-        holder = await self._member.creates.host_with_checkpoint(request.name)
-        if holder and holder != self._peers.name:
-            raise Conflict(
-                f"checkpoint {request.name!r} exists, on host {holder}", "remove it, or choose another name"
-            )
+        await self._check_others("checkpoint", request.name)
         return await self._engine.checkpoint(sandbox_id, request)
 
     async def checkpoints(self) -> list[CheckpointInfo]:
@@ -87,6 +92,21 @@ class Fleet:
         elsewhere = await self._ask_all(calls.remove_checkpoint(name))
         with suppress(*((CheckpointNotFound,) if elsewhere else ())):
             await self._engine.remove_checkpoint(name)
+
+    async def export_checkpoint(self, name: str, request: ExportRequest) -> Exported:
+        if not self._alone and (peer := await self._peer_with_checkpoint(name)):
+            return await peer.send(calls.export_checkpoint(name, request), patient=True)
+        return await self._engine.export_checkpoint(name, request)
+
+    async def export_paused(self, sandbox_id: str, request: ExportRequest) -> Exported:
+        return await self._engine.export_paused(sandbox_id, request)
+
+    async def import_saved(self, request: ImportSavedRequest) -> Arrived:
+        arrived = await self._engine.transfers.import_saved(request, self._check_others)
+        if arrived.sandbox:
+            self._member.adopted.add(arrived.sandbox.id)
+            await self._peers.until_heard()  # the caller's next request may come to any host
+        return arrived
 
     def metrics(self) -> bytes:
         return self._engine.metrics() + exposition(fleet_metrics(self._peers))
@@ -144,6 +164,23 @@ class Fleet:
     async def stop(self) -> None:
         self._member.programs.stop()
         await self._engine.stop()
+
+    async def _check_others(self, kind: str, name: str) -> None:
+        """Names and ids are the fleet's."""
+        if kind == "paused":
+            if await self._member.ask_all(calls.get(name)):
+                raise Conflict(
+                    f"another host has sandbox {name}", "destroy it first, or export with `remove`"
+                )
+        elif peer := await self._peer_with_checkpoint(name):
+            raise Conflict(
+                f"checkpoint {name!r} exists, on host {peer.name}", "remove it, or choose another name"
+            )
+
+    async def _peer_with_checkpoint(self, name: str) -> Peer | None:
+        await self._member.joined()
+        holder = await self._member.creates.host_with_checkpoint(name)
+        return self._peers.named(holder) if holder else None
 
     async def _ask_all(self, call: Call[T]) -> list[T]:
         return [] if self._alone else await self._member.ask_all(call)

@@ -21,6 +21,7 @@ from sandboxd.fleet.programs import Programs, short_key
 from sandboxd.fleet.recipe_sync import RecipeSync
 from sandboxd.fleet.stores import Stores
 from sandboxd.fleet.wire import Report
+from sandboxd.model.ids import tag_of
 
 T = TypeVar("T")
 
@@ -37,6 +38,8 @@ class Membership:
         self._builds: Counter[str] = Counter()
         self._link = Link(lambda: engine.host.config)
         self.peers = Peers(engine.host.config, self._link, self.instance)
+        #: The sandboxes here whose ids name another host.
+        self.adopted = {it.id for it in engine.leases.describe_all({}) if tag_of(it.id) != self.peers.tag}
         self.recipes = RecipeSync(engine, self.peers, self.instance)
         self.stores = Stores(engine, self.peers, self.recipes, self._work)
         self.load = Load(engine, self.peers, self.stores)
@@ -59,6 +62,8 @@ class Membership:
 
     def report(self) -> Report:
         self.recipes.note_soon()
+        leases = self._engine.leases
+        self.adopted = {it for it in self.adopted if it in leases.live or it in leases.paused}
         return Report(
             name=self.peers.name,
             instance=self.instance,
@@ -74,6 +79,7 @@ class Membership:
             builds=self._engine.catalog.builds(),
             space=self.load.space(),
             reads_manifests=True,
+            adopted=frozenset(self.adopted),
         )
 
     def home(self, template: str) -> Peer | None:

@@ -63,6 +63,15 @@ class Peers:
     def named(self, name: str) -> Peer | None:
         return self._by_tag.get(node_tag(name))
 
+    def adopter(self, sandbox_id: str) -> Peer | None:
+        """The host that has a sandbox from another."""
+        peers = self._by_tag.values()
+        return next((it for it in peers if sandbox_id in it.report.adopted and it.state != "lost"), None)
+
+    async def until_heard(self) -> None:
+        """Long enough for each host that is up to have read this one's report again."""
+        await asyncio.sleep(2 * self._poll_period())
+
     async def start(self) -> None:
         """Returns once each address has been tried."""
         self._work.start(self._watch())
@@ -148,7 +157,10 @@ class Peers:
             else:
                 self._take(address, report)
             address.tried.set()
-            await asyncio.sleep(max(_POLL_EVERY, len(self._addresses) / _POLLS_A_SECOND))
+            await asyncio.sleep(self._poll_period())
+
+    def _poll_period(self) -> float:
+        return max(_POLL_EVERY, len(self._addresses) / _POLLS_A_SECOND)
 
     def _fail(self, address: _Address, problem: str, since: float | None = None) -> None:
         address.problem = problem

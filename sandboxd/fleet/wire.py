@@ -54,6 +54,8 @@ class Report(Struct, kw_only=True):
     space: Space | None = None
     #: Whether it reads an uploaded image that is a manifest and blobs, rather than one archive.
     reads_manifests: bool = False
+    #: The sandboxes there whose ids name another host, as an imported one's does.
+    adopted: frozenset[str] = frozenset()
 
 
 class Offer(Struct, kw_only=True):

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 _FICLONE = 0x40049409
@@ -21,16 +22,22 @@ def clone_file(source: str | Path, target: str | Path, *, owner: int) -> None:
             _copy_sparse(reader.fileno(), writer.fileno())
 
 
-def _copy_sparse(source: int, target: int) -> None:
-    os.ftruncate(target, os.fstat(source).st_size)
-    offset = 0
+def data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:
+    """The start and end of each part of a file that is not a hole."""
+    end = 0
     while True:
         try:
-            offset = os.lseek(source, offset, os.SEEK_DATA)
+            start = os.lseek(descriptor, end, os.SEEK_DATA)
         except OSError as error:
             if error.errno == errno.ENXIO:  # only a hole is left
                 return
             raise
-        end = os.lseek(source, offset, os.SEEK_HOLE)
+        end = os.lseek(descriptor, start, os.SEEK_HOLE)
+        yield start, end
+
+
+def _copy_sparse(source: int, target: int) -> None:
+    os.ftruncate(target, os.fstat(source).st_size)
+    for offset, end in data_ranges(source):
         while offset < end:
             offset += os.pwrite(target, os.pread(source, min(_COPY_CHUNK, end - offset), offset), offset)

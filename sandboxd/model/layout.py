@@ -112,6 +112,17 @@ def read_manifest(name: str, data: bytes) -> ImageManifest | list[Descriptor]:
     return ImageManifest(found.config, found.layers or [], found.media_type)
 
 
+def read_artifact(name: str, data: bytes, config_type: str, kind: str) -> ImageManifest:
+    """The manifest of an artifact with that type of config. `kind` says what that is, for errors."""
+    try:
+        found = msgspec.json.decode(data, type=ImageManifest)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise BadImage(f"{name} is not {kind}: {error}") from None
+    if found.config.media_type != config_type:
+        raise BadImage(f"{name} is not {kind}: its config is {found.config.media_type[:100]}")
+    return found
+
+
 def choose_platform(name: str, images: list[Descriptor]) -> Descriptor:
     """Of an index's entries. One for later CPUs (amd64/v3), or with no platform, is a last resort."""
     if not (fitting := [image for image in images if not image.platform or image.platform.fits]):

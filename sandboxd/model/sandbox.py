@@ -98,7 +98,7 @@ class SandboxInfo(Struct, kw_only=True):
     cgroup: str | None
     pool_hit: bool
     stages: dict[str, float]
-    #: A paused sandbox has no process, and does not expire.
+    #: A paused sandbox has no process, and no lease that could run out.
     state: Literal["running", "paused"] = "running"
     network: Network = "none"
     #: The sandbox that this one was forked from.
@@ -107,6 +107,8 @@ class SandboxInfo(Struct, kw_only=True):
     auto_resume: bool = False
     #: It is paused, and only its files were kept.
     without_memory: bool = False
+    #: It is paused, and is destroyed at this Unix time.
+    kept_until: float | None = None
 
 
 class MemoryUse(Struct, kw_only=True):

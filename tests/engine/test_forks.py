@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from sandboxd.errors import Conflict, HostError, HostOverloaded, SandboxPaused
+from sandboxd.errors import Conflict, HostError, HostOverloaded, SandboxNotFound, SandboxPaused
 from sandboxd.model.checkpoint import CheckpointRequest, ForkRequest, ResumeRequest
 from sandboxd.model.command import StartRequest
 
@@ -120,3 +120,22 @@ async def test_a_pause_at_expiry_that_fails_loses_nothing_and_is_tried_again(mem
     await box.wake()
     assert box.info.state == "paused"
     await memory.engine.destroy(box.id)
+
+
+async def test_what_has_an_expiry_goes_at_it_even_after_a_restart(memory):
+    brief, extended, resumed, lasting = [await memory.create(ttl=1000) for _ in range(4)]
+    await memory.engine.checkpoint(brief.id, CheckpointRequest(name="brief", keep_for=100))
+    await memory.engine.checkpoint(brief.id, CheckpointRequest(name="lasting"))
+    assert brief.info.kept_until is None
+    for box in (brief, extended, resumed):
+        await box.pause(keep_for=100)
+    await lasting.pause()
+    assert (await extended.pause(keep_for=500)).kept_until > brief.info.kept_until + 399
+    assert (await resumed.resume(ResumeRequest())).kept_until is None
+    await memory.restart(crash=True, after=90)
+    assert len(await memory.engine.checkpoints()) == 2 and len(await memory.engine.describe_all({})) == 4
+    await asyncio.sleep(20)
+    assert [info.name for info in await memory.engine.checkpoints()] == ["lasting"]
+    assert {info.id for info in await memory.engine.describe_all({})} == {extended.id, resumed.id, lasting.id}
+    with pytest.raises(SandboxNotFound, match="expired"):
+        await memory.engine.sandbox(brief.id).resume(ResumeRequest())

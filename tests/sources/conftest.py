@@ -13,7 +13,7 @@ from sandboxd.host.launcher.client import Ending
 from sandboxd.model.layout import digest_of
 from sandboxd.model.reference import parse_reference
 from sandboxd.model.template import Recipe
-from sandboxd.templates.sources import Sources, host_files, locations, pulls
+from sandboxd.templates.sources import Sources, attempts, host_files, locations
 from sandboxd.templates.store import Store
 from tests.support.registry import Registry
 
@@ -61,7 +61,7 @@ async def host(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
     monkeypatch.setattr(host_files, "SYSTEM", tmp_path / "etc")
     monkeypatch.setattr(locations, "_DOCKER_CERTS", tmp_path / "docker-certs")
-    monkeypatch.setattr(pulls, "_PAUSES", (0, 0))
+    monkeypatch.setattr(attempts, "_PAUSES", (0, 0))
     yield (host := Host(tmp_path))
     await host.sources.close()
 

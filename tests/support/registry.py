@@ -1,4 +1,4 @@
-"""A read-only registry on loopback that counts what is fetched. The host tests use a real one."""
+"""A registry on loopback that counts what is fetched. The host tests use a real one."""
 
 import base64
 import json
@@ -30,6 +30,7 @@ class Registry(ThreadingHTTPServer):
         #: The digests that each repository has, and the scope of each token that is still good.
         self.holdings, self.tokens = defaultdict(set), {}
         #: For a tag or a digest, what answers its next requests: functions of the handler and the right body.
+        #: Those under "upload" answer the next PUTs.
         self.faults = defaultdict(list)
         #: The method, path and headers of each.
         self.requests = []
@@ -82,7 +83,7 @@ class _Handler(BaseHTTPRequestHandler):
             )
             return self._grant(dict(parse_qsl(self.path.partition("?")[2])), allowed)
         match = re.fullmatch(r"/v2/(.+)/(manifests|blobs)/([^?]+)(?:\?.*)?", self.path)
-        if not self._may_read(match and match[1]):
+        if not self._may(match and match[1], "pull"):
             return self.refuse(401, "UNAUTHORIZED", "authentication required")
         if not match:
             return self.reply(200, b"{}")
@@ -102,9 +103,29 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_PUT(self):
+        registry, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        registry.requests.append((self.command, self.path, self.headers))
+        repository, kind, name = re.fullmatch(r"/v2/(.+)/(manifests|blobs)/(.+)", self.path).groups()
+        if not self._may(repository, "pull,push"):
+            return self.refuse(401, "UNAUTHORIZED", "authentication required")
+        if self.command == "POST":
+            return self.reply(202, b"", {"Location": f"{self.path}{secrets.token_hex()}?state=a%3D"})
+        if registry.faults["upload"]:
+            return registry.faults["upload"].pop(0)(self, body)
+        if kind == "manifests":
+            registry.tags[f"{repository}:{name}"] = digest(body)
+        elif not name.endswith(f"?state=a%3D&digest={digest(body)}"):
+            return self.refuse(400, "DIGEST_INVALID", "wrong digest")
+        registry.blobs[digest(body)] = body
+        registry.holdings[repository].add(digest(body))
+        return self.reply(201, b"")
+
     def do_POST(self):
+        if self.path.startswith("/v2/"):
+            return self.do_PUT()
         form = dict(parse_qsl(self.rfile.read(int(self.headers["Content-Length"])).decode()))
-        self._grant(
+        return self._grant(
             form, (form["grant_type"], form["refresh_token"]) == ("refresh_token", self.server.password)
         )
 
@@ -116,10 +137,11 @@ class _Handler(BaseHTTPRequestHandler):
             200, json.dumps({"token" if self.command == "GET" else "access_token": token}).encode()
         )
 
-    def _may_read(self, repository):
+    def _may(self, repository, actions):
         registry, shown = self.server, self.headers["Authorization"] or ""
         if registry.realm:
-            return registry.tokens.get(shown.removeprefix("Bearer ")) == f"repository:{repository}:pull"
+            scope = registry.tokens.get(shown.removeprefix("Bearer "), "")
+            return scope.startswith(f"repository:{repository}:{actions}")
         return not registry.password or shown == f"Basic {registry.credentials}"
 
     def refuse(self, status, code, message, headers=()):

@@ -121,6 +121,12 @@ class BubblewrapBackend:
     async def capture(self, machine: Machine, image: Image, slot: Slot, folder: Path) -> None:
         raise InvalidRequest("bubblewrap cannot save a sandbox")
 
+    async def saved_by(self, folder: Path) -> str:
+        raise InvalidRequest("the bubblewrap backend cannot export a sandbox's memory")
+
+    def lend_vmm(self, folder: Path) -> None:
+        raise InvalidRequest("the bubblewrap backend cannot import a sandbox")
+
     def link_layers(self, machine: Machine, folder: Path) -> None:
         raise InvalidRequest("the bubblewrap backend cannot save a sandbox")
 

@@ -187,6 +187,12 @@ class FirecrackerBackend:
                 f"cannot save the sandbox: {error.message}", "check the store's free space"
             ) from None
 
+    async def saved_by(self, folder: Path) -> str:
+        return await asyncio.to_thread(firecracker_version, folder / BINARY, str(folder / BINARY))
+
+    def lend_vmm(self, folder: Path) -> None:
+        os.link(self._firecracker.path(), folder / BINARY)
+
     def link_layers(self, machine: Machine, folder: Path) -> None:
         capture.link_layers(self._jail(machine.process.name), folder)
 

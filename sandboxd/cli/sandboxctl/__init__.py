@@ -27,6 +27,8 @@ COMMANDS: dict[str, str] = {
     "pause": "fork_pause:pause",
     "resume": "fork_pause:resume",
     "checkpoint": "fork_pause:checkpoint",
+    "export": "export_import:export",
+    "import": "export_import:import_saved",
     "network": "network_forward:network",
     "network-log": "network_forward:network_log",
     "forward": "network_forward:forward",

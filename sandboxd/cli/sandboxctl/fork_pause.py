@@ -32,12 +32,13 @@ def fork(
 @output.command(examples="sandboxctl pause $id")
 @shared.id_argument
 @click.option("--no-memory", is_flag=True, help="Keep only the files.")
-def pause(sandbox_id: str, no_memory: bool) -> None:
+@shared.keep_option
+def pause(sandbox_id: str, no_memory: bool, keep_for: float | None) -> None:
     """Put a sandbox on disk, and free its CPU and memory.
 
     It stays there, through restarts and reboots, until `resume` or `rm`.
     """
-    connect().get(sandbox_id).pause(memory=not no_memory)
+    connect().get(sandbox_id).pause(memory=not no_memory, keep_for=keep_for)
 
 
 @output.command(examples="sandboxctl resume $id --ttl 1h")
@@ -64,10 +65,11 @@ def checkpoint() -> None:
 @shared.id_argument
 @click.argument("name")
 @click.option("--no-memory", is_flag=True, help="Keep only the files.")
+@shared.keep_option
 @output.json_option
-def create(sandbox_id: str, name: str, no_memory: bool, as_json: bool) -> None:
+def create(sandbox_id: str, name: str, no_memory: bool, keep_for: float | None, as_json: bool) -> None:
     """Store a sandbox's memory, processes and disk. It runs on."""
-    info = connect().get(sandbox_id).checkpoint(name, memory=not no_memory)
+    info = connect().get(sandbox_id).checkpoint(name, memory=not no_memory, keep_for=keep_for)
     if as_json:
         output.print_json(info)
 
@@ -83,13 +85,18 @@ def ls(as_json: bool) -> None:
         (
             info.name,
             info.template,
-            datetime.fromtimestamp(info.created_at).isoformat("T", "seconds"),
+            _date(info.created_at),
             format_size(info.size),
             info.problem,
+            _date(info.kept_until) if info.kept_until else None,
         )
         for info in infos
     ]
-    return output.print_table(["NAME", "TEMPLATE", "CREATED", "SIZE", "PROBLEM"], rows)
+    return output.print_table(["NAME", "TEMPLATE", "CREATED", "SIZE", "PROBLEM", "EXPIRES"], rows)
+
+
+def _date(unix_time: float) -> str:
+    return datetime.fromtimestamp(unix_time).isoformat("T", "seconds")
 
 
 @checkpoint.command(examples="sandboxctl checkpoint rm installed")

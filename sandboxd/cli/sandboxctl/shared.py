@@ -29,6 +29,7 @@ TTL = duration_type(0.001, 366)
 POLICY = output.Parsed("policy", lambda text: text if text in ("none", "internet") else text.split(","))
 id_argument = click.argument("sandbox_id", metavar="ID")
 ttl_option = click.option("--ttl", type=TTL, help="How long the lease lasts.")
+keep_option = click.option("--keep-for", type=TTL, help="Delete it after this long.")
 image_option = click.option(
     "--image", metavar="REF", help="In place of a template, where the host allows its registry."
 )

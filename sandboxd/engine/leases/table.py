@@ -69,7 +69,7 @@ class Leases:
         self.overdue: Listeners[[Lease]] = Listeners()
         self._live_labels, self._paused_labels = LabelIndex(), LabelIndex()
         for info in paused:
-            self._add_paused(info)
+            self.add_paused(info)
         self.folder = records.records_folder(site.config.runtime_dir)
         self.folder.mkdir(mode=0o700, exist_ok=True)
         self._site, self._clones, self._admission = site, clones, admission
@@ -119,7 +119,7 @@ class Leases:
         return [*(lease.info for lease in self.live.values()), *self.paused.values()]
 
     def pause(self, lease: Lease, saved: SandboxInfo) -> None:
-        self._add_paused(saved)
+        self.add_paused(saved)
         lease.end(_paused(lease.id))
 
     def forget_paused(self, sandbox_id: str) -> None:
@@ -244,7 +244,7 @@ class Leases:
         level = "warning" if isinstance(reason, SandboxLost) else "info"
         journal.log(level, event, reason.message, sandbox_id=sandbox_id, labels=labels)
 
-    def _add_paused(self, info: SandboxInfo) -> None:
+    def add_paused(self, info: SandboxInfo) -> None:
         self.paused[info.id] = _as_paused(info)
         self._paused_labels.add(self.paused[info.id])
 

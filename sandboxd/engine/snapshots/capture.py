@@ -30,9 +30,10 @@ class Captures:
         self._site, self._backend, self._disk, self._work = site, backend, disk, work
         self._clones, self._files = clones, files
         self._turns = asyncio.Semaphore(_CAPTURES_AT_ONCE)
+        self.possible = backend.capabilities.snapshots
 
     def check_backend(self) -> None:
-        if not self._backend.capabilities.snapshots:
+        if not self.possible:
             raise InvalidRequest(
                 f"the {self._backend.name} backend cannot fork, checkpoint or pause", "use firecracker"
             )

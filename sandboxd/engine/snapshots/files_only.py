@@ -28,7 +28,7 @@ from sandboxd.host.jail import layer_drive
 from sandboxd.model.units import MIB
 from sandboxd.templates.layers import MOST_LAYERS
 
-_CHANGES = "changes.tar"
+CHANGES = "changes.tar"
 _DONE = b"done\n"
 
 
@@ -46,7 +46,7 @@ class FilesOnly:
         with closing(await lease.ask(clone.machine.link.start_tool(["--hold"]))) as hold:
             if not await lease.ask(hold.read()):
                 raise FileError("cannot stop the sandbox's processes")
-            await self._write_changes(lease, folder / _CHANGES)
+            await self._write_changes(lease, folder / CHANGES)
             await to_its_end(self._backend.link_layers, clone.machine, folder)
         return Saved(
             version=VERSION,
@@ -85,7 +85,7 @@ class FilesOnly:
         link, recipe = clone.machine.link, clone.image.recipe
         with (
             closing(await link.start_tool(["--apply-layer"])) as tool,
-            (folder / _CHANGES).open("rb") as file,
+            (folder / CHANGES).open("rb") as file,
         ):
             said = b""
             with suppress(ConnectionError):  # it has given up

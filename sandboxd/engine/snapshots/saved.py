@@ -5,6 +5,7 @@ evicted. A folder that this version cannot read is left as it is.
 """
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -20,7 +21,7 @@ from sandboxd.engine.pool.image_watch import ImageWatch
 from sandboxd.engine.records import Change
 from sandboxd.errors import Conflict, HostError, NotFound
 from sandboxd.host import journal
-from sandboxd.host.files import own_folder, sync_files
+from sandboxd.host.files import own_folder, sync_files, write_atomically
 from sandboxd.host.install.versions import numbers
 from sandboxd.host.jail import BINARY, MEMORY, is_read_only_drive
 from sandboxd.host.stamps import Stamp, first_damaged, stamp
@@ -32,6 +33,10 @@ VERSION = 2
 _MANIFEST = "saved.json"
 # A damaged VMM fails to start, and a NUMA node's copy of the memory is made again.
 _UNSTAMPED = (BINARY, f"{MEMORY}.node")
+
+
+def kept_until(keep_for: float | None) -> float | None:
+    return None if keep_for is None else time.time() + keep_for
 
 
 class Saved(msgspec.Struct, kw_only=True):
@@ -48,6 +53,9 @@ class Saved(msgspec.Struct, kw_only=True):
     idempotency_key: str | None = None
     disk_was_full: bool = False
     files: dict[str, Stamp] = {}
+    #: Of one that was imported: the artifact's digest, and its layers' file names by their digests.
+    imported_from: str | None = None
+    layers: dict[str, str] = {}
 
     def captured(self, folder: Path) -> Captured:
         recipe = msgspec.structs.replace(self.recipe, prefault=None)
@@ -105,6 +113,25 @@ class SavedStore:
         with suppress(OSError):  # only a power cut could undo the rename now
             await asyncio.to_thread(sync_files, self._folder)
 
+    async def keep_until(self, name: str, until: float | None) -> None:
+        entry = self.entries[name]
+        info = msgspec.structs.replace(entry.info, kept_until=until)
+        text = msgspec.json.encode(msgspec.structs.replace(entry, info=info))
+        await asyncio.to_thread(write_atomically, self.path(name) / _MANIFEST, text, durable=True)
+        entry.info = info
+
+    def expired(self) -> list[str]:
+        """Those that are being read can wait."""
+        now = time.time()
+        ends = ((name, entry.info.kept_until) for name, entry in self.entries.items())
+        return [name for name, end in ends if end and end <= now and not self.in_use(name)]
+
+    def imported_layer(self, digest: str) -> Path | None:
+        for name, entry in self.entries.items():
+            if digest in entry.layers and not self._damage(name):
+                return self.path(name) / entry.layers[digest]
+        return None
+
     @asynccontextmanager
     async def workspace(self) -> AsyncIterator[Path]:
         """A folder to capture into. It is deleted afterwards, unless it has been published."""
@@ -126,27 +153,33 @@ class SavedStore:
 
         @asynccontextmanager
         async def start() -> AsyncIterator[Captured]:
-            if self.entries.get(name) is not entry:
-                raise NotFound(f"{name!r} was removed while this call waited for room")
-            self._readers[name] += 1
-            try:
-                if not await self._watch.is_intact(self.path(name), entry.files):
-                    raise HostError(
-                        f"{name!r} cannot be loaded: {self._damage(name) or 'its files have just changed'}",
-                        "restore its whole folder from a copy, or remove it",
-                    )
-                yield entry.captured(self.path(name))
-            finally:
-                self._readers -= Counter([name])
+            async with self.reading(name, entry) as folder:
+                yield entry.captured(folder)
 
         return Origin(Need.of(entry.info.template, entry.recipe), start)
+
+    @asynccontextmanager
+    async def reading(self, name: str, entry: Saved) -> AsyncIterator[Path]:
+        """Its folder, which is whole, and is not removed meanwhile."""
+        if self.entries.get(name) is not entry:
+            raise NotFound(f"{name!r} was removed while this call waited for room")
+        self._readers[name] += 1
+        try:
+            if not await self._watch.is_intact(self.path(name), entry.files):
+                raise HostError(
+                    f"{name!r} cannot be loaded: {self._damage(name) or 'its files have just changed'}",
+                    "restore its whole folder from a copy, or remove it",
+                )
+            yield self.path(name)
+        finally:
+            self._readers -= Counter([name])
 
     def in_use(self, name: str) -> bool:
         return bool(self._readers[name])
 
     def remove(self, name: str) -> None:
         if self.in_use(name):
-            raise Conflict(f"sandboxes are being started from {name!r}", "try again in a moment")
+            raise Conflict(f"{name!r} is being started from, or exported", "try again in a moment")
         self._watch.forget(self.path(name))
         self._backend.forget(self.path(name))
         with suppress(FileNotFoundError):

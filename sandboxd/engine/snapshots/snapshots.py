@@ -20,8 +20,15 @@ from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.snapshots.capture import Captures
 from sandboxd.engine.snapshots.files_only import FilesOnly
-from sandboxd.engine.snapshots.saved import Saved, SavedStore
-from sandboxd.errors import CheckpointNotFound, Conflict, FileError, InvalidRequest, SandboxdError
+from sandboxd.engine.snapshots.saved import Saved, SavedStore, kept_until
+from sandboxd.errors import (
+    CheckpointNotFound,
+    Conflict,
+    FileError,
+    InvalidRequest,
+    SandboxdError,
+    SandboxNotFound,
+)
 from sandboxd.host import journal
 from sandboxd.model.checkpoint import CheckpointInfo, CheckpointRequest, ForkRequest, ResumeRequest
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
@@ -29,6 +36,8 @@ from sandboxd.model.text import suggest
 
 _NAMES_TO_SUGGEST_FROM = 200
 _BEFORE_ANOTHER_PAUSE = 30.0
+_BETWEEN_EXPIRIES = 2.0
+_EXPIRED = SandboxNotFound("the paused sandbox expired", "pause the next with a longer `keep_for`")
 # Traffic does not renew a lease, so a sandbox that it wakes would be paused again midway.
 _LEAST_TIME_AWAKE = 300.0
 
@@ -51,6 +60,7 @@ class Snapshots:
         """After recovery. A crash in a pause or a resume may leave both forms; the running one is newer."""
         for sandbox_id in self._leases.paused.keys() & self._leases.live.keys():
             self._drop_paused(sandbox_id)
+        self._work.start(self._expire())
 
     async def fork(self, sandbox_id: str, request: ForkRequest) -> list[Lease]:
         """A resend finds its children, whatever has become of the parent since."""
@@ -68,7 +78,7 @@ class Snapshots:
         @asynccontextmanager
         async def start() -> AsyncIterator[Captured]:
             async with self._checkpoints.workspace() as folder:
-                async with self._turn(sandbox_id):
+                async with self.turn(sandbox_id):
                     entry = await self._captures.capture(self._leases.find(sandbox_id), folder)
                 yield entry.captured(folder)
 
@@ -87,7 +97,7 @@ class Snapshots:
         return await self._creates.make(inherited, request.count, origin, digest)
 
     async def checkpoint(self, sandbox_id: str, request: CheckpointRequest) -> CheckpointInfo:
-        async with self._turn(sandbox_id):
+        async with self.turn(sandbox_id):
             if earlier := self._checkpoints.entries.get(request.name):
                 key = request.idempotency_key
                 if not key or (earlier.idempotency_key, earlier.info.id) != (key, sandbox_id):
@@ -98,15 +108,16 @@ class Snapshots:
                         self._leases.find(sandbox_id), folder, request.memory
                     )
                     entry.idempotency_key = request.idempotency_key
+                    entry.info = structs.replace(entry.info, kept_until=kept_until(request.keep_for))
                     await self._checkpoints.publish(request.name, entry, folder)
                 journal.log("info", "checkpoint", f"saved as {request.name}", sandbox_id=sandbox_id)
-        return self._describe(request.name)
+        return self.describe_checkpoint(request.name)
 
     async def checkpoints(self) -> list[CheckpointInfo]:
         infos = []
         for name in list(self._checkpoints.entries):
             if self.has_checkpoint(name):
-                infos.append(self._describe(name))
+                infos.append(self.describe_checkpoint(name))
                 await asyncio.sleep(0)  # there may be thousands, and commands are waiting
         return infos
 
@@ -115,7 +126,7 @@ class Snapshots:
 
     def remove_checkpoint(self, name: str) -> None:
         if name not in self._checkpoints.unreadable:
-            self._find_checkpoint(name)
+            self.find_checkpoint(name)
         self._checkpoints.remove(name)
 
     async def create(self, request: CreateRequest, count: int) -> list[Lease]:
@@ -131,18 +142,18 @@ class Snapshots:
         digest = COPY + digest_of("checkpoint", name, request.labels, request.env, request.network, count)
 
         async def make() -> list[Lease]:
-            entry = self._find_checkpoint(name)
+            entry = self.find_checkpoint(name)
             merged = structs.replace(request, template=entry.info.template, env=entry.env | request.env)
             return await self._creates.make(merged, count, self._origin(self._checkpoints, name), digest)
 
         return await self._creates.once(request.idempotency_key, digest, count, make)
 
-    async def pause(self, sandbox_id: str, memory: bool) -> SandboxInfo:
+    async def pause(self, sandbox_id: str, memory: bool, keep_for: float | None) -> SandboxInfo:
         # Shielded: a caller who hangs up midway must not leave it half saved.
-        return await asyncio.shield(self._work.start(self._pause(sandbox_id, memory)))
+        return await asyncio.shield(self._work.start(self._pause(sandbox_id, memory, keep_for)))
 
     async def resume(self, sandbox_id: str, request: ResumeRequest) -> SandboxInfo:
-        async with self._turn(sandbox_id):
+        async with self.turn(sandbox_id):
             if sandbox_id not in self._leases.paused:
                 return self._leases.find(sandbox_id).info
             entry = self._paused.entries[sandbox_id]
@@ -163,7 +174,7 @@ class Snapshots:
                 (lease,) = await self._creates.make(again, 1, origin)
             finally:
                 if destroyed := sandbox_id not in self._leases.paused:
-                    self._discard_paused(sandbox_id)
+                    self.discard_paused(sandbox_id)
             if destroyed:
                 lease.end(DESTROYED, "destroyed")
             else:
@@ -183,23 +194,41 @@ class Snapshots:
     def destroy(self, sandbox_id: str) -> None:
         """Running or paused."""
         if sandbox_id in self._leases.paused:
-            self._drop_paused(sandbox_id)
+            self.end_paused(sandbox_id, DESTROYED, "destroyed")
         elif sandbox_id in self._paused.unreadable and sandbox_id not in self._leases.live:
             self._paused.remove(sandbox_id)
+            self._leases.record_exit(sandbox_id, DESTROYED, "destroyed")
         else:
             self._leases.destroy(sandbox_id)
-            return
-        self._leases.record_exit(sandbox_id, DESTROYED, "destroyed")
 
-    async def _pause(self, sandbox_id: str, memory: bool) -> SandboxInfo:
-        async with self._turn(sandbox_id):
+    def end_paused(self, sandbox_id: str, reason: SandboxdError, event: str) -> None:
+        self._drop_paused(sandbox_id)
+        self._leases.record_exit(sandbox_id, reason, event)
+
+    async def _expire(self) -> None:
+        while self._captures.possible:
+            await asyncio.sleep(_BETWEEN_EXPIRIES)
+            with suppress(OSError):  # the next round tries again
+                for name in self._checkpoints.expired():
+                    self._checkpoints.remove(name)
+                    journal.log("info", "checkpoint_expired", f"checkpoint {name} has expired")
+                for sandbox_id in self._paused.expired():
+                    # Whoever has its turn may be waiting for room to resume it.
+                    if sandbox_id in self._leases.paused and not self.turn(sandbox_id).locked():
+                        self.end_paused(sandbox_id, _EXPIRED, "expired")
+
+    async def _pause(self, sandbox_id: str, memory: bool, keep_for: float | None) -> SandboxInfo:
+        async with self.turn(sandbox_id):
             if sandbox_id not in self._leases.paused:
-                await self._put_on_disk(self._leases.find(sandbox_id), memory)
+                await self._put_on_disk(self._leases.find(sandbox_id), memory, keep_for)
+            elif keep_for:
+                await self._paused.keep_until(sandbox_id, until := kept_until(keep_for))
+                self._leases.describe(sandbox_id).kept_until = until
             return self._leases.describe(sandbox_id)
 
     async def _pause_overdue(self, lease: Lease) -> None:
         """Its caller asked that it be kept, so one that cannot be paused yet runs on."""
-        async with self._turn(lease.id):
+        async with self.turn(lease.id):
             try:
                 if lease.is_overdue and lease.info.on_expiry == "pause_without_memory":
                     with suppress(FileError, InvalidRequest):  # not every file system fits in a layer
@@ -211,10 +240,11 @@ class Snapshots:
                     journal.log("warning", "pause_put_off", as_error(error).message, sandbox_id=lease.id)
                     lease.expire_at(lease.info.ttl, time.monotonic() + _BEFORE_ANOTHER_PAUSE)
 
-    async def _put_on_disk(self, lease: Lease, memory: bool) -> None:
+    async def _put_on_disk(self, lease: Lease, memory: bool, keep_for: float | None = None) -> None:
         self._captures.check(lease)
         async with self._paused.workspace() as folder, self._captures.stopped(lease):
             entry = await self._captures.save(lease, folder, memory)
+            entry.info = structs.replace(entry.info, kept_until=kept_until(keep_for))
             await self._paused.publish(lease.id, entry, folder)
             if lease.exit_reason:
                 self._paused.remove(lease.id)
@@ -231,19 +261,20 @@ class Snapshots:
 
         return replace(origin, start=start) if store.entries[name].info.without_memory else origin
 
-    def _turn(self, sandbox_id: str) -> asyncio.Lock:
+    def turn(self, sandbox_id: str) -> asyncio.Lock:
+        """Held by whatever saves, resumes, exports or imports the sandbox."""
         return self._turns.setdefault(sandbox_id, asyncio.Lock())
 
     def _drop_paused(self, sandbox_id: str) -> None:
         self._leases.forget_paused(sandbox_id)
-        self._discard_paused(sandbox_id)
+        self.discard_paused(sandbox_id)
 
-    def _discard_paused(self, sandbox_id: str) -> None:
-        # A resume that is reading it comes here again afterwards.
+    def discard_paused(self, sandbox_id: str) -> None:
+        # A resume or an export that is reading it comes here again afterwards.
         if sandbox_id in self._paused.entries and not self._paused.in_use(sandbox_id):
             self._paused.remove(sandbox_id)
 
-    def _find_checkpoint(self, name: str) -> Saved:
+    def find_checkpoint(self, name: str) -> Saved:
         entries = self._checkpoints.entries
         if error := self._checkpoints.unreadable.get(name):
             raise copy.copy(error)
@@ -253,8 +284,8 @@ class Snapshots:
             raise CheckpointNotFound(f"there is no checkpoint {name!r}", fix)
         return entries[name]
 
-    def _describe(self, name: str) -> CheckpointInfo:
-        entry = self._find_checkpoint(name)
+    def describe_checkpoint(self, name: str) -> CheckpointInfo:
+        entry = self.find_checkpoint(name)
         return CheckpointInfo(
             name=name,
             template=entry.info.template,
@@ -264,4 +295,5 @@ class Snapshots:
             memory=entry.info.memory,
             size=self._checkpoints.size(name),
             problem=self._checkpoints.problem(name),
+            kept_until=entry.info.kept_until,
         )

@@ -29,6 +29,8 @@ class Location:
     insecure: bool
     #: Credential helpers that registries.conf names for every registry.
     helpers: tuple[str, ...]
+    #: Its login must allow writing.
+    to_push: bool = False
 
 
 class _Mirror(Struct, rename="kebab"):
@@ -59,7 +61,7 @@ class _File(Struct, rename="kebab"):
     registries: _FirstFormat = field(default_factory=_FirstFormat)
 
 
-def locations(reference: Reference) -> list[Location]:
+def locations(reference: Reference, verb: str = "pull") -> list[Location]:
     """In the order to try them: the mirrors, then the registry. Blocks."""
     tables, helpers = _load(tuple((path, file_identity(path)) for path in _files() if path.is_file()))
     name = str(reference)
@@ -68,7 +70,7 @@ def locations(reference: Reference) -> list[Location]:
         return [Location(reference.registry, reference.repository, reference.on_loopback, helpers)]
     prefix, rest = max(matches, key=lambda match: len(match[0]))
     if (table := tables[prefix]).blocked:
-        raise TemplateError(f"cannot pull {name}: this host's registries.conf blocks {prefix}")
+        raise TemplateError(f"cannot {verb} {name}: this host's registries.conf blocks {prefix}")
     unfit = "tag-only" if reference.digest else "digest-only"
     mirrors = table.mirror if reference.digest or not table.mirror_by_digest_only else []
     found = []

@@ -29,11 +29,11 @@ class _Policy(Struct):
     transports: dict[str, dict[str, Annotated[Requirements, Meta(min_length=1)]]] = {}
 
 
-def required_signatures(reference: Reference, digest: str | None) -> Requirements:
+def required_signatures(reference: Reference, digest: str | None, verb: str = "pull") -> Requirements:
     """Raises if the policy rejects the image outright. Blocks."""
     required = _requirements("docker", list(_scopes(reference, digest)))
     if any(it.get("type") == "reject" for it in required):
-        raise TemplateError(f"cannot pull {reference}: this host's policy.json rejects it")
+        raise TemplateError(f"cannot {verb} {reference}: this host's policy.json rejects it")
     return required
 
 

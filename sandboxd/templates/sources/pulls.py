@@ -2,14 +2,13 @@
 
 import asyncio
 import itertools
-import random
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from sandboxd.backends.base import Site
-from sandboxd.errors import HostOverloaded, TemplateError
+from sandboxd.errors import HostOverloaded
 from sandboxd.model.layout import (
     LARGEST_JSON,
     MANIFEST_TYPE,
@@ -18,6 +17,7 @@ from sandboxd.model.layout import (
     ImageManifest,
     choose_platform,
     digest_of,
+    read_artifact,
     read_manifest,
 )
 from sandboxd.model.reference import Reference
@@ -25,6 +25,7 @@ from sandboxd.model.units import format_duration
 from sandboxd.templates.blobs import Blob
 from sandboxd.templates.images import Defaults
 from sandboxd.templates.sources import policy
+from sandboxd.templates.sources.attempts import Attempts
 from sandboxd.templates.sources.contents import (
     Chunks,
     Contents,
@@ -45,9 +46,6 @@ _MANIFEST_TYPES = (
     "application/vnd.docker.distribution.manifest.v2+json",
     "application/vnd.docker.distribution.manifest.list.v2+json",
 )
-_PAUSES = (0.2, 1.0)
-# A longer Retry-After is left to the caller, whose create has a time-out of its own.
-_LONGEST_PAUSE = 30.0
 _DEEPEST_INDEX = 4
 _CONFIRMS_AT_ONCE = 16
 
@@ -60,40 +58,14 @@ class _Image:
     diff_ids: list[str]
 
 
-class _Attempts:
-    """Tries each location in turn, and after a pause those again whose failure may pass."""
+@dataclass(frozen=True)
+class Artifact:
+    """Something other than an image. `read` takes what to call a layer in errors, and the layer."""
 
-    def __init__(self, what: str, places: list[Location]) -> None:
-        self._what, self._places = what, places
-        self._failures: dict[Location, Failure] = {}
-        self._left = list(places)
-        self._pauses = iter(_PAUSES)
-
-    @property
-    def location(self) -> Location:
-        return self._left[0]
-
-    def made_progress(self) -> None:
-        self._pauses = iter(_PAUSES)
-
-    async def failed(self, failure: Failure) -> None:
-        """Returns when it is time for the next try. Raises if there is none."""
-        self._failures[self._left.pop(0)] = failure
-        if self._left:
-            return None
-        last = self._failures[self._places[-1]]
-        causes = (f" (the mirror {it.registry}: {self._failures[it].cause})" for it in self._places[:-1])
-        message = f"cannot pull {self._what}: {last.cause}{''.join(causes)}"
-        self._left = [place for place in self._places if self._failures[place].passing]
-        if not self._left:
-            raise TemplateError(message, last.fix) from None
-        asked = max(self._failures[place].retry_after for place in self._left)
-        if (pause := next(self._pauses, None)) is not None and asked <= _LONGEST_PAUSE:
-            return await asyncio.sleep(max(asked, pause * random.uniform(0.75, 1.25)))
-        if not last.passing:  # the registry's own word counts, whatever ails a mirror
-            raise TemplateError(message, last.fix) from None
-        fix = f"try again in {format_duration(asked)}" if asked > 0 else "check the registry, and try again"
-        raise HostOverloaded(message, fix) from None
+    digest: str
+    config: bytes
+    layers: list[Descriptor]
+    read: Callable[[str, Descriptor], Chunks]
 
 
 class Pulls:
@@ -118,15 +90,42 @@ class Pulls:
         required = await asyncio.to_thread(policy.required_signatures, reference, digest)
         places = await asyncio.to_thread(locations, pinned := replace(reference, digest=digest))
         image = self._images.get(str(pinned)) or await self._image(name, pinned, places)
-        if required:
-            async with self._in_time(name), self._work.workspace() as work:
-                await policy.check_signatures(self._site, reference, digest, image.manifest, required, work)
+        await self._check_signatures(reference, digest, image.manifest, required)
         blobs = []
         for number, layer, diff_id in zip(itertools.count(1), image.manifest.layers, image.diff_ids):
             about = layer_name(number, layer.digest, name), reference, layer, places
             read, confirm = partial(self._read, *about), partial(self._confirm, *about)
             blobs.append(Blob(layer.digest, read, diff_id, layer.size, confirm))
         return Contents(blobs, image.defaults)
+
+    async def open_artifact(self, reference: Reference, config_type: str, kind: str) -> Artifact:
+        """`kind` says what such an artifact is, for errors."""
+        name = str(reference)
+        await asyncio.to_thread(policy.required_signatures, reference, reference.digest)
+        places = await asyncio.to_thread(locations, reference)
+        async with self._in_time(name):
+            data = await self._manifest(name, reference.digest or reference.tag or "", places)
+        manifest, digest = read_artifact(name, data, config_type, kind), digest_of(data)
+        required = await asyncio.to_thread(policy.required_signatures, reference, digest)
+        await self._check_signatures(reference, digest, manifest, required)
+        config = await self._config(name, reference, manifest, places)
+        return Artifact(
+            digest, config, manifest.layers, lambda what, blob: self._read(what, reference, blob, places)
+        )
+
+    async def _check_signatures(
+        self, reference: Reference, digest: str, manifest: ImageManifest, required: policy.Requirements
+    ) -> None:
+        if required:
+            async with self._in_time(str(reference)), self._work.workspace() as work:
+                await policy.check_signatures(self._site, reference, digest, manifest, required, work)
+
+    async def _config(
+        self, name: str, reference: Reference, manifest: ImageManifest, places: list[Location]
+    ) -> bytes:
+        check_config_size(name, manifest.config.size)
+        chunks = self._read(f"the config of {name}", reference, manifest.config, places)
+        return b"".join([chunk async for chunk in chunks])
 
     async def _image(self, name: str, reference: Reference, places: list[Location]) -> _Image:
         async with self._in_time(name):
@@ -139,15 +138,13 @@ class Pulls:
                 data = await self._manifest(name, choose_platform(name, manifest).digest, places)
             else:
                 raise BadImage(f"the indexes of {name} lead only to other indexes")
-            check_config_size(name, manifest.config.size)
-            chunks = self._read(f"the config of {name}", reference, manifest.config, places)
-            config = b"".join([chunk async for chunk in chunks])
+            config = await self._config(name, reference, manifest, places)
         image = _Image(digest, manifest, *read_config(name, config, len(manifest.layers)))
         return self._images.put(reference.at(digest), image)
 
     async def _manifest(self, name: str, version: str, places: list[Location]) -> bytes:
         """`version` is a tag or a digest."""
-        attempts, accept = _Attempts(name, places), {"Accept": ", ".join(_MANIFEST_TYPES)}
+        attempts, accept = Attempts(name, places), {"Accept": ", ".join(_MANIFEST_TYPES)}
         while True:
             try:
                 request = self._registries.request("GET", attempts.location, f"manifests/{version}", accept)
@@ -166,7 +163,7 @@ class Pulls:
             return BadImage(f"{what} is damaged or cut short: {why}", "push it again")
 
         began = asyncio.get_running_loop().time()
-        download = self._download(_Attempts(what, places), blob)
+        download = self._download(Attempts(what, places), blob)
         async with aclosing(verified(download, blob.digest, blob.size, damaged)) as chunks:
             while True:
                 async with self._in_time(what, began):  # not around the yield, which runs the reader's code
@@ -176,7 +173,7 @@ class Pulls:
                 yield chunk
         self._confirmed.put(reference.at(blob.digest), True)
 
-    async def _download(self, attempts: _Attempts, blob: Descriptor) -> Chunks:
+    async def _download(self, attempts: Attempts, blob: Descriptor) -> Chunks:
         """Only ever from the registry: a foreign layer's own URLs could lead anywhere."""
         have = 0
         while True:
@@ -201,10 +198,10 @@ class Pulls:
     ) -> None:
         async with self._confirming, self._in_time(what):
             if not self._confirmed.get(reference.at(blob.digest)):
-                await self._look_for(_Attempts(what, places), f"blobs/{blob.digest}")
+                await self._look_for(Attempts(what, places), f"blobs/{blob.digest}")
                 self._confirmed.put(reference.at(blob.digest), True)
 
-    async def _look_for(self, attempts: _Attempts, path: str) -> None:
+    async def _look_for(self, attempts: Attempts, path: str) -> None:
         with suppress(Failure):
             async with self._registries.request("HEAD", attempts.location, path, {}):
                 return

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import ssl
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -29,6 +29,9 @@ _MAYBE_STALE = (401, 403, 404)
 _PARAMETER = re.compile(r'(\w+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,]*))')
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=15, sock_read=120)
 _REMEMBERED = 1024
+
+#: Gives a request's body anew for each try.
+Body = Callable[[], bytes | Mapping[str, str] | AsyncIterable[bytes]]
 
 
 @dataclass
@@ -67,14 +70,19 @@ class Registries:
 
     @asynccontextmanager
     async def request(
-        self, method: str, location: Location, path: str, headers: Mapping[str, str]
+        self,
+        method: str,
+        location: Location,
+        path: str | URL,
+        headers: Mapping[str, str],
+        body: Body | None = None,
     ) -> AsyncIterator[ClientResponse]:
-        """A good reply from under /v2/REPOSITORY/. Raises Failure, also where its body is cut."""
+        """A good reply from under /v2/REPOSITORY/ or an upload's URL. Raises Failure, also if it is cut."""
         key = location.registry, location.insecure
         host = self._hosts.get(key) or self._hosts.put(key, _Host())
         try:
-            async with await self._authorized(method, location, host, path, headers) as response:
-                if response.status not in (200, 206):
+            async with await self._authorized(method, location, host, path, headers, body) as response:
+                if response.status not in ((200, 206) if method in ("GET", "HEAD") else (201, 202)):
                     host.scheme = "https" if response.status == 400 else host.scheme
                     raise await refusal(response)
                 yield response
@@ -83,7 +91,13 @@ class Registries:
             raise broken(error) from None
 
     async def _authorized(
-        self, method: str, location: Location, host: _Host, path: str, headers: Mapping[str, str]
+        self,
+        method: str,
+        location: Location,
+        host: _Host,
+        path: str | URL,
+        headers: Mapping[str, str],
+        body: Body | None,
     ) -> ClientResponse:
         access = self._access.get(location) or self._access.put(location, _Access())
         context = await asyncio.to_thread(tls, location)
@@ -100,7 +114,9 @@ class Registries:
                 fresh = True
         while True:
             used = access.authorization
-            response, origin = await self._first_hop(method, location, host, path, headers, used, context)
+            response, origin = await self._first_hop(
+                method, location, host, path, headers, used, context, body
+            )
             # Whoever a registry redirects to has no say in where its credentials go.
             ours = response.url.origin() == origin
             challenge = _challenge(response) if ours and response.status == 401 else ""
@@ -117,19 +133,25 @@ class Registries:
         method: str,
         location: Location,
         host: _Host,
-        path: str,
+        path: str | URL,
         headers: Mapping[str, str],
         authorization: str | None,
         context: ssl.SSLContext | bool,
+        body: Body | None,
     ) -> tuple[ClientResponse, URL]:
         """Only a try shows whether an insecure registry speaks TLS."""
-        address = f"{_HOSTS.get(location.registry, location.registry)}/v2/{location.repository}/{path}"
+        registry = _HOSTS.get(location.registry, location.registry)
+        if isinstance(path, URL):
+            origin = _url(f"{host.scheme}://{registry}").origin()
+            authorization = authorization if path.origin() == origin else None
+            return await self._follow(method, path, headers, authorization, context, body), origin
+        address = f"{registry}/v2/{location.repository}/{path}"
         schemes = ["https", "http"] if location.insecure else ["https"]
         schemes.sort(key=lambda scheme: scheme != host.scheme)
         while True:
             url = _url(f"{(scheme := schemes.pop(0))}://{address}")
             try:
-                response = await self._follow(method, url, headers, authorization, context)
+                response = await self._follow(method, url, headers, authorization, context, body)
             except (
                 aiohttp.ClientConnectorError,
                 aiohttp.ConnectionTimeoutError,
@@ -148,7 +170,7 @@ class Registries:
         headers: Mapping[str, str],
         authorization: str | None,
         context: ssl.SSLContext | bool,
-        form: Mapping[str, str] | None = None,
+        body: Body | None = None,
     ) -> ClientResponse:
         """Redirects are followed here, since each hop has its own proxy."""
         self._session = self._session or _new_session()
@@ -159,12 +181,12 @@ class Registries:
                 method,
                 url,
                 headers={**headers, **secret},
-                data=form,
+                data=body() if body else None,
                 ssl=context,
                 proxy=proxy(url),
                 allow_redirects=False,
             )
-            if form or response.status not in _REDIRECTS or "Location" not in response.headers:
+            if body or response.status not in _REDIRECTS or "Location" not in response.headers:
                 return response
             response.release()
             url = _url(response.headers["Location"], url)
@@ -182,11 +204,11 @@ class Registries:
         realm = _url(said.get("realm", ""))
         if credentials and realm.scheme != "https" and not location.insecure:
             raise Failure(f"the registry wants its credentials sent to {realm.origin()}, without TLS")
-        asked = {"scope": f"repository:{location.repository}:pull"}
+        asked = {"scope": f"repository:{location.repository}:{'pull,push' if location.to_push else 'pull'}"}
         asked |= {"service": said["service"]} if "service" in said else {}
         if credentials and credentials.identity_token:
             asked |= {"grant_type": "refresh_token", "refresh_token": credentials.identity_token}
-            sent = self._follow("POST", realm, {}, None, context, asked | {"client_id": "sandboxd"})
+            sent = self._follow("POST", realm, {}, None, context, lambda: asked | {"client_id": "sandboxd"})
         else:
             asked |= {"account": credentials.user} if credentials else {}
             sent = self._follow("GET", realm.update_query(asked), {}, basic, context)
@@ -198,6 +220,16 @@ class Registries:
                 if re.fullmatch("[!-~]+", token := answer.token or answer.access_token or ""):
                     return f"Bearer {token}"
         raise Failure(f"{realm.origin()} gave no token")
+
+
+def upload_url(response: ClientResponse, digest: str, location: Location) -> URL:
+    """Where to put a blob, by the reply that began its upload."""
+    if not (text := response.headers.get("Location")):
+        raise Failure("the registry does not say where to upload")
+    url = _url(f"{text}{'&' if '?' in text else '?'}digest={digest}", response.url)
+    if url.scheme != "https" and not location.insecure:
+        raise Failure(f"the registry wants the upload sent to {url.origin()}, without TLS")
+    return url
 
 
 def _new_session() -> aiohttp.ClientSession:

@@ -133,6 +133,12 @@ class MemoryBackend:
         await self._ask(machine.process, "capture", path=str(folder / "memory"))
         await self._steps.at("capture", machine.process.name)
 
+    async def saved_by(self, folder):
+        return self.version
+
+    def lend_vmm(self, folder):
+        pass
+
     async def thaw(self, process):
         await self._steps.at("thaw", process.name)
         await self._ask(process, "thaw")
