@@ -141,7 +141,8 @@ class Artifacts:
             path, blob = folder / file.name, folder / "blob"
             if is_read_only_drive(file.name):
                 layers[layer.digest] = file.name
-                if same := at_hand(layer.digest):
+                # A blob does not say how many zeros end its file.
+                if (same := at_hand(layer.digest)) and same.stat().st_size == file.length:
                     os.link(same, path)
                     continue
             with self._disk.room_for(layer.size + file.data):

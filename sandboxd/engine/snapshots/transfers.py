@@ -86,9 +86,11 @@ class Transfers:
                 entry = self._accept(found, request.keep_for)
                 if check_others:
                     await check_others(kind, name)
-                await self._import(found, store, name, entry)
-                if kind == "paused":
-                    self._leases.add_paused(entry.info)
+                try:
+                    await self._import(found, store, name, entry)
+                finally:  # a caller may hang up just after it is published
+                    if kind == "paused" and store.entries.get(name) is entry:
+                        self._leases.add_paused(entry.info)
         if kind == "paused":
             return Arrived(sandbox=self._leases.describe(name))
         return Arrived(checkpoint=self._snapshots.describe_checkpoint(name))
