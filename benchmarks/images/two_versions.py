@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
 
+import pyroute2
+
 from benchmarks.frame import Bench, Row
 from benchmarks.recycle.ways import STORE
 from tests.release.release import release
@@ -103,5 +105,7 @@ def _programs() -> dict[str, bytes]:
     tree, script = release().tree, Path(__file__).with_name("first_result.py")
     paths = {str(path.relative_to(tree)): path for path in tree.glob("sandboxd/**/*.py")}
     paths |= {f"tests/support/{it}.py": CHECKOUT / f"tests/support/{it}.py" for it in ("images", "registry")}
+    library = Path(pyroute2.__file__).parent  # which only the release needs
+    paths |= {str(path.relative_to(library.parent)): path for path in library.rglob("*.py")}
     paths |= {AGENT.name: tree / "build" / AGENT.name, script.name: script}
     return {name: path.read_bytes() for name, path in paths.items()}

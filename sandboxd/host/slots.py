@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from sandboxd.errors import HostError
 from sandboxd.host.cgroups import Cgroup, Limits
 from sandboxd.host.launcher.client import Ending, Launcher
-from sandboxd.host.programs import find_program
 from sandboxd.host.tap import make_tap
 from sandboxd.model.topology import Topology
 
@@ -61,9 +60,7 @@ class Slots:
         try:
             if slot.namespace and not slot.fresh_tap:
                 namespace = await self._launcher.namespace(slot.namespace)
-                if await asyncio.to_thread(make_tap, namespace, slot.uid):
-                    nft = find_program("nft", "install nftables")
-                    await self._launcher.run([nft, "flush", "ruleset"], namespace=slot.namespace)
+                await asyncio.to_thread(make_tap, namespace, slot.uid)
                 slot.fresh_tap = True
             if slot.cgroup:
                 slot.cgroup.apply(limits)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sandboxd.errors import HostError
+from sandboxd.host import netlink
 
 # The tap's name and address are the same in every namespace, since a clone inherits both from its snapshot.
 TAP_NAME = "tap0"
@@ -23,36 +24,32 @@ _TAP_FLAGS = 0x0002 | 0x1000 | 0x4000  # IFF_TAP | IFF_NO_PI | IFF_VNET_HDR, as 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def make_tap(namespace: Path, owner: int) -> bool:
+def make_tap(namespace: Path, owner: int) -> None:
     """Give the namespace a tap that only `owner` may open. Blocks, so call it on a worker thread.
 
     The tap has no address and the namespace no other link, so a guest's packets end there.
-    Returns whether the slot's last sandbox had network, and so has left firewall rules.
+    What the network of the slot's last sandbox has left goes: its link, its rules and its connections.
     """
-    # pyroute2 is the daemon's slowest import, and a restart that finds its slots made does not need it.
-    from pyroute2 import Conntrack, IPRoute, NetlinkError
-
     try:
-        with inside(namespace), IPRoute() as route:
-            if not route.link_lookup(ifname=TAP_NAME):
+        with inside(namespace):
+            if not netlink.has_link(TAP_NAME):
                 no_ipv6 = Path("/proc/sys/net/ipv6/conf/default/disable_ipv6")
                 if no_ipv6.exists():  # else the tap would get a link-local address and answer on it
                     no_ipv6.write_text("1")
                 _create_tap(owner)
-            if connected := bool(route.link_lookup(ifname=UPLINK)):
-                route.link("del", ifname=UPLINK)
-                route.link("del", ifname=TAP_NAME)
-                with Conntrack() as connections:
-                    connections.flush()
+            if netlink.has_link(UPLINK):
+                netlink.delete_link(UPLINK)
+                netlink.delete_link(TAP_NAME)
+                netlink.flush_connections()
+                netlink.flush_rules()
                 _create_tap(owner)
-            route.link("set", ifname=TAP_NAME, address=TAP_MAC, state="up")
-    except (OSError, NetlinkError) as error:
+            netlink.bring_up(TAP_NAME, TAP_MAC)
+    except OSError as error:
         raise HostError(f"cannot make a tap: {error}", "run as root, with the tun module loaded") from None
-    return connected
 
 
 def _create_tap(owner: int) -> None:
-    # Netlink cannot create a tap, and pyroute2's way around that forks the whole daemon.
+    # Netlink cannot create a tap.
     with open("/dev/net/tun", "r+b", buffering=0) as tun:
         fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16sH22x", TAP_NAME.encode(), _TAP_FLAGS))
         fcntl.ioctl(tun, _TUNSETOWNER, owner)

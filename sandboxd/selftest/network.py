@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ipaddress import IPv4Address
 
-from pyroute2 import IPRoute, NetlinkError
-
+from sandboxd.host import netlink
 from sandboxd.host.tap import LINK_MAC, inside
 from sandboxd.selftest.trial import Failed, Skipped, Trial, expect, network_namespace, says
 
@@ -45,20 +44,18 @@ def _two_listeners() -> Iterator[list[int]]:
     """Beyond a link, since the host's own addresses are closed under every policy."""
     with network_namespace() as namespace:
         try:
-            with IPRoute() as route, namespace.open("rb") as target:
-                peer = {"ifname": _LINK, "net_ns_fd": target.fileno()}
-                route.link("add", ifname=_LINK, kind="veth", address=LINK_MAC, peer=peer)
-                _bring_up(route, _HOST_END)
-            with inside(namespace), IPRoute() as route:
-                _bring_up(route, _FAR_END)
+            with namespace.open("rb") as target:
+                netlink.add_veth(_LINK, LINK_MAC, _LINK, target.fileno())
+            _bring_up(_HOST_END)
+            with inside(namespace):
+                _bring_up(_FAR_END)
                 first, second = (socket.create_server((str(_FAR_END), 0)) for _ in range(2))
-        except NetlinkError as error:
+        except OSError as error:
             raise Failed(f"cannot make the link {_LINK}: {error}") from None
         with first, second:
             yield [first.getsockname()[1], second.getsockname()[1]]
 
 
-def _bring_up(route: IPRoute, address: IPv4Address) -> None:
-    (link,) = route.link_lookup(ifname=_LINK)
-    route.addr("add", index=link, address=str(address), prefixlen=31)
-    route.link("set", index=link, state="up")
+def _bring_up(address: IPv4Address) -> None:
+    netlink.set_address(_LINK, address, 31)
+    netlink.bring_up(_LINK)

@@ -47,7 +47,7 @@ def test_start_up_imports_nothing_slow():
     code = (
         "import sys; from sandboxd.cli.sandboxctl import sandboxctl as s;"
         "s.main(['--help'], standalone_mode=False);"
-        "sys.exit(', '.join({'rich', 'aiohttp', 'numpy', 'pyroute2', 'psutil'} & set(sys.modules)) or 0)"
+        "sys.exit(', '.join({'rich', 'aiohttp', 'numpy', 'psutil'} & set(sys.modules)) or 0)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr == ""
 

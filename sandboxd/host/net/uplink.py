@@ -15,7 +15,7 @@ import psutil
 
 from sandboxd.config.schema import Networking
 from sandboxd.errors import HostError
-from sandboxd.host import journal
+from sandboxd.host import journal, netlink
 from sandboxd.host.launcher.client import Launcher
 from sandboxd.host.net.firewall import GATEWAY, HOST_LINK_PREFIX, TABLE, host_rules, read_log, slot_rules
 from sandboxd.host.net.policy import Policy, Surroundings
@@ -69,10 +69,7 @@ class Uplinks:
     @staticmethod
     def is_connected(slot: Slot) -> bool:
         """Whether its sandbox has ever had network. A slot loses its link before its next use."""
-        try:
-            return bool(socket.if_nametoindex(f"{HOST_LINK_PREFIX}{slot.index}"))
-        except OSError:
-            return False
+        return netlink.has_link(f"{HOST_LINK_PREFIX}{slot.index}")
 
     async def log(self, slot: Slot) -> NetworkLog:
         """The addresses that the slot's rules have seen."""
@@ -113,27 +110,22 @@ def _path_of(file: IO[Any]) -> str:
 
 
 def _connect(namespace: Path, index: int, subnet: IPv4Network) -> None:
-    from pyroute2 import IPRoute, NetlinkError
-
     if 2 * index + 1 >= subnet.num_addresses:
         raise HostError(f"network.subnet {subnet} has no addresses left for slot {index}", "widen it")
-    name, outer, inner = f"{HOST_LINK_PREFIX}{index}", str(subnet[2 * index]), str(subnet[2 * index + 1])
+    name, outer, inner = f"{HOST_LINK_PREFIX}{index}", subnet[2 * index], subnet[2 * index + 1]
     try:
-        with IPRoute() as route, namespace.open("rb") as target:
-            if not route.link_lookup(ifname=name):
-                peer = {"ifname": UPLINK, "net_ns_fd": target.fileno()}
-                route.link("add", ifname=name, kind="veth", address=LINK_MAC, peer=peer)
-            with suppress(FileNotFoundError):
-                Path(f"/proc/sys/net/ipv6/conf/{name}/disable_ipv6").write_text("1")
-            (link,) = route.link_lookup(ifname=name)
-            route.addr("replace", index=link, address=outer, prefixlen=31)
-            route.link("set", index=link, state="up")
-        with inside(namespace), IPRoute() as route:
+        if not netlink.has_link(name):
+            with namespace.open("rb") as target:
+                netlink.add_veth(name, LINK_MAC, UPLINK, target.fileno())
+        with suppress(FileNotFoundError):
+            Path(f"/proc/sys/net/ipv6/conf/{name}/disable_ipv6").write_text("1")
+        netlink.set_address(name, outer, 31)
+        netlink.bring_up(name)
+        with inside(namespace):
             _FORWARDING.write_text("1")
-            for device, address, prefix in ((UPLINK, inner, 31), (TAP_NAME, GATEWAY, 30)):
-                (link,) = route.link_lookup(ifname=device)
-                route.addr("replace", index=link, address=address, prefixlen=prefix)
-                route.link("set", index=link, state="up")
-            route.route("replace", dst="0.0.0.0/0", gateway=outer)
-    except (OSError, NetlinkError) as error:
+            for device, address, prefix in ((UPLINK, inner, 31), (TAP_NAME, IPv4Address(GATEWAY), 30)):
+                netlink.set_address(device, address, prefix)
+                netlink.bring_up(device)
+            netlink.set_default_route(outer)
+    except OSError as error:
         raise HostError(f"cannot connect the sandbox: {error}", "load the veth module") from None
