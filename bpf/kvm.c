@@ -35,7 +35,12 @@ TRACEPOINT_PROBE(kvm, kvm_exit)
 		code = SVM_MMIO;
 	else if (code == SVM_NPF)
 		phase = IN_FAULT;
-	set_vcpu(vcpu, ON_CPU, phase, bpf_ktime_get_ns());
+	u64 now = bpf_ktime_get_ns();
+
+	if (vcpu->sched == ON_CPU && vcpu->part == GUEST && phase != IN_HALT)
+		set_working(vcpu, GUEST, phase == IN_FAULT ? FAULT_CPU : EXIT, phase, now);
+	else
+		set_vcpu(vcpu, ON_CPU, phase, now);
 	vcpu->reason = isa << 16 | code;
 	vcpu->exit_ns = 0;
 	return 0;
@@ -48,7 +53,14 @@ TRACEPOINT_PROBE(kvm, kvm_entry)
 
 	if (!vcpu)
 		return 0;
-	set_vcpu(vcpu, ON_CPU, IN_GUEST, bpf_ktime_get_ns());
+	u64 now = bpf_ktime_get_ns(), part = vcpu->part;
+
+	if (vcpu->sched == ON_CPU && part == FAULT_CPU)
+		set_working(vcpu, FAULT_CPU, GUEST, IN_GUEST, now);
+	else if (vcpu->sched == ON_CPU && part == EXIT)
+		set_working(vcpu, EXIT, GUEST, IN_GUEST, now);
+	else
+		set_vcpu(vcpu, ON_CPU, IN_GUEST, now);
 	if (vcpu->reason)
 		record_latency(row, vcpu->cpu - 1, vcpu->reason, vcpu->exit_ns);
 	vcpu->reason = 0;

@@ -1,4 +1,7 @@
-/* The maps. The daemon maps them into its memory: sandboxd/trace/counters.py mirrors these structs. */
+/*
+ * The maps. The daemon maps them into its memory: sandboxd/trace/counters.py mirrors these structs.
+ * Each row is whole cache lines, and a mappable array starts on a page, so no two CPUs write to one line.
+ */
 
 #define INLINE static inline __attribute__((always_inline))
 #define IN_ORDER() __asm__ __volatile__("" ::: "memory")
@@ -48,6 +51,7 @@ struct vcpu {
 	u32 cpu;
 	u64 exit_ns;
 	u64 held_seen[OWN_VMM];
+	u64 padding[2];
 };
 
 /* A VMM's event loop, which does all of its device work. */
@@ -59,6 +63,7 @@ struct vmm {
 	/* SANDBOX once it is leased, REFILL before and after. */
 	u32 holder;
 	u32 cpu;
+	u64 padding[2];
 };
 
 struct cpu {
@@ -66,6 +71,7 @@ struct cpu {
 	u64 holder;
 	u64 held[OWN_VMM];
 	struct suspect suspect;
+	u64 padding[5];
 };
 
 /* Bucket N counts from 2^N microseconds, and the first from 0. */
@@ -95,7 +101,7 @@ BPF_F_TABLE("array", u32, struct vcpu, vcpus, ROWS, MAPPABLE);
 BPF_F_TABLE("array", u32, struct vmm, vmms, ROWS, MAPPABLE);
 BPF_F_TABLE("array", u32, struct latency, vcpu_latency, ROWS, MAPPABLE);
 BPF_F_TABLE("array", u32, struct latency, cpu_latency, CPUS, MAPPABLE);
-BPF_F_TABLE("array", u32, struct cpu, cpus, CPUS, 0);
+BPF_F_TABLE("array", u32, struct cpu, cpus, CPUS, MAPPABLE);
 /* The cgroup above all slots. */
 BPF_CGROUP_ARRAY(slots, 1);
 

@@ -54,6 +54,25 @@ INLINE void split_halt(struct vcpu *vcpu, struct vmm *vmm, u64 left, u64 now)
 	vcpu->spent[HALTED] += left - share;
 }
 
+/*
+ * As set_vcpu, between two parts in which the vCPU holds its CPU and its VMM plays no role.
+ * Nearly every exit and entry is such a change.
+ */
+INLINE void set_working(struct vcpu *vcpu, u64 was, u64 part, u32 phase, u64 now)
+{
+	u64 elapsed = gap(now, vcpu->since, ~0ULL), turn = vcpu->tail + 1;
+
+	vcpu->tail = turn;
+	IN_ORDER();
+	vcpu->spent[was] += elapsed;
+	vcpu->since = now;
+	vcpu->part = part;
+	IN_ORDER();
+	vcpu->head = turn;
+	vcpu->exit_ns += elapsed;
+	vcpu->phase = phase;
+}
+
 /* Charges the time since the last change to the part that the vCPU was in. */
 INLINE void set_vcpu(struct vcpu *vcpu, u32 sched, u32 phase, u64 now)
 {

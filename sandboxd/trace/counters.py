@@ -14,7 +14,7 @@ BUCKETS = 22
 _COLUMN = 2 + BUCKETS
 _LATENCY = struct.Struct(f"{26 * _COLUMN}Q")
 #: Each map's value size, which the probe process confirms.
-SIZES = {"ids": 4096, "vcpus": 304, "vmms": 48, "vcpu_latency": _LATENCY.size, "cpu_latency": _LATENCY.size}
+SIZES = {"ids": 4096, "vcpus": 320, "vmms": 64, "vcpu_latency": _LATENCY.size, "cpu_latency": _LATENCY.size}
 
 # head, since, part, faults_until, vmm_seen[3], limited_seen, spent and held, tail
 _VCPU = struct.Struct("25Q")
@@ -22,7 +22,7 @@ _SUSPECT = struct.Struct(f"{_VCPU.size}xQQ16s")
 _NEW_VCPU = struct.Struct(f"8xQQ{_SUSPECT.size - 24}xII{SIZES['vcpus'] - _SUSPECT.size - 8}x")
 # clocks[3], limited, limited_until
 _CLOCKS = struct.Struct("5q")
-_VMM = struct.Struct(f"{_CLOCKS.size}xI4x")
+_VMM = struct.Struct(f"{_CLOCKS.size}xI20x")
 _IS_VMM = 0x8000
 _ASLEEP = 3
 _SANDBOX, _REFILL = 1, 2
