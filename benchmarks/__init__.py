@@ -12,6 +12,7 @@ BENCHMARKS = {
     "recycle-idle": "recycle.idle",
     "recycle-daemon": "recycle.daemon",
     "recycle-slots": "recycle.slots",
+    "recycle-path": "recycle.path",
     "timing-accuracy": "timing_accuracy",
     "blind-trial": "blind_trial",
     "blind-trial-bubblewrap": "blind_trial_bubblewrap",
