@@ -42,7 +42,7 @@ class Site:
     launcher: Launcher
     slots: Slots
 
-    @property
+    @cached_property
     def jails(self) -> Path:
         return jails_folder(self.config)
 

@@ -173,9 +173,13 @@ class Channel:
     def _disconnect(self) -> None:
         if self._dialler is not None:
             self._dialler.cancel()
+        self._dialler = None
+        self._forget_connection()
+
+    def _forget_connection(self) -> None:
         if self._connection is not None:
             self._connection.abort()
-        self._connection = self._dialler = None
+        self._connection = None
         self._abandoned.clear()
         self._held.clear()
 
@@ -214,11 +218,14 @@ class Channel:
                 await asyncio.sleep(self._pause)
             self._pause = min(max(2 * self._pause, _FIRST_PAUSE), _LONGEST_PAUSE)
             self._dialled_at = loop.time()
-            connection = Connection(self._on_reply, self._on_end)
+            connection = Connection(self._on_greeted, self._on_reply, self._on_end)
             try:
                 async with asyncio.timeout(deadline):
-                    await connection.greet(await self._dial(), self._link_id)
+                    await connection.greet(await self._dial(), self._send_hello)
+                return
             except TimeoutError:
+                if self._dialler is not asyncio.current_task():  # the greeting came at the last moment
+                    return
                 deadline *= 2
                 self._dial_error, self._cut_off = "the handshake hangs", False
             except OSError as error:
@@ -227,22 +234,23 @@ class Channel:
                 self._dialler = None
                 self.close_as_broken(garbage)
                 return
-            else:
-                self._resume_on(connection)
-                break
+            self._forget_connection()
         self._dialler = None
 
-    def _resume_on(self, connection: Connection) -> None:
-        self._connection = connection
-        self.connections += 1
-        self._dial_error, self._cut_off = "", False
-        self._quiet_ticks = 0
+    def _send_hello(self, connection: Connection) -> None:
+        """With every request that is due, which saves a round trip to the guest."""
         frames = [
+            (0, wire.frame(wire.Kind.HELLO, 0, wire.encode_hello(self._link_id))),
             *self._unconfirmed,
             *((serial, request.frame()) for serial, request in self._pending.items()),
         ]
-        self._held = [frame for _, frame in sorted(frames)]
+        self._connection, self._held = connection, [frame for _, frame in sorted(frames)]
         self.flush()
+
+    def _on_greeted(self) -> None:
+        self.connections += 1
+        self._dialler, self._dial_error, self._cut_off = None, "", False
+        self._quiet_ticks = 0
 
     def _start_timer(self) -> None:
         tick = min(self._patience / _TICKS_OF_PATIENCE, _LONGEST_TICK)
@@ -266,8 +274,8 @@ class Channel:
                 kind(f"the sandbox's agent did not answer within {self._patience:g} s{detail}")
             )
         elif not oldest:
-            if self._connection is None or self._quiet_ticks >= _TICKS_BEFORE_PING:
+            if self._dialler or self._connection is None or self._quiet_ticks >= _TICKS_BEFORE_PING:
                 self.submit(wire.Kind.PING)
-        elif self._connection is not None and min(oldest, self._quiet_ticks) >= _TICKS_BEFORE_REDIAL:
+        elif self._dialler is None and min(oldest, self._quiet_ticks) >= _TICKS_BEFORE_REDIAL:
             # A vsock connection can die in silence while its guest lives.
             self.drop_connection()

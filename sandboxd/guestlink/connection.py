@@ -12,37 +12,35 @@ _FIRST_NO_OP = 0.02
 
 class Connection(asyncio.Protocol):
     def __init__(
-        self, on_reply: Callable[[int, wire.Reply], None], on_end: Callable[[wire.Garbage | None], None]
+        self,
+        on_greeted: Callable[[], None],
+        on_reply: Callable[[int, wire.Reply], None],
+        on_end: Callable[[wire.Garbage | None], None],
     ) -> None:
-        """Neither callback is called before `greet` has returned, or after `abort`."""
-        self._on_reply = on_reply
-        self._on_end = on_end
+        """`on_greeted` comes before the other two, and none is called after `abort`."""
+        self._on_greeted, self._on_reply, self._on_end = on_greeted, on_reply, on_end
         self._decoder = wire.ReplyDecoder()
         self._transport: asyncio.Transport | None = None
-        self._greeting: asyncio.Future[wire.Reply] = asyncio.get_running_loop().create_future()
+        #: Gives what went wrong, if anything.
+        self._greeting: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
         self._established = False
         self._no_op_timer: asyncio.TimerHandle | None = None
 
-    async def greet(self, sock: socket.socket, link_id: int) -> None:
+    async def greet(self, sock: socket.socket, send_hello: Callable[["Connection"], None]) -> None:
         """Take over the socket and shake hands. Raises OSError or Garbage."""
         try:
             await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=sock)
-            self.write(wire.frame(wire.Kind.HELLO, 0, wire.encode_hello(link_id)))
+            send_hello(self)
             self._send_no_op_after(_FIRST_NO_OP)
-            version = wire.decode_greeting(await self._greeting)
-            if version != wire.VERSION:
-                raise wire.Garbage(f"protocol version {version}, where this daemon speaks {wire.VERSION}")
-            if self._transport is None:
-                raise ConnectionResetError("the connection closed after the handshake")
+            if failure := await self._greeting:
+                raise failure
         except BaseException:
-            self.abort()
-            if not self._greeting.cancel() and not self._greeting.cancelled():
-                self._greeting.exception()
+            if not self._established:
+                self.abort()
             raise
         finally:
             if self._no_op_timer:
                 self._no_op_timer.cancel()
-        self._established = True
 
     def _send_no_op_after(self, seconds: float) -> None:
         """A restored guest may reset this connection in silence, and says so only when more arrives on it."""
@@ -72,9 +70,18 @@ class Connection(asyncio.Protocol):
                 if self._established:
                     self._on_reply(serial, reply)
                 elif not self._greeting.done():
-                    self._greeting.set_result(reply)
+                    self._take_greeting(reply)
         except wire.Garbage as garbage:
             self._end(garbage)
+
+    def _take_greeting(self, reply: wire.Reply) -> None:
+        if self._no_op_timer is None:
+            raise wire.Garbage("an answer before the hello")
+        if (version := wire.decode_greeting(reply)) != wire.VERSION:
+            raise wire.Garbage(f"protocol version {version}, where this daemon speaks {wire.VERSION}")
+        self._established = True
+        self._greeting.set_result(None)
+        self._on_greeted()
 
     def eof_received(self) -> None:
         # Left to itself, the transport would first wait for its unsent bytes to drain.
@@ -90,4 +97,4 @@ class Connection(asyncio.Protocol):
         if established:
             self._on_end(garbage)
         elif not self._greeting.done():
-            self._greeting.set_exception(garbage or ConnectionResetError("the connection closed unanswered"))
+            self._greeting.set_result(garbage or ConnectionResetError("the connection closed unanswered"))

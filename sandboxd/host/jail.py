@@ -18,6 +18,7 @@ BINARY = "firecracker"
 #: The jailer copies its program into each jail, which costs time and memory. So the jailer is given the
 #: small guest agent under Firecracker's name, and the agent executes this link to the real Firecracker.
 SHARED_BINARY = f"run/{BINARY}"
+_VCPU_NAME = re.compile(rb"fc_vcpu (\d+)\n")
 
 
 def layer_drive(index: int) -> str:
@@ -33,21 +34,31 @@ class Jail:
     API_SOCKET = "api.sock"
     VSOCK = "vsock.sock"
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.root = folder / "root"
+    def __init__(self, folder: str | Path) -> None:
+        # Plain text, since pathlib would take a good share of a restorer's time.
+        self.folder = os.fspath(folder)
+
+    @property
+    def root(self) -> Path:
+        return Path(self.folder, "root")
 
     def populate(self, shared: Mapping[str, str | Path], scratch: str | Path, uid: int) -> None:
         """Link in the files that clones share, and give this jail its own scratch disk. Blocks."""
-        self.folder.mkdir(mode=0o700, parents=True)
-        os.mkdir(self.root)
-        os.mkdir(f"{self.root}/run")
+        try:
+            os.mkdir(self.folder, 0o700)
+        except FileNotFoundError:
+            os.makedirs(self.folder, 0o700)
+        os.mkdir(root := f"{self.folder}/root")
+        os.mkdir(f"{root}/run")
         for name, source in shared.items():
-            os.link(source, f"{self.root}/{name}")
-        clone_file(scratch, f"{self.root}/{SCRATCH_DISK}", owner=uid)
+            os.link(source, f"{root}/{name}")
+        clone_file(scratch, f"{root}/{SCRATCH_DISK}", owner=uid)
 
     def remove(self) -> None:
-        remove_tree(self.folder)
+        try:
+            _remove_folder(self.folder)
+        except OSError:
+            remove_tree(self.folder)
 
     @contextmanager
     def socket(self, name: str) -> Iterator[str]:
@@ -55,7 +66,7 @@ class Jail:
 
         The VMM owns the folder, so a guest that has taken it over could link to another host socket.
         """
-        descriptor = os.open(f"{self.root}/{name}", os.O_PATH | os.O_NOFOLLOW)
+        descriptor = os.open(f"{self.folder}/root/{name}", os.O_PATH | os.O_NOFOLLOW)
         try:
             if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
                 raise ConnectionRefusedError(f"{name} is not a socket")
@@ -64,13 +75,34 @@ class Jail:
             os.close(descriptor)
 
 
+def _remove_folder(name: str, parent: int | None = None) -> None:
+    """With a third of the system calls of `shutil.rmtree`. It too follows no link that the VMM has left."""
+    folder = os.open(name, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        for entry in list(os.scandir(folder)):
+            if entry.is_dir(follow_symlinks=False):
+                _remove_folder(entry.name, folder)
+            else:
+                os.unlink(entry.name, dir_fd=folder)
+    finally:
+        os.close(folder)
+    os.rmdir(name, dir_fd=parent)
+
+
 def vcpu_threads(pid: int) -> tuple[int, ...]:
     threads = {}
     try:
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            with open(f"/proc/{pid}/task/{thread}/comm", "rb", buffering=0) as comm:
-                if match := re.fullmatch(rb"fc_vcpu (\d+)\n", comm.read(32)):
-                    threads[int(match[1])] = int(thread)
+        for thread in map(int, os.listdir(f"/proc/{pid}/task")):
+            if thread != pid and (match := _VCPU_NAME.fullmatch(_thread_name(pid, thread))):
+                threads[int(match[1])] = thread
     except (FileNotFoundError, ProcessLookupError):  # the VMM has died, which its link will report
         return ()
     return tuple(threads[index] for index in sorted(threads))
+
+
+def _thread_name(pid: int, thread: int) -> bytes:
+    descriptor = os.open(f"/proc/{pid}/task/{thread}/comm", os.O_RDONLY)
+    try:
+        return os.read(descriptor, 32)
+    finally:
+        os.close(descriptor)

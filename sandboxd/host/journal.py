@@ -36,6 +36,10 @@ def set_level(level: str) -> None:
     _threshold = _PRIORITIES[level]
 
 
+def keeps(level: str) -> bool:
+    return _PRIORITIES[level] <= _threshold
+
+
 def log(
     level: str, event: str, message: str, labels: Mapping[str, str] | None = None, **fields: object
 ) -> None:
@@ -48,15 +52,14 @@ def log(
         return
     message = shortened(message, _LONGEST_MESSAGE)
     if labels is not None:
-        fields["labels"] = json.dumps(labels, ensure_ascii=False, separators=(",", ":"))
+        fields["labels"] = json.dumps(labels, ensure_ascii=False, separators=(",", ":")) if labels else "{}"
         if labels and priority <= _PRIORITIES["warning"]:
             message += f" {fields['labels']}"
     # A full or absent log must not fail the operation that it describes.
     with suppress(OSError):
         if _native:
             fields.update(message=message, priority=priority, syslog_identifier="sandboxd", event=event)
-            given = ((key, value) for key, value in fields.items() if value is not None)
-            _journal.sendv(*(f"{key.upper()}={printable(str(value))}" for key, value in given))
+            _journal.sendv(*[f"{k.upper()}={printable(str(v))}" for k, v in fields.items() if v is not None])
         else:
             subject = f" {fields['sandbox_id']}:" if fields.get("sandbox_id") else ""
             sys.stderr.write(f"{time.strftime('%H:%M:%S')} {level}:{subject} {printable(message)}\n")

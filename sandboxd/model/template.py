@@ -65,7 +65,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     `rootfs` is a tar archive: a path in the config file, or the digest of an upload in the API.
     `setup` runs in a sandbox, as root until a step names a user. Only its changes to files are kept.
     A string there is a shell line. `setup_network` is what it may reach, as `network` is in a create.
-    `warmup` runs once, before the snapshot. `prefault` runs in each clone before it joins the pool.
+    `warmup` runs once, before the snapshot. `prefault` runs in each clone while it waits in the pool.
     `env` is laid over the image's. An empty `workdir` or `user` is the image's, else /workspace and root.
     `pool` is the number of clones kept ready on each NUMA node, where it differs from `pool.size`.
     `reserve` is the share of the host, from 0 to 1, that other templates leave free for this one.

@@ -13,7 +13,7 @@ from sandboxd.backends.firecracker import snapshot
 from sandboxd.backends.firecracker.api import check
 from sandboxd.guestlink import GuestLink, Launch, dial_vsock
 from sandboxd.host.jail import BINARY, MEMORY, SCRATCH_DISK, VM_STATE, Jail, is_read_only_drive
-from sandboxd.host.restorer.server import load
+from sandboxd.host.restorer.load import finish, load
 from sandboxd.host.tap import inside, make_tap
 from sandboxd.model.units import format_duration
 from sandboxd.selftest.trial import (
@@ -76,7 +76,7 @@ def _restore(firecracker: Path, jail: Jail, namespace: Path, cpus: set[int]) -> 
     with vmm:
         try:
             os.sched_setaffinity(vmm.pid, cpus)
-            if not (loaded := load(str(jail.folder), vmm.pid, snapshot.LOAD)):
+            if not (loaded := finish(load(jail.folder, vmm.pid, snapshot.LOAD))):
                 raise Failed(f"bare Firecracker exited with {vmm.wait()}")
             check(loaded[1], "the snapshot")
             return asyncio.run(_ask(jail))

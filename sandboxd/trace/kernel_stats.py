@@ -61,10 +61,18 @@ class CgroupFiles:
         self._path = path
         self._stat = _open(path / "cpu.stat")
         self._pressure = _open(path / "cpu.pressure")
+        self._quota = _open(path / "cpu.max")
+        self._had_quota = True
+        self._throttled: float | None = None
 
     def throttled(self) -> float | None:
-        words = _words(self._stat)
-        return int(words[words.index(b"throttled_usec") + 1]) / 1e6 if b"throttled_usec" in words else None
+        """Reading cpu.stat takes a host-wide lock, and without a quota the figure stands still."""
+        has_quota = _words(self._quota)[:1] != [b"max"]
+        if has_quota or self._had_quota:
+            words, key = _words(self._stat), b"throttled_usec"
+            self._throttled = int(words[words.index(key) + 1]) / 1e6 if key in words else None
+        self._had_quota = has_quota
+        return self._throttled
 
     def cpu_stall(self) -> float | None:
         words = _words(self._pressure)
@@ -76,10 +84,10 @@ class CgroupFiles:
         return False
 
     def close(self) -> None:
-        for descriptor in (self._stat, self._pressure):
+        for descriptor in (self._stat, self._pressure, self._quota):
             if descriptor is not None:
                 os.close(descriptor)
-        self._stat = self._pressure = None
+        self._stat = self._pressure = self._quota = None
 
 
 class KernelStats:

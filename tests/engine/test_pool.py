@@ -88,3 +88,13 @@ async def test_a_slot_is_not_used_again_before_its_process_and_files_are_gone(me
         others = await memory.engine.create(CreateRequest(), 12)
         assert first.slot not in {info.slot for info in others}
         await memory.audit()
+
+
+async def test_prefault_waits_until_the_pool_is_full_and_warm_clones_go_first(memory):
+    memory.configure("pool.size = 0\ntemplates.python.prefault = 'sleep 1'")
+    await memory.settle()
+    memory.steps.delay("load", 1)
+    memory.configure("pool.size = 2\npool.refill_concurrency = 1\ntemplates.python.prefault = 'sleep 1'")
+    await asyncio.sleep(3.5)
+    infos = await memory.engine.create(CreateRequest(), 3)
+    assert [(info.pool_hit, round(info.stages["warm"])) for info in infos] == [(True, 1)] * 3

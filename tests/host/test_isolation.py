@@ -85,7 +85,7 @@ def test_the_journal_tells_one_sandboxs_story_and_no_secret(testhost, client):
         box.exec(["echo", "s3cret-2"], env={"OTHER": "s3cret-3"})
     entries = testhost.run(f"journalctl --sync; journalctl SANDBOX_ID={box.id} -o export")
     events = [event for event in re.findall(r"^EVENT=(.*)$", entries, flags=re.M) if "slow" not in event]
-    assert events == ["ready", "leased", "command", "destroyed"]
+    assert events == ["leased", "command", "destroyed"]
     everything = testhost.run("journalctl -u sandboxd -n 200 -o export")
     assert "s3cret" not in everything and testhost.token not in everything
 

@@ -34,9 +34,11 @@ async def fake_agent(answer, *, greetings=(), patience=60, on_nudge=bytes):
                 size, kind, serial = wire.HEADER.unpack(await reader.readexactly(wire.HEADER.size))
                 await reader.readexactly(size)
                 if kind == Kind.HELLO:
-                    reply = next(greetings, GREETING)
+                    reply = greeted = next(greetings, GREETING)
+                elif serial:
+                    reply = answer(kind, serial) if greeted == GREETING else b""
                 else:
-                    reply = answer(kind, serial) if serial else on_nudge()
+                    reply = on_nudge()
                 if reply is None:
                     break
                 writer.write(reply)

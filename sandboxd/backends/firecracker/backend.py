@@ -220,7 +220,7 @@ class FirecrackerBackend:
             raise SandboxLost("Firecracker does not answer") from None
 
     def _jail(self, sandbox_id: str) -> Jail:
-        return Jail(self._jails / sandbox_id)
+        return Jail(f"{self._jails}/{sandbox_id}")
 
     def _link(self, jail: Jail, patience: float) -> GuestLink:
         async def dial() -> socket.socket:
@@ -255,7 +255,7 @@ class FirecrackerBackend:
         # A damaged template is built again whole. A saved sandbox is not, so its copy is checked each time.
         if task is None or (task.done() and (image.captured or _has_failed(task))):
             task = tasks[node] = asyncio.create_task(self._read_in(image, node))
-        return await asyncio.shield(task)
+        return task.result() if task.done() else await asyncio.shield(task)
 
     async def _read_in(self, image: Image, node: int) -> Path:
         """Give the node a file of its own: the page cache is per file, and cpuset.mems moves none of it."""

@@ -46,7 +46,7 @@ _recipe_options = output.together(
     ),
     click.option("--setup-network", type=POLICY, help="What --setup may reach, as --network in `create`."),
     click.option("--warmup", metavar="LINE", help="A shell line that runs once, before the snapshot."),
-    click.option("--prefault", metavar="LINE", help="A shell line that each clone runs before it is pooled."),
+    click.option("--prefault", metavar="LINE", help="A shell line that each clone runs while it is pooled."),
     click.option("-e", "--env", type=output.PAIR, multiple=True, help="Set a variable. Repeatable."),
     click.option("-w", "--workdir", metavar="DIR", help="Default: the image's, else /workspace."),
     click.option("-u", "--user", metavar="USER[:GROUP]", help="Default: the image's, else root."),

@@ -38,6 +38,7 @@ from sandboxd.model.command import (
     ExecResult,
     Output,
     RunningCommand,
+    RunRequest,
     StartRequest,
     TerminalSize,
 )
@@ -98,7 +99,8 @@ class Commands:
         elif command is None:
             command = self._run_now(request, timeout)
         try:
-            return await self._deliver(command, sink)
+            # A one-shot run's record ends with its result, so it need not say that this was handed out.
+            return await self._deliver(command, sink, note=not isinstance(request, RunRequest))
         except asyncio.CancelledError:
             # With an id, the caller can come back for the result, or kill the command itself.
             if command.id in self._known and command.state is not State.DELIVERED:
@@ -303,11 +305,12 @@ class Commands:
     def _launch(self, request: ExecRequest, deadline: Deadline | None) -> Launch:
         config, recipe = self._site.config, self._terms.recipe
         terminal = request.terminal if isinstance(request, StartRequest) else None
+        cwd, user = guest_path(recipe, request.cwd), guest_user(recipe, request.user)
         return Launch(
             argv_of(request.command),
             environment(recipe, self._terms.env, request.env),
-            guest_path(recipe, request.cwd),
-            guest_user(recipe, request.user),
+            cwd,
+            user,
             request.stdin,
             keep_stdin=isinstance(request, StartRequest) and request.keep_stdin,
             max_output=request.max_output or config.commands.max_output,
@@ -317,8 +320,8 @@ class Commands:
             memory_limit=request.memory_limit or 0,
             terminal=(terminal.rows, terminal.columns) if terminal else None,
             stack_limit=request.stack_limit or 0,
-            default_cwd=guest_path(recipe, request.cwd) == recipe.workdir,
-            default_user=guest_user(recipe, request.user) == guest_user(recipe, None),
+            default_cwd=cwd == recipe.workdir,
+            default_user=user == guest_user(recipe, None),
         )
 
     def _begin(
@@ -423,23 +426,24 @@ class Commands:
             raise CommandNotFound(message, _AGAIN, origin="host")
         return self._find(command_id)
 
-    async def _deliver(self, command: Command, sink: Sink | None) -> ExecResult:
+    async def _deliver(self, command: Command, sink: Sink | None, *, note: bool = True) -> ExecResult:
         try:
             result = await command.result(sink)
         except HostOverloaded:
             self._mark_delivered(command)
             raise
-        self._mark_delivered(command)
+        self._mark_delivered(command, note=note)
         return result
 
-    def _mark_delivered(self, command: Command) -> None:
+    def _mark_delivered(self, command: Command, *, note: bool = True) -> None:
         delivered = self._delivered
         self._given_up.discard(command.id)
         if command.id not in self._known or command.state is State.DELIVERED:
             return
         command.state, delivered[command.id] = State.DELIVERED, command
-        with suppress(OSError):
-            self._lease.note(Delivered(command.id))
+        if note:
+            with suppress(OSError):
+                self._lease.note(Delivered(command.id))
         count, size = len(delivered), sum(other.output_size for other in delivered.values())
         for other in list(delivered.values()):
             if other is command or (count <= _RESULTS_KEPT and size <= _OUTPUT_KEPT):

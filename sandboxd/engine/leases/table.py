@@ -211,6 +211,9 @@ class Leases:
             sandbox_id=clone.id,
             template=info.template,
             labels=info.labels,
+            numa_node=info.node,
+            slot=info.slot,
+            vmm_pid=info.pid,
         )
         return self.add(terms, record, clone)
 

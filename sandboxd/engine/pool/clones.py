@@ -119,17 +119,10 @@ class Clones:
                 self._reaper.reap(sandbox_id)
             self._blame_host(error, since)
             raise
-        spent = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in stages.seconds.items())
-        journal.log(
-            "info",
-            "ready",
-            f"started on node {node} in slot {slot.index}: {spent}",
-            sandbox_id=sandbox_id,
-            template=image.template,
-            numa_node=node,
-            slot=slot.index,
-            vmm_pid=machine.process.pid,
-        )
+        if journal.keeps("debug"):
+            spent = ", ".join(f"{name} {format_duration(it)}" for name, it in stages.seconds.items())
+            message = f"started on node {node} in slot {slot.index}: {spent}"
+            journal.log("debug", "ready", message, sandbox_id=sandbox_id, template=image.template)
         return clone
 
     async def mount(self, clone: Clone, image: Image) -> None:
@@ -214,7 +207,7 @@ class Clones:
     def discard(self, clone: Clone, error: SandboxdError | None = None) -> None:
         """Returns at once. Calls that are under way in the sandbox raise `error`."""
         if not clone.discarded:
-            clone.discarded = True
+            clone.discarded, clone.on_death = True, None
             clone.machine.link.close(error)
             clone.machine.process.kill()
             clone.watch.close()

@@ -19,9 +19,10 @@ class Pace:
 
     def hurry(self) -> None:
         self.awaited = True
-        # The caller who set this off is not to blame, and `slowing` tries again at its end.
-        with suppress(HostError):
-            self._release()
+        if self._slowed:
+            # The caller who set this off is not to blame, and `slowing` tries again at its end.
+            with suppress(HostError):
+                self._release()
 
     @contextmanager
     def slowing(self, slot: Slot, longest: float) -> Iterator[None]:

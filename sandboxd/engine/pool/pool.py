@@ -46,6 +46,11 @@ class _NodePool:
     #: Goes up with each failure that counts.
     round: int = 0
 
+    def add(self, clone: Clone) -> None:
+        """Callers take from the front, so a clone that is warm goes ahead of the cold ones."""
+        place = len(self.ready) if clone.cold else sum(not other.cold for other in self.ready)
+        self.ready.insert(place, clone)
+
     @property
     def shortfall(self) -> int:
         wanted = len(self.waiters) + (0 if self.resting else self.target)
@@ -53,7 +58,7 @@ class _NodePool:
 
     @property
     def has_work(self) -> bool:
-        return self.shortfall > 0 or (not self.resting and any(clone.cold for clone in self.ready))
+        return self.shortfall > 0 or (not self.resting and bool(self.ready) and self.ready[-1].cold)
 
 
 class _Turns:
@@ -191,7 +196,7 @@ class Pool:
                 del pool.waiters[waiter]
                 self._turns[pool.node].update(pool)
             elif isinstance(clone := waiter.result(), Clone) and not clone.discarded:
-                pool.ready.append(clone)
+                pool.add(clone)
                 self._settle(pool)
             raise
         if isinstance(answer, SandboxdError):
@@ -237,12 +242,13 @@ class Pool:
     async def _refill(self, pool: _NodePool, pace: Pace, cold: Clone | None) -> None:
         began_in = pool.round
         try:
-            clone = cold or await self._clones.make(pool.image, pool.node, pace)
-            self._counters["restores"] += not cold
-            # While callers outrun the pool, their own commands fault the same pages in.
-            if cold or (clone.cold and not pace.awaited):
+            # A restore always comes before a `prefault`, since a caller's command faults the same pages in.
+            if clone := cold:
                 clone.on_death = None
                 await self._clones.prefault(clone, pace)
+            else:
+                clone = await self._clones.make(pool.image, pool.node, pace)
+                self._counters["restores"] += 1
         except Exception as error:
             self._fail(pool, as_error(error), began_in)
         else:
@@ -250,8 +256,9 @@ class Pool:
                 self._note_broken(clone, "it died just after its last answer")
                 return
             clone.on_death = lambda clone, error: self._lose(pool, clone, error)
-            pool.ready.append(clone)
-            pool.failures, pool.error, pool.resting = 0, None, False
+            pool.add(clone)
+            if pace.awaited or not clone.cold:  # else a `prefault` that always fails would never back off
+                pool.failures, pool.error, pool.resting = 0, None, False
         finally:
             pool.making -= 1
             self._making[pool.node].remove(pace)

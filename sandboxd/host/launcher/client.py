@@ -15,6 +15,7 @@ import msgspec
 
 from sandboxd.errors import HostError
 from sandboxd.host.launcher import PROTOCOL_VERSION
+from sandboxd.host.outbox import Outbox
 
 #: Set by sandboxd.service to the holder's socket.
 HOLDER_VARIABLE = "SANDBOXD_HOLDER"
@@ -67,7 +68,7 @@ class Process:
 class Launcher:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, hello: Message) -> None:
         """`hello` is the launcher's reply to the greeting, which lists the children that it has already."""
-        self._writer = writer
+        self._writer, self._outbox = writer, Outbox(self._write)
         self._ids = itertools.count(1)
         self._replies: dict[int, asyncio.Future[Message]] = {}
         #: Each spawn's child, by request. The spawn's caller may be gone when it fails.
@@ -82,8 +83,11 @@ class Launcher:
         self.listening = asyncio.create_task(self._listen(reader))
 
     def post(self, request_id: int | None, op: str, **arguments: object) -> None:
-        if not self.listening.done():
-            self._writer.write(_request(request_id, op, **arguments))
+        self._outbox.add(_request(request_id, op, **arguments))
+
+    def _write(self, lines: bytes) -> None:
+        if not (self.listening.done() or self._writer.is_closing()):
+            self._writer.write(lines)
 
     async def call(self, op: str, **arguments: object) -> Message:
         if self.listening.done():

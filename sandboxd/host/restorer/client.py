@@ -11,6 +11,7 @@ from typing import Any, cast
 import msgspec
 
 from sandboxd.host import journal
+from sandboxd.host.outbox import Outbox
 from sandboxd.host.slots import Slots
 
 _encoder = msgspec.json.Encoder(enc_hook=str)
@@ -75,17 +76,20 @@ class _Link(asyncio.Protocol):
         self._replies: dict[int, asyncio.Future[list[Any]]] = {}
         self._transport: asyncio.Transport | None = None
         self._unsent = self._inbox = b""
+        self._outbox = Outbox(self._write)
         self._opening = self._loop.create_task(self._loop.create_unix_connection(lambda: self, sock=ours))
 
     def send(self, op: str, arguments: tuple[object, ...]) -> asyncio.Future[list[Any]]:
         serial = next(self._serials)
-        line = _encoder.encode((serial, op, *arguments)) + b"\n"
-        if self._transport is None:
-            self._unsent += line
-        elif not self._transport.is_closing():
-            self._transport.write(line)
+        self._outbox.add(_encoder.encode((serial, op, *arguments)) + b"\n")
         reply = self._replies[serial] = self._loop.create_future()
         return reply
+
+    def _write(self, lines: bytes) -> None:
+        if self._transport is None:
+            self._unsent += lines
+        elif not self._transport.is_closing():
+            self._transport.write(lines)
 
     def close(self) -> None:
         self.closed = True
