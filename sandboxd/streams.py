@@ -1,13 +1,16 @@
 """Two-way byte streams, and the joining of two."""
 
 import asyncio
+import sys
 from contextlib import closing, suppress
-from typing import Protocol
+from typing import Any, Protocol
 
 from sandboxd.errors import SandboxdError
 from sandboxd.model.units import KIB
 
 PIECE = 128 * KIB
+#: For `create_unix_server`. From Python 3.13, closing one would unlink a socket that another process holds.
+KEEP_FILE: dict[str, Any] = {"cleanup_socket": False} if sys.version_info >= (3, 13) else {}
 _BROKEN = (OSError, SandboxdError)
 # Once one side has finished sending it may be gone for good, and the other might never notice.
 _HALF_OPEN_SILENCE = 600.0

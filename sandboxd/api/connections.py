@@ -27,15 +27,17 @@ _LINGER_SECONDS = 1.0
 
 
 class Connections:
-    def __init__(self, server: web.Server, host: Host) -> None:
+    def __init__(self, server: web.Server, host: Host | None) -> None:
+        """Without a `host` there is no limit."""
         self._server = server
         self._host = host
         self._open: set[_Connection] = set()
         server.request_handler = partial(_check_url, server.request_handler)
 
     def accept(self) -> asyncio.BaseProtocol:
-        limit = self._host.config.limits.connections
-        return _Refusal(limit) if len(self._open) >= limit else _Connection(self._server, self._open)
+        if self._host and len(self._open) >= (limit := self._host.config.limits.connections):
+            return _Refusal(limit)
+        return _Connection(self._server, self._open)
 
     def any_unused(self) -> bool:
         return any(connection.is_unused for connection in self._open)

@@ -8,6 +8,8 @@ from typing import Literal
 from aiohttp import web
 
 from sandboxd.api.auth import Scope
+from sandboxd.api.relay import relay
+from sandboxd.api.siblings import Sibling
 from sandboxd.background import Background
 from sandboxd.config.schema import Tokens
 from sandboxd.service import OtherHost, Sandboxes
@@ -31,6 +33,10 @@ class Endpoint:
     locate: Locate | None = None
     #: What a call with `locate` may wait for. Any other call may wait for room.
     waits_for: Wait = "command"
+    #: For a call about one sandbox. The request is served by the worker that has it.
+    sandbox_id: Callable[[web.Request], str] | None = None
+    #: Otherwise the main process serves a call, unless this is set.
+    in_any_worker: bool = False
 
 
 class Front(ABC):
@@ -53,6 +59,10 @@ class Front(ABC):
 
     def prepare(self, app: web.Application) -> None:  # noqa: B027
         """Give a listener's application what the handlers share."""
+
+    async def pass_on(self, request: web.Request, sibling: Sibling) -> web.StreamResponse:
+        """To another process of this daemon."""
+        return await relay(request, sibling, request.rel_url.raw_path_qs, {})
 
     def target(self, request: web.Request) -> str:
         """The path and query of this request at another host."""

@@ -46,6 +46,13 @@ def open_listeners(config: Config) -> dict[str, socket.socket]:
     return sockets
 
 
+def bind_inner(path: Path) -> socket.socket:
+    """For the daemon's own processes."""
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    path.unlink(missing_ok=True)  # the last daemon's workers may still have it
+    return _bind_unix(path, "runtime_dir", for_group=False)
+
+
 def _take(sockets: list[socket.socket], address: object) -> socket.socket | None:
     for sock in sockets:
         if sock.getsockname() == address:
@@ -67,7 +74,7 @@ def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple[str | in
     return family, address
 
 
-def _bind_unix(path: Path, key: str) -> socket.socket:
+def _bind_unix(path: Path, key: str, for_group: bool = True) -> socket.socket:
     if len(bytes(path)) > _MAX_SOCKET_PATH:
         raise ConfigError(f"{path} is too long for a socket", f"shorten {key} or runtime_dir")
     if path.is_socket():
@@ -82,8 +89,9 @@ def _bind_unix(path: Path, key: str) -> socket.socket:
         # Nobody can connect before `listen`, so the mode is in place in time.
         path.chmod(0o600)
         with suppress(KeyError, PermissionError):
-            os.chown(path, -1, grp.getgrnam(GROUP).gr_gid)
-            path.chmod(0o660)
+            if for_group:
+                os.chown(path, -1, grp.getgrnam(GROUP).gr_gid)
+                path.chmod(0o660)
         sock.listen(BACKLOG)
     except OSError as error:
         sock.close()

@@ -37,7 +37,7 @@ _TCP_INFO = struct.Struct("52xI")
 
 class RunCodeFront(Front):
     def endpoints(self) -> Iterable[Endpoint]:
-        return [Endpoint("POST", "/run_code", "run_code", self._serve)]
+        return [Endpoint("POST", "/run_code", "run_code", self._serve, in_any_worker=True)]
 
     def authorise(self, request: web.Request, scope: Scope, tokens: Tokens) -> None:
         in_header = request.headers.get("Authorization", "").partition(" ")[2].strip()

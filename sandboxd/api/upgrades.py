@@ -24,9 +24,13 @@ async def accept_upgrade(
     response.headers.update(upgrade_headers(request.headers))
     response.force_close()
     await response.prepare(request)
+    return response, take_connection(request)
+
+
+def take_connection(request: web.Request) -> Stream:
     reader = _Reader(PIECE)
     request.protocol.set_parser(reader)  # type: ignore[arg-type]
-    return response, _take_over(request.protocol, reader)
+    return _take_over(request.protocol, reader)
 
 
 def upgraded(reply: ClientResponse) -> Stream:

@@ -13,6 +13,7 @@ from sandboxd.errors import HostError
 from sandboxd.guestlink import GuestLink
 from sandboxd.host.launcher.client import Launcher, Process
 from sandboxd.host.slots import Slot, Slots
+from sandboxd.model.roster import Roster
 from sandboxd.model.template import Recipe
 
 
@@ -41,10 +42,11 @@ class Site:
     config: Config
     launcher: Launcher
     slots: Slots
+    roster: Roster = field(default_factory=Roster)
 
     @cached_property
     def jails(self) -> Path:
-        return jails_folder(self.config)
+        return self.roster.own(jails_folder(self.config))
 
     def require_agent(self) -> str:
         if not os.access(self.config.agent, os.X_OK):

@@ -3,10 +3,13 @@
 import asyncio
 import gc
 import os
+import pickle
 import resource
 import signal
+from collections.abc import Coroutine
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -15,6 +18,10 @@ from sandboxd.config import DEFAULT_PATH, Config, load_config
 from sandboxd.errors import ConfigError, HostError
 from sandboxd.host import journal
 from sandboxd.version import __version__
+from sandboxd.workers import WORKER_VARIABLE
+
+if TYPE_CHECKING:
+    from sandboxd.workers.messages import Start
 
 
 class _BadConfig(click.ClickException):
@@ -38,14 +45,18 @@ def daemon(path: Path, check: bool) -> None:
     Under systemd, leased sandboxes outlive a restart. Started by hand, it has no cgroups, and its
     sandboxes end with it.
     """
+    if descriptor := os.environ.pop(WORKER_VARIABLE, None):
+        with open(int(descriptor), "rb") as file:
+            start = pickle.load(file)
+        return _run(start.config, _work(start))
     try:
         config = load_config(path)
         if not check:
-            _run(path.absolute(), config)
+            _run(config, _serve(path.absolute(), config, None))
     except ConfigError as error:
         if check or not (earlier := _config_of_live_leases()):
             raise _BadConfig(str(error)) from None
-        _run(path.absolute(), earlier, f"{error} (the old config stays in force)")
+        _run(earlier, _serve(path.absolute(), earlier, f"{error} (the old config stays in force)"))
 
 
 def _config_of_live_leases() -> Config | None:
@@ -56,7 +67,7 @@ def _config_of_live_leases() -> Config | None:
     return None
 
 
-def _run(path: Path, config: Config, trouble: str | None = None) -> None:
+def _run(config: Config, work: Coroutine[None, None, None]) -> None:
     journal.set_level(config.log_level)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -64,19 +75,19 @@ def _run(path: Path, config: Config, trouble: str | None = None) -> None:
     try:
         import uvloop
     except ImportError:
+        work.close()
         raise HostError("the daemon's dependencies are missing", "pip install 'sandboxd[daemon]'") from None
-    uvloop.run(_serve(path, config, trouble))
+    uvloop.run(work)
 
 
 async def _serve(path: Path, config: Config, trouble: str | None) -> None:
     from sandboxd.daemon import serve
-    from sandboxd.engine.wiring import open_engine
 
     loop, stop, reload = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     loop.add_signal_handler(signal.SIGINT, stop.set)
     loop.add_signal_handler(signal.SIGHUP, reload.set)
-    async with open_engine(path, config) as engine, serve(engine):
+    async with serve(path, config) as engine:
 
         async def follow_reloads() -> None:
             while await reload.wait():
@@ -102,6 +113,19 @@ async def _serve(path: Path, config: Config, trouble: str | None) -> None:
             chore.cancel()
         if engine.host.holder_gone.done():
             raise HostError("the holder has stopped, and its sandboxes with it")
+
+
+async def _work(start: "Start") -> None:
+    from sandboxd.daemon import serve_as_worker
+
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    for number in (signal.SIGINT, signal.SIGHUP):  # a terminal sends them to the main process too
+        loop.add_signal_handler(number, lambda: None)
+    async with serve_as_worker(start) as launcher_gone:
+        gc.freeze()
+        launcher_gone.add_done_callback(lambda _: stop.set())
+        await stop.wait()
 
 
 async def _feed_watchdog() -> None:

@@ -212,6 +212,7 @@ class Config:
     backend: Annotated[str, v.one_of("firecracker", "bubblewrap")] = "firecracker"
     density: Annotated[int | Literal["auto"] | None, v.density] = None
     placement: Annotated[Placement, v.one_of(*get_args(Placement))] = "shared"
+    workers: Annotated[int | Literal["auto"], v.workers] = "auto"
     store: AbsolutePath = Path("/var/lib/sandboxd")
     runtime_dir: AbsolutePath = Path("/run/sandboxd")
     kernel: AbsolutePath = Path("/usr/share/sandboxd/kernel")
@@ -268,6 +269,7 @@ RECIPE_KEYS: dict[str, v.Reader] = {
 #: Keys that a reload cannot change, since live sandboxes or open sockets depend on them.
 NEEDS_RESTART = (
     "backend",
+    "workers",
     "store",
     "runtime_dir",
     "kernel",

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from sandboxd.errors import InvalidRequest
+from sandboxd.model.ids import MOST_WORKERS
 from sandboxd.model.network import DNS, Destination, parse_destination, parse_entry
 from sandboxd.model.reference import parse_prefix, parse_reference
 from sandboxd.model.template import Step
@@ -50,6 +51,14 @@ def density(value: object) -> object:
     if value != "auto" and not (type(value) is int and 1 <= value <= 100_000):
         raise ValueError(
             f'{value!r} is not possible; give a whole number from 1 to 100000, unquoted, or "auto"'
+        )
+    return value
+
+
+def workers(value: object) -> object:
+    if value != "auto" and not (type(value) is int and 1 <= value <= MOST_WORKERS):
+        raise ValueError(
+            f'{value!r} is not possible; give a whole number from 1 to {MOST_WORKERS}, unquoted, or "auto"'
         )
     return value
 

@@ -35,16 +35,16 @@ def exposition(metrics: Iterable[Metric]) -> bytes:
 
 
 def host_metrics(
-    status: Status, observer: Observer, catalog: Catalog, store: Path, cgroup: Path | None
+    status: Status, observer: Observer, catalog: Catalog, store: Path, cgroup: Path | None, own_memory: int
 ) -> Iterator[Metric]:
-    """`cgroup` holds all sandboxes."""
+    """`cgroup` holds all sandboxes. `own_memory` is that of all the daemon's processes."""
     yield from _load(status)
     yield from _limits(status)
     yield from _templates(status, catalog)
     yield from _storage(status, catalog, store)
     yield from _operations(observer)
     yield from _probes(observer)
-    yield from _host(cgroup)
+    yield from _host(cgroup, own_memory)
 
 
 def family(name: str, text: str, labels: Sequence[str], samples: Samples) -> Metric:
@@ -174,7 +174,7 @@ def _probes(observer: Observer) -> Iterator[Metric]:
     yield family("kvm_exit_seconds_total", "Exits' handling.", labels, ((key, e.seconds) for key, e in exits))
 
 
-def _host(cgroup: Path | None) -> Iterator[Metric]:
+def _host(cgroup: Path | None, own_memory: int) -> Iterator[Metric]:
     stalls = []
     for resource in ("cpu", "memory", "io"):
         with suppress(OSError):
@@ -183,7 +183,7 @@ def _host(cgroup: Path | None) -> Iterator[Metric]:
     yield family("pressure_seconds_total", "The host's stall time.", ["resource", "extent"], stalls)
 
     host = psutil.virtual_memory()
-    memory = {"host": host.total, "available": host.available, "daemon": psutil.Process().memory_info().rss}
+    memory = {"host": host.total, "available": host.available, "daemon": own_memory}
     with suppress(OSError):
         if cgroup:
             memory["sandboxes"] = int((cgroup / "memory.current").read_text())

@@ -30,7 +30,7 @@ class Networks:
         self._backend = backend
         self._work = Background()
         self._uplinks = Uplinks(site.launcher)
-        self._proxy = Proxy(site.launcher, site.config.runtime_dir / "proxy.sock")
+        self._proxy = Proxy(site.launcher, site.roster.own(site.config.runtime_dir) / "proxy.sock")
         self._known: tuple[Networking, Surroundings] | None = None
         self._looked_at = 0.0
 

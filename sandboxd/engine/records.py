@@ -25,6 +25,13 @@ def records_folder(runtime_dir: Path) -> Path:
     return runtime_dir / "leases"
 
 
+def leases_on_record(runtime_dir: Path) -> dict[str, int]:
+    """Each one's id, with the number of the process that holds it."""
+    folder = records_folder(runtime_dir)
+    workers = {path.name: int(path.parent.name[len(".worker") :]) for path in folder.glob(".worker*/[!.]*")}
+    return workers | {path.name: 0 for path in folder.glob("[!.]*")}
+
+
 def drain_mark(runtime_dir: Path) -> Path:
     """Among the records, so that a drain ends with the holder."""
     return records_folder(runtime_dir) / ".draining"

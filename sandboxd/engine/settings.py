@@ -12,7 +12,7 @@ from typing import Any
 from sandboxd.config import Config, load_config, parse_config
 from sandboxd.config.overrides import with_overrides
 from sandboxd.config.schema import NEEDS_RESTART
-from sandboxd.engine.records import records_folder
+from sandboxd.engine.records import leases_on_record, records_folder
 from sandboxd.errors import ConfigError, Conflict
 from sandboxd.host import journal
 from sandboxd.host.files import write_atomically
@@ -25,7 +25,7 @@ def last_good_config(runtime_dir: Path) -> Config | None:
     """While leases live, that of the daemon that held them. One that gave up would take them with it."""
     folder = records_folder(runtime_dir)
     with suppress(OSError, ValueError, ConfigError):
-        if any(folder.glob("[!.]*")):
+        if leases_on_record(runtime_dir):
             return parse_config(json.loads((folder / _LAST_GOOD).read_bytes()))
     return None
 

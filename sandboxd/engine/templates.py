@@ -82,7 +82,7 @@ class LocalTemplates:
             key=template.image.key if template.image else None,
             detail=template.detail,
             error=f"its sandboxes do not start: {trouble}" if trouble else template.error,
-            pooled=sum(self._pool.warm(pool).values()),
+            pooled=self._pool.pooled(pool),
             pool_target=self._pool.target(pool),
             leased=ledger.leased(template=name),
             ceiling=ceiling,

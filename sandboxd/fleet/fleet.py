@@ -102,7 +102,7 @@ class Fleet:
         return await self._engine.export_paused(sandbox_id, request)
 
     async def import_saved(self, request: ImportSavedRequest) -> Arrived:
-        arrived = await self._engine.transfers.import_saved(request, self._check_others)
+        arrived = await self._engine.import_saved(request, self._check_others)
         if arrived.sandbox:
             self._member.adopted.add(arrived.sandbox.id)
             await self._peers.until_heard()  # the caller's next request may come to any host
@@ -113,6 +113,7 @@ class Fleet:
 
     async def fleet_status(self) -> FleetStatus:
         await self._member.joined()
+        await self.host.catch_up()
         peers = self._peers
         members = [
             Member(

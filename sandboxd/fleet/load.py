@@ -53,7 +53,7 @@ class Load:
         return Stock(
             room=admission.ledger.room(need)[0] if first_in_line else 0,
             ceiling=admission.ledger.ceiling(need)[0],
-            warm=sum(engine.pool.warm(pool).values()),
+            warm=engine.pool.pooled(pool),
             holds=bool(template and self._holds(template)),
             unfit=bool(
                 template and ((template.resident and not template.image) or engine.pool.trouble(pool))

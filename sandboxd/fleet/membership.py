@@ -46,6 +46,7 @@ class Membership:
         self.offers = Offers(engine, self.peers, self.load, self.recipes)
         self.creates = Creates(engine, self.peers, self.load, self.stores, self.offers, self._work)
         self.programs = Programs(engine, self.peers, self.load, self.recipes, self.joined)
+        self.peers.reported.add(lambda peer: list(map(engine.answer_for, peer.report.adopted)))
         self._work.start(self.offers.watch())
         self._joining = self._work.start(self._join())
 
@@ -74,7 +75,7 @@ class Membership:
             other=self.load.stock(""),
             recipes=self.recipes.digest,
             changes=self.recipes.changes,
-            parked=frozenset(map(short_key, self._engine.programs.kept)),
+            parked=frozenset(map(short_key, self._engine.kept_programs())),
             building=frozenset(self._builds),
             builds=self._engine.catalog.builds(),
             space=self.load.space(),

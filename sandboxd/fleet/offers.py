@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from sandboxd.engine.engine import Engine
-from sandboxd.engine.leases.lease import Lease
-from sandboxd.engine.one_shot import run_once
 from sandboxd.errors import SandboxdError
 from sandboxd.fleet.load import Load
 from sandboxd.fleet.peers import Peers
@@ -17,7 +15,7 @@ from sandboxd.fleet.placement import PATIENCE, Wish, choose
 from sandboxd.fleet.recipe_sync import RecipeSync
 from sandboxd.fleet.wire import Answer, Offer, Report
 from sandboxd.model.reference import parse_reference
-from sandboxd.model.sandbox import CreateRequest
+from sandboxd.model.sandbox import CreateRequest, SandboxInfo
 from sandboxd.model.status import ErrorBody
 from sandboxd.model.template import template_name
 
@@ -57,11 +55,11 @@ class Offers:
         self._keys: Counter[str | None] = Counter()
 
     def has_key(self, key: str | None) -> bool:
-        return key is not None and (key in self._keys or self._engine.leases.has_key(key))
+        return key is not None and (key in self._keys or self._engine.has_key(key))
 
     async def take(self, offer: Offer) -> Answer:
         wish, key = wish_of(offer.request, offer.count), offer.request.idempotency_key
-        leases: list[Lease] = []
+        leases: list[SandboxInfo] = []
         instead = result = failure = None
         await self._recipes.install(wish.template)
         if offer.wait or self.has_key(key) or self._has_room(wish):
@@ -74,11 +72,11 @@ class Offers:
                     del self._keys[key]
         if leases and offer.run:
             try:
-                result = await run_once(self._engine.sandbox(leases[0].id), offer.run)
+                result = await self._engine.run_in(leases[0].id, offer.run)
             except SandboxdError as error:  # the caller must hear of it, so it is no reason to try elsewhere
                 failure = ErrorBody.of(error)
         return Answer(
-            sandboxes=[lease.info for lease in leases],
+            sandboxes=leases,
             instead=instead,
             result=result,
             failure=failure,
@@ -88,8 +86,7 @@ class Offers:
         )
 
     def withdraw(self, key: str) -> None:
-        for lease in self._engine.leases.made_with(key):
-            self._engine.leases.destroy(lease.id)
+        self._engine.destroy_keyed(key)
 
     async def watch(self) -> None:
         while True:
@@ -103,7 +100,7 @@ class Offers:
             self._load.accepting and self._load.stock(wish.template, self._load.need(wish)).room >= wish.count
         )
 
-    async def _create(self, offer: Offer, wish: Wish) -> tuple[list[Lease], str | None]:
+    async def _create(self, offer: Offer, wish: Wish) -> tuple[list[SandboxInfo], str | None]:
         task = asyncio.current_task()
         now, delay = time.monotonic(), 0.0 if offer.movable else offer.movable_after
         entry = _Movable(wish, now - offer.waited, now + (delay or 0.0), asyncio.timeout(None))
@@ -111,7 +108,7 @@ class Offers:
             async with entry.scope:
                 if delay is not None:
                     self._movable[task] = entry
-                leases = await self._engine.snapshots.create(offer.request, offer.count)
+                leases = await self._engine.create_anywhere(offer.request, offer.count)
         except TimeoutError:
             if not entry.scope.expired():
                 raise

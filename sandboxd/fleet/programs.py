@@ -116,7 +116,7 @@ class Programs:
     def _next(self, language: Language, source: Source, key: str, tried: set[str]) -> str | None:
         """First the host that has kept a run of this request."""
         keepers = {peer.name for peer in self._peers.up() if short_key(key) in peer.report.parked}
-        if key in self._engine.programs.kept:
+        if key in self._engine.kept_programs():
             keepers.add(self._peers.name)
         if hosts := [
             host for host in self._load.candidates(Wish(language.template)) if host.name not in tried

@@ -1,6 +1,10 @@
 """The cgroups of the v2 tree that systemd delegates to the holder."""
 
+import os
+import signal
+import time
 from collections.abc import Set
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +13,7 @@ from sandboxd.model.units import format_cpu_list, parse_cpu_list
 
 REQUIRED = ("cpuset", "cpu", "memory", "pids")
 _PERIOD_US = 100_000
+_REMOVAL_TRIES = 100
 
 
 @dataclass(frozen=True)
@@ -77,3 +82,15 @@ class Cgroup:
 
     def set_quota(self, cpus: float) -> None:
         self.write("cpu.max", f"{round(cpus * _PERIOD_US) if cpus else 'max'} {_PERIOD_US}")
+
+
+def remove_cgroup(path: Path) -> bool:
+    """Kill what runs in it first. Blocks, and gives False if that does not end."""
+    for _ in range(_REMOVAL_TRIES):
+        with suppress(OSError):
+            for pid in (path / "cgroup.procs").read_text().split():
+                os.kill(int(pid), signal.SIGKILL)
+            path.rmdir()
+            return True
+        time.sleep(0.05)
+    return False

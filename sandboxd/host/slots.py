@@ -7,9 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from sandboxd.errors import HostError
 from sandboxd.host.cgroups import Cgroup, Limits
+from sandboxd.host.files import names_in, own_folder
 from sandboxd.host.launcher.client import Ending, Launcher
 from sandboxd.host.tap import make_tap
 from sandboxd.model.topology import Topology
@@ -34,8 +36,48 @@ class Slot:
     leave_proxy: Callable[[], Awaitable[None]] | None = None
 
 
+class Claims:
+    """Which of a daemon's processes has each slot: a link for each, to the number of that process.
+
+    A slot's namespace lives in its process's launcher, so a claim lasts for as long as that does.
+    """
+
+    def __init__(self, folder: Path, process: int) -> None:
+        self._folder, self._process = own_folder(folder), str(process)
+
+    def take(self, index: int) -> bool:
+        """Whether the slot is this process's, as it becomes if it is nobody's."""
+        try:
+            os.symlink(self._process, self._folder / str(index))
+        except FileExistsError:
+            return self._has(index)
+        return True
+
+    def held(self) -> set[int]:
+        return set(filter(self._has, map(int, names_in(self._folder))))
+
+    def give_up(self, index: int) -> None:
+        (self._folder / str(index)).unlink()
+
+    def _has(self, index: int) -> bool:
+        with suppress(FileNotFoundError):
+            return os.readlink(self._folder / str(index)) == self._process
+        return False
+
+
 class Slots:
-    def __init__(self, launcher: Launcher, topology: Topology, first_uid: int, *, taps: bool) -> None:
+    def __init__(
+        self,
+        launcher: Launcher,
+        topology: Topology,
+        first_uid: int,
+        *,
+        taps: bool,
+        claims: Claims | None = None,
+    ) -> None:
+        """A daemon of one process needs no `claims`."""
+        self._is_ours: Callable[[int], bool] = claims.take if claims else lambda _: True
+        self._unmade = itertools.count()
         self._launcher = launcher
         self.nodes = {node.id: node for node in topology.usable()}
         self._first_uid = first_uid
@@ -47,7 +89,8 @@ class Slots:
         self._counts: Counter[int] = Counter()
         # Slots outlive the daemon, in the holder's cgroup tree.
         for path in sorted(launcher.cgroup.glob("node*/slot*")) if launcher.cgroup else ():
-            self.release(self._add(int(path.name[4:]), int(path.parent.name[4:])))
+            if self._is_ours(index := int(path.name[4:])):
+                self.release(self._add(index, int(path.parent.name[4:])))
 
     def count(self, node: int) -> int:
         return self._counts[node]
@@ -56,7 +99,7 @@ class Slots:
         if self._free[node]:
             _, slot = self._free[node].popitem()
         else:
-            slot = self._add(next(i for i in itertools.count(len(self._all)) if i not in self._all), node)
+            slot = self._add(next(i for i in self._unmade if i not in self._all and self._is_ours(i)), node)
         try:
             if slot.namespace and not slot.fresh_tap:
                 namespace = await self._launcher.namespace(slot.namespace)
@@ -75,6 +118,7 @@ class Slots:
         if slot := self._all.get(index):
             del self._free[slot.node][index]
             return slot
+        self._is_ours(index)
         return self._add(index, node)
 
     def release(self, slot: Slot) -> None:

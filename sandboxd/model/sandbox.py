@@ -27,6 +27,9 @@ Wait = Annotated[float, Meta(ge=0, le=86400)]
 OnExpiry = Literal["destroy", "pause", "pause_without_memory"]
 RequestId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}$(?!\n)")]
 
+#: The label that holds the name of a sandbox's Docker container.
+CONTAINER_LABEL = "docker.name"
+
 
 class CreateRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """Lease a sandbox. `timeout` bounds the wait for room on a full host."""

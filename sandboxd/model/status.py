@@ -100,6 +100,8 @@ class Status(Struct, kw_only=True):
     overridden_by: str | None = None
     config_error: str | None = None
     draining: bool = False
+    #: The processes that serve requests.
+    workers: int = 1
 
 
 class OverrideRequest(Struct, kw_only=True, forbid_unknown_fields=True):

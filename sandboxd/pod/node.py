@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandboxd.config import Config
-from sandboxd.engine.records import drain_mark, records_folder
+from sandboxd.engine.records import drain_mark, leases_on_record
 from sandboxd.errors import HostError
 from sandboxd.host import journal
 from sandboxd.host.files import remove_tree, sync_tree
@@ -91,7 +91,7 @@ def ensure_holder(node: Node, share: Share) -> None:
     image, unit = (_LIB / "id").read_text(), _unit(UNIT)
     description = f"Holder of sandboxd's microVMs, from image {image}"
     limits = [f"AllowedCPUs={share.cpus}", f"MemoryMax={share.memory}"]
-    leased = any(records_folder(Config.runtime_dir).glob("[!.]*"))
+    leased = leases_on_record(Config.runtime_dir)
     if unit["ActiveState"] == "active" and (leased or unit["Description"] == description):
         on_node("systemctl", "set-property", "--runtime", UNIT, *limits)
         journal.log("info", "pod", "the node's holder is running, and is kept")

@@ -43,7 +43,10 @@ def time_cycles(trial: Trial) -> str:
         make_tap(namespace, owner=0)
         # A jail has the snapshot's files under the names that it records, and its node's copy of the memory.
         with trial.create() as box:
-            root = Jail(store / "jails" / BINARY / box.id).root
+            jails = store / "jails"  # or a worker's folder in there
+            root = Jail(
+                next(filter(Path.exists, (it / BINARY / box.id for it in (jails, *jails.iterdir()))))
+            ).root
             names = [VM_STATE, MEMORY, *filter(is_read_only_drive, os.listdir(root))]
             files = {name: Path(scratch, name) for name in names}
             for name, link in files.items():

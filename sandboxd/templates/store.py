@@ -83,11 +83,12 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, work: Path | None = None) -> None:
+        """A worker has a `work` folder of its own."""
         self.path = path
         self._roots, self._images = own_folder(path / "roots"), own_folder(path / "images")
         self.recipes = Recipes(own_folder(path / "recipes"))
-        self.work = WorkFolder(path / "work")
+        self.work = WorkFolder(work or path / "work")
         self._digests: dict[str, str] = {}
         self._damaged: set[str] = set()
         self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

@@ -1,6 +1,7 @@
 """The probes' maps, read and written as plain memory. The layouts are those of bpf/layout.h."""
 
 import mmap
+import re
 import struct
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,26 +28,34 @@ _IS_VMM = 0x8000
 _ASLEEP = 3
 _SANDBOX, _REFILL = 1, 2
 _NO_LATENCY = bytes(_LATENCY.size)
+_NOT_ZERO = re.compile(rb"[^\0]")
 MAX_ROWS = _IS_VMM
 
 
 class Counters:
-    def __init__(self, maps: Mapping[str, mmap.mmap], rows: int) -> None:
+    def __init__(self, maps: Mapping[str, mmap.mmap], rows: int, part: tuple[int, int] = (0, 1)) -> None:
+        """With a `part` of (2, 5), this process has the third of every five rows."""
         self.ids = memoryview(maps["ids"]).cast("H")
         self.vcpus = maps["vcpus"]
         self.vmms = maps["vmms"]
         self.vcpu_latency = maps["vcpu_latency"]
         self._cpu_latency = maps["cpu_latency"]
         # Row 0 means untracked. A freed row goes last, so that no probe still writes to it when it is reused.
-        self.free = deque(range(1, rows))
+        self.free = deque(range(1 + part[0], rows, part[1]))
+        # A worker that has died has left its threads in the map.
+        for found in _NOT_ZERO.finditer(maps["ids"]) if part[0] else ():
+            if (row := self.ids[found.start() // 2] & ~_IS_VMM) and (row - 1) % part[1] == part[0]:
+                self.ids[found.start() // 2] = 0
 
     @classmethod
-    def from_descriptors(cls, descriptors: Mapping[str, int], rows: int, cpus: int) -> "Counters":
+    def from_descriptors(
+        cls, descriptors: Mapping[str, int], rows: int, cpus: int, part: tuple[int, int]
+    ) -> "Counters":
         entries = {"ids": 2048, "cpu_latency": cpus}
         maps = {
             name: mmap.mmap(descriptors[name], size * entries.get(name, rows)) for name, size in SIZES.items()
         }
-        return cls(maps, rows)
+        return cls(maps, rows, part)
 
     def track(self, pid: int, vcpu_threads: Sequence[int], now: int) -> "Tracked | None":
         """Take a row for each of a sandbox's vCPUs. None if the maps have no room."""

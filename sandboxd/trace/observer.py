@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from sandboxd.background import Listeners
 from sandboxd.config import Config
 from sandboxd.errors import Conflict, SandboxdError, SandboxNotFound
 from sandboxd.host.slots import Slot
@@ -17,9 +18,9 @@ from sandboxd.model.diagnosis import (
     SandboxActivity,
     Selection,
 )
+from sandboxd.model.roster import MAIN, Roster
 from sandboxd.model.status import ProbeStatus
 from sandboxd.model.topology import Topology
-from sandboxd.model.units import format_duration
 from sandboxd.trace import queries
 from sandboxd.trace.accounting import by_cause
 from sandboxd.trace.backlog import Backlog
@@ -40,7 +41,16 @@ _BATCH = 50
 
 
 class Observer:
-    def __init__(self, config: Config, topology: Topology) -> None:
+    def __init__(
+        self,
+        config: Config,
+        topology: Topology,
+        roster: Roster,
+        pass_on: Callable[[Operation], None] | None = None,
+    ) -> None:
+        """A worker's keeps no history and starts no probes: it can `pass_on` what it records."""
+        self.record = pass_on or self._keep
+        self._runs_probes = pass_on is None
         self._config = config
         self._topology = topology
         self._has_vcpus = config.backend == "firecracker"
@@ -48,10 +58,14 @@ class Observer:
         self._watches: set[Watch] = set()
         self._slow = SlowLog(config.trace.slow)
         self._querying = asyncio.Lock()
-        self.probes = Probes(loader_command(), self._probes_changed)
+        self.probes_changed: Listeners[[]] = Listeners()
+        processes = (MAIN, *roster.workers)
+        self.probes = Probes(
+            loader_command(), self._probes_changed, part=(processes.index(roster.me), len(processes))
+        )
         self.history = History(config.store / "history", config.trace.history_size)
         self.totals = Totals()
-        self.backlog = Backlog(self._record)
+        self.backlog = Backlog(self.record)
 
     async def start(self) -> None:
         """Start the probes, and return at once. Once compiled, they track every sandbox."""
@@ -67,7 +81,7 @@ class Observer:
         self._config = config
         self.history.size = config.trace.history_size
         self._slow.threshold = config.trace.slow
-        self.probes.want(config.trace.probes and self._has_vcpus)
+        self.probes.want(config.trace.probes and self._has_vcpus and self._runs_probes)
 
     def status(self) -> ProbeStatus:
         if not self._has_vcpus:
@@ -79,7 +93,7 @@ class Observer:
         if slot.cgroup and not (files := self._cgroups.get(path := slot.cgroup.path)):
             files = self._cgroups[path] = CgroupFiles(path)
             self.probes.set_slots(path.parent.parent)
-        watch = Watch(pid, vcpu_threads, files, self.probes.counters, self._record, self._watches.discard)
+        watch = Watch(pid, vcpu_threads, files, self.probes.counters, self.record, self._watches.discard)
         self._watches.add(watch)
         return watch
 
@@ -89,7 +103,7 @@ class Observer:
         stages, seconds = by_cause(waits), sum(waits.values())
         # A request that was refused outright waited for nothing.
         if error.retryable or stages.keys() & {"pull", "convert", "build"}:
-            self._record(
+            self.record(
                 Operation(
                     kind="create",
                     sandbox="",
@@ -110,11 +124,6 @@ class Observer:
             diagnosis = await asyncio.to_thread(diagnose, found.operations, others, rollouts=rollouts)
         if found.sampled > 1:
             diagnosis.notes.append(f"This is a sample: one sandbox in {found.sampled}.")
-        if self.backlog and selection.until is None and selection.sandbox is None:
-            diagnosis.notes.append(
-                f"Not counted yet: the host's backlog of {len(self.backlog)} programs, which have waited"
-                f" up to {format_duration(self.backlog.longest_wait())}."
-            )
         return diagnosis
 
     async def operations(self, selection: Selection) -> Operations:
@@ -166,7 +175,7 @@ class Observer:
                 return [Latency(node=watch.info.node, sandbox=sandbox_id, run_queue=queue, exits=exits)]
         raise SandboxNotFound(f"no leased sandbox is called {sandbox_id!r}", "see `sandboxctl ls`")
 
-    def _record(self, operation: Operation) -> None:
+    def _keep(self, operation: Operation) -> None:
         self.history.add(operation)
         self.totals.add(operation)
         self._slow.add(operation)
@@ -174,6 +183,7 @@ class Observer:
     def _probes_changed(self) -> None:
         for watch in self._watches:
             watch.follow(self.probes.counters)
+        self.probes_changed.notify()
 
 
 def _queue_culprit(span: Span, parts: Mapping[str, float], window: float) -> str | None:

@@ -35,9 +35,22 @@ def _possible_cpus() -> int:
 
 
 class Probes:
-    """`changed` is called whenever `counters` is set or cleared."""
+    """`changed` is called whenever `counters` is set or cleared. `part` is as for `Counters`."""
 
-    def __init__(self, command: Sequence[str], changed: Callable[[], None], first_retry: float = 2.0) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        changed: Callable[[], None],
+        first_retry: float = 2.0,
+        part: tuple[int, int] = (0, 1),
+    ) -> None:
+        #: In a worker, which can only `borrow` them.
+        self.lenders_status: ProbeStatus | None = None
+        self._part = part
+        self._descriptors: list[int] = []
+        # Sandboxes are not spread evenly over the processes.
+        rows = max(1024, _ROWS_PER_CPU * (os.cpu_count() or 1)) * min(part[1], 2)
+        self._rows = min(rows, MAX_ROWS)
         self.counters: Counters | None = None
         self.failures = 0
         self._command = command
@@ -50,6 +63,8 @@ class Probes:
         self._task: asyncio.Task[None] | None = None
 
     def status(self) -> ProbeStatus:
+        if self.lenders_status:
+            return self.lenders_status
         if not self._wanted:
             return ProbeStatus(state="off", reason="trace.probes is false")
         if self.counters:
@@ -74,10 +89,28 @@ class Probes:
             self._slots = cgroup
             self._send(slots=str(cgroup))
 
+    def descriptors(self) -> list[int]:
+        """Of the maps, while the probes count."""
+        return self._descriptors if self.counters else []
+
+    def borrow(self, descriptors: list[int]) -> None:
+        """Use the main process's `descriptors`, and close them."""
+        self._publish(None)
+        try:
+            if descriptors:
+                self._publish(self._map(descriptors))
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
     async def close(self) -> None:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
+
+    def _map(self, descriptors: list[int]) -> Counters:
+        by_name = dict(zip(SIZES, descriptors, strict=True))
+        return Counters.from_descriptors(by_name, self._rows, _possible_cpus(), self._part)
 
     def _publish(self, counters: Counters | None) -> None:
         if counters is not self.counters:
@@ -107,38 +140,34 @@ class Probes:
             delay = min(delay * 3, _LONGEST_RETRY)
 
     async def _run(self) -> None:
-        cpus = _possible_cpus()
-        rows = min(max(1024, _ROWS_PER_CPU * (os.cpu_count() or 1)), MAX_ROWS)
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with ours:
             with theirs:
-                argv = [*self._command, str(rows), str(cpus), str(os.getpid())]
+                argv = [*self._command, str(self._rows), str(_possible_cpus()), str(os.getpid())]
                 process = subprocess.Popen(
                     argv, stdin=theirs.fileno(), env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
                 )
             ours.setblocking(False)
             try:
                 with suppress(EOFError, ConnectionError):
-                    await self._serve(ours, rows, cpus)
+                    await self._serve(ours)
             finally:
                 self._link = None
                 self._publish(None)
+                while self._descriptors:
+                    os.close(self._descriptors.pop())
                 process.kill()
                 code = await asyncio.to_thread(process.wait)
         how = f"signal {-code}" if code < 0 else f"status {code}"
         raise _Failed(f"the probe process ended with {how}; it will be started again")
 
-    async def _serve(self, link: socket.socket, rows: int, cpus: int) -> None:
-        hello, descriptors = await _receive(link)
-        try:
-            if hello.get("version") != _VERSION or hello.get("maps") != SIZES:
-                raise _Failed("the probes are of another version than the daemon; restart sandboxd")
-            counters = Counters.from_descriptors(
-                dict(zip(hello["maps"], descriptors, strict=True)), rows, cpus
-            )
-        finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
+    async def _serve(self, link: socket.socket) -> None:
+        hello, self._descriptors = await _receive(link)
+        if hello.get("version") != _VERSION or hello.get("maps") != SIZES:
+            raise _Failed("the probes are of another version than the daemon; restart sandboxd")
+        by_name = dict(zip(hello["maps"], self._descriptors, strict=True))
+        self._descriptors = [by_name[name] for name in SIZES]
+        counters = self._map(self._descriptors)
         self._link = link
         if self._slots:
             self._send(slots=str(self._slots))

@@ -1,7 +1,7 @@
 """Splits a wait by what it was for. The parts are those of `culprits`."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 
@@ -20,6 +20,13 @@ class Stopwatch:
     def read(self) -> dict[str, float]:
         self.switch(self._part)
         return dict(self._parts)
+
+    def take_in(self, spent: Mapping[str, float], then: str) -> None:
+        """Another process has measured most of the time since the last switch, which is made to `then`."""
+        for part, seconds in spent.items():
+            self._add(part, seconds)
+        self._since = min(self._since + sum(spent.values()), time.monotonic())
+        self._part = then
 
     @contextmanager
     def following(self, other: "Stopwatch") -> Iterator[None]:

@@ -255,11 +255,12 @@ async def test_a_layer_that_is_deleted_while_a_create_stands_in_line_is_made_aga
     ahead = await memory.create(template="b")
     waiting = asyncio.create_task(use(memory, "a"))
     await asyncio.sleep(1)
-    remove_tree(*(layers(memory) - before))
+    (layer,) = layers(memory) - before
+    remove_tree(layer)
     await asyncio.sleep(1)
-    memory.steps.fail("insert", FileNotFoundError(2, "No such file"), times=3)
     await memory.engine.destroy(ahead.id)
     await waiting
+    assert layer.exists()
 
 
 @pytest.mark.parametrize("warmup", [None, ["true"]])

@@ -72,6 +72,8 @@ def unpack(repository, folder):
 class ReleaseDaemon(LocalDaemon):
     """The release's daemon, holder and guest agent."""
 
+    workers = ""
+
     def __init__(self, drop_in=""):
         super().__init__(drop_in)
         self.program, self.python = release().program("sandboxd"), release().python

@@ -20,6 +20,8 @@ BIN = Path(sys.executable).parent
 ADMIN_TOKEN = "admin-token-for-tests"
 SANDBOXES_TOKEN = "sandboxes-token-for-tests"
 RUN_CODE_TOKEN = "run-code-token-for-tests"
+#: Set it to run the same tests against daemons of several processes.
+WORKERS = os.environ.get("TEST_WORKERS")
 
 
 def free_port():
@@ -35,6 +37,7 @@ class LocalDaemon:
     python = (sys.executable,)
     #: Where its folder goes.
     scratch = None
+    workers = f"workers = {WORKERS}" if WORKERS else ""
     holder_code = "from sandboxd.host.launcher.server import main; main()"
 
     def __init__(self, drop_in="", store=None):
@@ -63,6 +66,7 @@ class LocalDaemon:
             api.tokens.run_code = "{RUN_CODE_TOKEN}"
             host.disk_overcommit = 10000
             pool.size = 2
+            {self.workers}
             templates.python.rootfs = "{ROOTFS}"
         """)
         (self.folder / "conf.d").mkdir()

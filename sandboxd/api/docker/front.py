@@ -15,6 +15,7 @@ from sandboxd.api.docker import (
     create,
     describe,
     exec_routes,
+    hijack,
     images,
     lifecycle,
     output,
@@ -24,6 +25,8 @@ from sandboxd.api.docker.calls import API_VERSION, OLDEST_API_VERSION, Handler, 
 from sandboxd.api.docker.peers import PREFIX
 from sandboxd.api.docker.table import CONTAINERS, Containers
 from sandboxd.api.front import Endpoint, Front
+from sandboxd.api.intake import read_bytes
+from sandboxd.api.siblings import Sibling
 from sandboxd.background import as_error
 from sandboxd.config.schema import Tokens
 from sandboxd.errors import InvalidRequest, NotFound, Unauthorized
@@ -41,6 +44,7 @@ _ROUTES = [
     *exec_routes.routes,
     *archives.routes,
 ]
+_TAKES_OVER = re.compile(r"/(containers/[^/]+/attach|exec/[^/]+/start)$")
 _VERSION = r"/{version:(?:v[0-9]{1,4}\.[0-9]{1,4}/)?}"
 
 
@@ -72,6 +76,11 @@ class DockerFront(Front):
                 "the token is wrong",
                 "set DOCKER_HOST to tcp://HOST:PORT/docker/TOKEN, with the value of api.tokens.docker",
             )
+
+    async def pass_on(self, request: web.Request, sibling: Sibling) -> web.StreamResponse:
+        if request.method == "POST" and _TAKES_OVER.search(request.path) and not hijack.is_relayed(request):
+            return await hijack.tunnel(request, await read_bytes(request), sibling)
+        return await super().pass_on(request, sibling)
 
     def target(self, request: web.Request) -> str:
         path = request.rel_url.raw_path_qs

@@ -6,19 +6,21 @@ import socket
 import struct
 import termios
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from typing import Protocol
 
 from aiohttp import web
 
 from sandboxd.api.docker.calls import unsupported
 from sandboxd.api.docker.peers import refusal
+from sandboxd.api.siblings import Sibling
+from sandboxd.api.upgrades import take_connection
 from sandboxd.background import as_error
 from sandboxd.errors import SandboxdError
 from sandboxd.model.fleet import NODE_HEADER
 from sandboxd.model.text import sendable
 from sandboxd.service import OtherHost
-from sandboxd.streams import PIECE
+from sandboxd.streams import PIECE, join
 
 STDOUT, STDERR, _FAILURE = 1, 2, 3
 # docker-py reads the reply's head through a buffer of this size and then reads the bare socket, so it loses
@@ -105,6 +107,22 @@ async def relay(
             with suppress(Exception):
                 async for piece in reply.content.iter_any():
                     await client.write(piece)
+    return web.StreamResponse()
+
+
+async def tunnel(request: web.Request, body: bytes, sibling: Sibling) -> web.StreamResponse:
+    """Between this daemon's processes, the rest of the connection goes byte for byte."""
+    require_half_close(request)
+    framing = (b"content-length", b"transfer-encoding")
+    lines = [f"POST {request.rel_url.raw_path_qs} HTTP/1.1".encode(), b"Content-Length: %d" % len(body)]
+    lines += [name + b": " + value for name, value in request.raw_headers if name.lower() not in framing]
+    with closing(await sibling.connect()) as far:
+        await far.write(b"\r\n".join([*lines, b"", body]))
+        head = await far.read()
+        with closing(take_connection(request)) as near, suppress(OSError):
+            await near.write(head)
+            await asyncio.sleep(0 if is_cli(request) else _HEAD_START)
+            await join(near, far)
     return web.StreamResponse()
 
 

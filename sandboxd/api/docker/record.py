@@ -9,10 +9,11 @@ from msgspec import Struct
 
 from sandboxd.api.docker.options import Config, HostConfig
 from sandboxd.model.ids import tag_of
+from sandboxd.model.sandbox import CONTAINER_LABEL
 
 VERSION = 1
 #: The labels of a container's sandbox, by which a fleet finds it.
-NAME_LABEL, MARK = "docker.name", {"made-by": "docker"}
+NAME_LABEL, MARK = CONTAINER_LABEL, {"made-by": "docker"}
 _NO_TAG = "0" * 8
 
 

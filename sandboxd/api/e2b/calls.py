@@ -48,13 +48,18 @@ class Routes(list[Endpoint]):
         scope: Scope = "sandboxes",
         at: Locate | None = None,
         waits_for: Wait = "command",
+        in_any_worker: bool = False,
     ) -> Callable[[Handler], Handler]:
         """`envd`'s calls have the scope `own`. An `open` handler checks its caller by itself."""
 
         def register(handler: Handler) -> Handler:
             for path in paths:
-                locate = _at_sandbox if scope == "own" or "{id}" in path else at
-                self.append(Endpoint(method, path, scope, handler, locate, waits_for))
+                locate, sandbox_id = (
+                    (_at_sandbox, sandbox_id_of) if scope == "own" or "{id}" in path else (at, None)
+                )
+                self.append(
+                    Endpoint(method, path, scope, handler, locate, waits_for, sandbox_id, in_any_worker)
+                )
             return handler
 
         return register

@@ -10,6 +10,8 @@ from sandboxd.api.e2b import commands, connect, files, filesystem, sandboxes, sn
 from sandboxd.api.e2b.builds import Builds
 from sandboxd.api.e2b.calls import Refusal, gone, require_key, sandbox_id_of, unsupported
 from sandboxd.api.front import Endpoint, Front
+from sandboxd.api.relay import relay
+from sandboxd.api.siblings import Sibling
 from sandboxd.background import as_error
 from sandboxd.config.schema import Tokens
 from sandboxd.errors import (
@@ -51,6 +53,10 @@ class E2bFront(Front):
             request.headers.get("X-Access-Token", ""), sandbox_token(tokens, sandbox_id_of(request))
         ):
             raise Unauthorized("the sandbox's access token is wrong", "connect to it again")
+
+    async def pass_on(self, request: web.Request, sibling: Sibling) -> web.StreamResponse:
+        scheme = {"X-Forwarded-Proto": "https"} if request.secure else {}
+        return await relay(request, sibling, request.rel_url.raw_path_qs, scheme)
 
     def credentials(self, request: web.Request, scope: Scope, tokens: Tokens) -> Mapping[str, str]:
         if scope == "own":  # its Authorization header names the guest's user

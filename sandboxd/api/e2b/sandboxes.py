@@ -85,7 +85,7 @@ class NewSandbox(Terms, rename="camel"):
         return "pause" if self.auto_pause_memory else "pause_without_memory"
 
 
-@routes.add("POST", "/v2/sandboxes", "/sandboxes")
+@routes.add("POST", "/v2/sandboxes", "/sandboxes", in_any_worker=True)
 async def create(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:
     body = await read_body(request, NewSandbox)
     for name in ("paused_retention_seconds", "mcp", "iam", "volume_mounts"):

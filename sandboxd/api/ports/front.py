@@ -51,7 +51,7 @@ class _Destination:
 class PortsFront(Front):
     def __init__(self) -> None:
         path = "/v1/sandboxes/{id}/ports/{port}/{rest:(?s:.*)}"
-        self._endpoint = Endpoint("*", path, "own", _serve, _locate, "reader")
+        self._endpoint = Endpoint("*", path, "own", _serve, _locate, "reader", _sandbox_id)
 
     def endpoints(self) -> Iterable[Endpoint]:
         return [self._endpoint]
@@ -126,8 +126,12 @@ def _port(name: PortName) -> int:
     return int(name.port)
 
 
+def _sandbox_id(request: web.Request) -> str:
+    return _destination(request).name.sandbox_id
+
+
 async def _locate(sandboxes: Sandboxes, request: web.Request) -> OtherHost | None:
-    return await sandboxes.owner(_destination(request).name.sandbox_id)
+    return await sandboxes.owner(_sandbox_id(request))
 
 
 async def _serve(sandboxes: Sandboxes, request: web.Request) -> web.StreamResponse:

@@ -11,7 +11,7 @@ from sandboxd.api.bodies import json_response
 from sandboxd.api.front import Endpoint, Front
 from sandboxd.api.v1 import admin, builds, commands, diagnosis, ports, sandboxes, snapshots, templates
 from sandboxd.api.v1.openapi import describe_api
-from sandboxd.api.v1.routes import Route, Routes
+from sandboxd.api.v1.routes import Route, Routes, at_sandbox, sandbox_id_of
 from sandboxd.background import as_error
 from sandboxd.config.schema import Tokens
 from sandboxd.errors import HostOverloaded, NotFound, Unauthorized
@@ -46,7 +46,10 @@ class V1Front(Front):
 
     def endpoints(self) -> Iterable[Endpoint]:
         for it in self._routes:
-            yield Endpoint(it.method, it.path, it.scope, it.serve, it.locate, it.waits_for)
+            sandbox_id = sandbox_id_of if it.locate is at_sandbox else None
+            yield Endpoint(
+                it.method, it.path, it.scope, it.serve, it.locate, it.waits_for, sandbox_id, it.in_any_worker
+            )
         yield Endpoint("*", "/{rest:(?s:.*)}", "open", _unknown)
 
     def authorise(self, request: web.Request, scope: Scope, tokens: Tokens) -> None:

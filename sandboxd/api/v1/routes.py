@@ -61,6 +61,7 @@ class Route:
     waits_for: Wait
     takes: str | None
     gives: str | None
+    in_any_worker: bool
 
     def __post_init__(self) -> None:
         hints = get_type_hints(self.handler, include_extras=True)
@@ -126,16 +127,21 @@ class Routes(list[Route]):
         waits_for: Wait = "command",
         takes: str | None = None,
         gives: str | None = None,
+        in_any_worker: bool = False,
     ) -> Callable[[Handler], Handler]:
         """`takes` and `gives` are the media types of bodies that the handler streams by itself."""
 
         def register(handler: Handler) -> Handler:
             locate = at_sandbox if path.startswith("/v1/sandboxes/{id}") else at
-            self.append(Route(method, path, scope, handler, locate, waits_for, takes, gives))
+            self.append(Route(method, path, scope, handler, locate, waits_for, takes, gives, in_any_worker))
             return handler
 
         return register
 
 
+def sandbox_id_of(request: web.Request) -> str:
+    return request.match_info.get("id") or request.query.get("sandbox", "")
+
+
 async def at_sandbox(sandboxes: Sandboxes, request: web.Request) -> OtherHost | None:
-    return await sandboxes.owner(request.match_info.get("id") or request.query.get("sandbox", ""))
+    return await sandboxes.owner(sandbox_id_of(request))

@@ -30,26 +30,26 @@ routes = Routes()
 Mode = Annotated[str, Meta(pattern=r"^0?[0-7]{1,4}$", description="In octal.")]
 
 
-@routes.add("POST", "/v1/sandboxes")
+@routes.add("POST", "/v1/sandboxes", in_any_worker=True)
 async def create(sandboxes: Sandboxes, request: web.Request, body: CreateRequest) -> SandboxInfo:
     """Lease a clean sandbox."""
     return (await sandboxes.create(body, 1, FIRST_TRY_HEADER in request.headers))[0]
 
 
-@routes.add("POST", "/v1/groups")
+@routes.add("POST", "/v1/groups", in_any_worker=True)
 async def create_group(sandboxes: Sandboxes, request: web.Request, body: GroupRequest) -> SandboxList:
     """Lease several sandboxes, all or none."""
     each = CreateRequest(**{name: getattr(body, name) for name in CreateRequest.__struct_fields__})
     return SandboxList(await sandboxes.create(each, body.count, FIRST_TRY_HEADER in request.headers))
 
 
-@routes.add("POST", "/v1/run")
+@routes.add("POST", "/v1/run", in_any_worker=True)
 async def run(sandboxes: Sandboxes, request: web.Request, body: RunRequest, sink: Sink) -> ExecResult:
     """Run one command in a clean sandbox without network, and destroy that. Hanging up destroys it too."""
     return await sandboxes.run(body, FIRST_TRY_HEADER in request.headers, sink)
 
 
-@routes.add("POST", "/v1/cases")
+@routes.add("POST", "/v1/cases", in_any_worker=True)
 async def run_cases(sandboxes: Sandboxes, body: CasesRequest) -> CasesResult:
     """Compile a program once, and run each case in a clean sandbox without network. Hanging up ends them."""
     return await sandboxes.run_cases(body)

@@ -29,6 +29,7 @@ from sandboxd.host.jail import (
     vcpu_threads,
 )
 from sandboxd.host.launcher.client import Process
+from sandboxd.host.locks import exclusive
 from sandboxd.host.programs import find_program, run_program
 from sandboxd.host.restorer.client import Restorer
 from sandboxd.host.slots import Slot
@@ -59,8 +60,9 @@ class FirecrackerBackend:
         config = site.config
         _check_host(config.store)
         fix = "install Firecracker's release, or set its path under [firecracker]"
-        self._firecracker = OwnCopy(find_program(config.firecracker.binary, fix), config.store / "bin")
-        self._stand_in = OwnCopy(site.require_agent(), config.store / "bin/stand-in")
+        programs = site.roster.own(config.store / "bin")
+        self._firecracker = OwnCopy(find_program(config.firecracker.binary, fix), programs)
+        self._stand_in = OwnCopy(site.require_agent(), programs / "stand-in")
         self._jailer = find_program(config.firecracker.jailer, fix)
         self._jails = site.jails / BINARY
         self._kernel = GuestKernel.find(config.kernel)
@@ -270,13 +272,14 @@ class FirecrackerBackend:
                 )
 
         source, path = image.path / MEMORY, image.path / f"{MEMORY}.node{node}"
-        if not _is_copy(path, source):
-            partial = path.with_name(f"{path.name}.partial")
-            how = ("--force", "--reflink=auto", "--sparse=auto", "--preserve=timestamps")
-            await run("cp", *how, str(source), str(partial))
-            await run("sync", str(partial))
-            partial.chmod(0o444)
-            partial.replace(path)
+        async with exclusive(image.path):  # every worker wants the same copy
+            if not _is_copy(path, source):
+                partial = path.with_name(f"{path.name}.partial")
+                how = ("--force", "--reflink=auto", "--sparse=auto", "--preserve=timestamps")
+                await run("cp", *how, str(source), str(partial))
+                await run("sync", str(partial))
+                partial.chmod(0o444)
+                partial.replace(path)
         if not image.captured:  # a capture is not sparse, and its few clones touch little of it
             await run("dd", f"if={path}", "of=/dev/null", "bs=1M", f"count={_READ_AHEAD_MIB}", "status=none")
         return path

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from sandboxd.background import Listeners
 from sandboxd.engine.admission.ledger import SETTINGS, Capacity, Grant, Ledger, Need
@@ -16,7 +16,8 @@ class _Waiter:
     need: Need
     count: int
     answer: asyncio.Future[list[Grant] | SandboxdError]
-    task: object = field(default_factory=asyncio.current_task)
+    warm: Mapping[int, int] | None
+    task: object
 
 
 class Admission:
@@ -32,16 +33,25 @@ class Admission:
         self._by_template: dict[str, OrderedDict[_Waiter, None]] = {}
         self._by_count: Counter[int] = Counter()
 
-    async def admit(self, need: Need, count: int, timeout: float, queue_limit: int) -> list[Grant]:
+    async def admit(
+        self,
+        need: Need,
+        count: int,
+        timeout: float,
+        queue_limit: int,
+        warm: Mapping[int, int] | None = None,
+        task: object = None,
+    ) -> list[Grant]:
+        """A worker says what it has `warm`. `task` stands for the caller in `tasks_from_last`."""
         if self.draining:
             raise _draining()
         first_in_line = not self._waiters or self.ledger.within_reserve(need, count)
-        if first_in_line and (grants := self.ledger.take(need, count, self._warm(need.pool))):
+        if first_in_line and (grants := self._take(need, count, warm)):
             return grants
         if error := self.impossible(need, count):
             raise error
         self.must_wait.notify(count)  # the governor may raise the limit
-        if not self._waiters and (grants := self.ledger.take(need, count, self._warm(need.pool))):
+        if not self._waiters and (grants := self._take(need, count, warm)):
             return grants
         if self.queued + count > queue_limit:
             raise HostOverloaded(
@@ -49,7 +59,7 @@ class Admission:
                 "try again in a few seconds, or on another host",
             )
         loop = asyncio.get_running_loop()
-        waiter = _Waiter(need, count, loop.create_future())
+        waiter = _Waiter(need, count, loop.create_future(), warm, task or asyncio.current_task())
         self._waiters[waiter] = self._by_template.setdefault(need.template, OrderedDict())[waiter] = None
         self.queued += count
         self._by_count[count] += 1
@@ -128,8 +138,11 @@ class Admission:
                 if not (self.ledger.within_reserve(waiter.need, waiter.count) and self._try(waiter)):
                     break
 
+    def _take(self, need: Need, count: int, warm: Mapping[int, int] | None) -> list[Grant] | None:
+        return self.ledger.take(need, count, self._warm(need.pool) if warm is None else warm)
+
     def _try(self, waiter: _Waiter) -> bool:
-        grants = self.ledger.take(waiter.need, waiter.count, self._warm(waiter.need.pool))
+        grants = self._take(waiter.need, waiter.count, waiter.warm)
         if grants:
             self._answer(waiter, grants)
         return bool(grants)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 
 from sandboxd.backends.base import Backend, Image, Site
-from sandboxd.background import Background, as_error
+from sandboxd.background import Background, Listeners, as_error
 from sandboxd.engine.catalog.boots import Boots
 from sandboxd.engine.catalog.builds import Builds
 from sandboxd.engine.catalog.cache import Cache
@@ -58,6 +58,8 @@ class Catalog:
         #: Set while overrides are on, since the images that they displace will be wanted again.
         self.keep_images = False
         self.build_times = {"ready": Distribution(), "failed": Distribution()}
+        #: Told the key of each image that has left the cache.
+        self.gone: Listeners[[str]] = Listeners()
         self.demand = DemandPools(site, pool)
         self.pooled = PooledTemplates(site, reaper, pool, self.demand, store.recipes)
         self.cache = Cache(
@@ -466,6 +468,7 @@ class Catalog:
             self._served.setdefault(image.key, set()).add(template)
 
     def _lose_image(self, key: str) -> None:
+        self.gone.notify(key)
         self.demand.drop(lambda image: image.key == key)
         for template in self._served.pop(key, ()):
             template.image = None

@@ -83,7 +83,7 @@ class PooledTemplates:
     def _clones_of(self, key: str) -> int:
         """In all pools, since templates may share an image."""
         images = (*self._demand.images(), *(template.image for template in self.templates.values()))
-        return sum(sum(self._pool.warm(it.pool).values()) for it in images if it and it.key == key)
+        return sum(self._pool.pooled(it.pool) for it in images if it and it.key == key)
 
     def _reserve(self, name: str, share: float) -> None:
         if share != self.reserves.get(name, 0.0):

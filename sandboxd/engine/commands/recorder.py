@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
+from typing import NamedTuple
 
 from sandboxd.errors import Conflict, NotFound
 from sandboxd.host import journal
@@ -27,7 +28,18 @@ class _Recording:
         self.labels = labels
         self.transcripts: set[Transcript] = set()
         self.finished: deque[tuple[Episode, int]] = deque()
+        #: By worker.
+        self.unfinished: dict[int, int] = {}
         self.forgotten = self.too_large = self.size = 0
+
+
+class Progress(NamedTuple):
+    """Of one worker's part in a recording. Each episode has its size."""
+
+    name: str
+    finished: list[tuple[Episode, int]]
+    unfinished: int
+    too_large: int
 
 
 class Recorder:
@@ -51,9 +63,8 @@ class Recorder:
             recording.size -= recording.finished.popleft()[1]
             recording.forgotten += 1
         episodes = [episode for episode, _ in recording.finished]
-        return Recorded(
-            episodes=episodes, unfinished=len(recording.transcripts), too_large=recording.too_large
-        )
+        unfinished = len(recording.transcripts) + sum(recording.unfinished.values())
+        return Recorded(episodes=episodes, unfinished=unfinished, too_large=recording.too_large)
 
     def stop(self, name: str) -> None:
         if self._recording and self._recording.name == name:
@@ -64,6 +75,34 @@ class Recorder:
             self._recording.finished.clear()
             self._recording = None
             journal.log("info", "recording_ended", "the recording has ended")
+
+    @property
+    def wanted(self) -> tuple[str, Mapping[str, str]] | None:
+        """The name and the labels of the recording that is under way."""
+        return (self._recording.name, self._recording.labels) if self._recording else None
+
+    def hand_over(self, wanted: tuple[str, Mapping[str, str]] | None) -> Progress | None:
+        """In a worker: record what the main process has `wanted`, and give what has come of it since."""
+        if self._recording and wanted != self.wanted:
+            self.stop(self._recording.name)
+        if wanted is None:
+            return None
+        it = self._recording = self._recording or _Recording(*wanted)
+        progress = Progress(it.name, list(it.finished), len(it.transcripts), it.too_large)
+        it.size -= sum(size for _, size in it.finished)
+        it.finished, it.too_large = deque(), 0
+        return progress
+
+    def take_in(self, worker: int, progress: Progress) -> None:
+        if (it := self._recording) and it.name == progress.name:
+            it.unfinished[worker] = progress.unfinished
+            it.too_large += progress.too_large
+            for episode, size in progress.finished:
+                if it.size + size > _RECORDING_BYTES:
+                    it.too_large += 1
+                else:
+                    it.size += size
+                    it.finished.append((episode, size))
 
     def transcript(self, info: SandboxInfo, env: Mapping[str, str]) -> "Transcript | None":
         if self._recording and self._recording.labels.items() <= info.labels.items():

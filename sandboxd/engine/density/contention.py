@@ -3,10 +3,9 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from sandboxd.engine.admission.ledger import Ledger
 from sandboxd.host.pressure import longest_run_queue, stall_seconds
 from sandboxd.trace.observer import Meter, Watch
 
@@ -38,16 +37,16 @@ class Gauge:
 
 
 class Contention:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, leased_on: Callable[[int], int]) -> None:
         self.on = False
-        self._ledger = ledger
+        self._leased_on = leased_on
         self._running: set[Gauge] = set()
         self._losses: dict[int, list[Loss]] = defaultdict(list)
         self._crowd = _Crowd(lambda: self.on and bool(self._running))
 
     def begin(self, node: int, watch: Watch, meter: Meter, gated: float) -> Gauge:
         """`gated` is how long the command waited at the gate."""
-        since, stats, leased = time.monotonic() - gated, watch.stats.read(), self._ledger.leased(node=node)
+        since, stats, leased = time.monotonic() - gated, watch.stats.read(), self._leased_on(node)
         if watch.tracked or stats.waited is not None or stats.cpu_stall is not None:
             gauge = Gauge(node, meter.host_seconds, since, 0.0, leased)
         else:
@@ -60,6 +59,11 @@ class Contention:
         if self.on:
             self._losses[gauge.node].append(self._take(gauge))
 
+    def add(self, losses: Mapping[int, list[Loss]]) -> None:
+        """What a worker has collected."""
+        for node, own in losses.items() if self.on else ():
+            self._losses[node] += own
+
     def collect(self) -> dict[int, list[Loss]]:
         """Each node's, since the last call."""
         due = time.monotonic() - _SLICE
@@ -70,7 +74,7 @@ class Contention:
         return losses
 
     def _take(self, gauge: Gauge) -> Loss:
-        now, total, leased = time.monotonic(), gauge.lost(), self._ledger.leased(node=gauge.node)
+        now, total, leased = time.monotonic(), gauge.lost(), self._leased_on(gauge.node)
         duration = now - gauge.since
         loss = Loss(duration, min(max(0.0, total - gauge.told), duration), max(leased, gauge.leased))
         gauge.since, gauge.told, gauge.leased = now, total, leased

@@ -60,7 +60,7 @@ class Gate:
         #: Each group with a ticket out, on any node: when its first was asked for, and those it has.
         self._groups: dict[str, tuple[float, set[Ticket]]] = {}
 
-    def follow(self, rule: schema.Gate, cpus: Mapping[int, int]) -> None:
+    def follow(self, rule: schema.Gate, cpus: Mapping[int, float]) -> None:
         self.rule = rule
         for node, count in cpus.items():
             lane = self._lanes.setdefault(node, _Lane())

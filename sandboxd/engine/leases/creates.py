@@ -1,7 +1,6 @@
 """The path of a create: template, admission, pool, lease."""
 
 import asyncio
-import dataclasses
 import hashlib
 import time
 from collections import Counter
@@ -16,8 +15,6 @@ from msgspec.structs import replace
 from sandboxd.backends.base import Image, Site
 from sandboxd.background import as_error
 from sandboxd.engine.admission.ledger import Grant, Need
-from sandboxd.engine.admission.queue import Admission
-from sandboxd.engine.catalog.catalog import Catalog
 from sandboxd.engine.launches import check_sandbox_env
 from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.leases.table import Leases
@@ -26,6 +23,7 @@ from sandboxd.engine.pool.clones import Clone, Clones
 from sandboxd.engine.pool.pace import Pace
 from sandboxd.engine.pool.pool import FAILURES_TO_GIVE_UP, Pool
 from sandboxd.engine.records import Change, Leased
+from sandboxd.engine.supply import Elsewhere, Supply, Wanted
 from sandboxd.errors import Conflict, InvalidRequest, SandboxdError, SandboxNotFound
 from sandboxd.model.reference import parse_reference
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
@@ -85,8 +83,7 @@ def _is_resend(earlier: Leased, digest: str) -> bool:
 @dataclass(eq=False)
 class Creates:
     _site: Site
-    _catalog: Catalog
-    _admission: Admission
+    _supply: Supply
     _pool: Pool
     _clones: Clones
     _networks: Networks
@@ -141,8 +138,9 @@ class Creates:
             self._networks.check(request.network)
             if origin:
                 return await self._from_saved(request, count, digest, origin, timeout, waits)
-            with self._catalog.holding(request.template):
-                return await self._from_template(request, count, digest, timeout, waits)
+            return await self._from_template(request, count, digest, timeout, waits)
+        except Elsewhere:
+            raise
         except Exception as failure:
             error = as_error(failure)
             self._counters["create_failures"] += 1
@@ -152,26 +150,19 @@ class Creates:
     async def _from_template(
         self, request: CreateRequest, count: int, digest: str, timeout: float, waits: Stopwatch
     ) -> list[Lease]:
-        began, left, name = time.monotonic(), timeout, request.template
-        if size := request.size:  # refused before a guest of that size is booted
-            sized = replace(self._catalog.find(name).recipe, **size)
-            if error := self._admission.impossible(Need.of(name, sized), count):
-                raise error
-            self._catalog.check_fits(name, sized)
+        began, left = time.monotonic(), timeout
         while True:
-            image = await self._catalog.image(name, left, waits, size, count)
-            waits.switch("admission")
-            losses, need = self._clones.losses(image), Need.of(image.template, image.recipe, image.pool)
-            left = max(0.0, timeout - (time.monotonic() - began))
-            grants = await self._admission.admit(need, count, left, self._site.config.limits.queue)
-            try:
-                return await self._fill(request, digest, self._newest(image, need), grants, waits)
-            except SandboxdError:
-                # An image that was damaged meanwhile is built again.
-                left = timeout - (time.monotonic() - began)
-                if self._clones.losses(image) == losses or left <= 0:
-                    raise
-                waits.switch("template")
+            wanted = Wanted(request.template, request.size, count, left, request.idempotency_key)
+            async with self._supply.room(wanted, waits) as (image, grants):
+                losses = self._clones.losses(image)
+                try:
+                    return await self._fill(request, digest, image, grants, waits)
+                except SandboxdError:
+                    # An image that was damaged meanwhile is built again.
+                    left = timeout - (time.monotonic() - began)
+                    if self._clones.losses(image) == losses or left <= 0:
+                        raise
+            waits.switch("template")
 
     async def _from_saved(
         self,
@@ -182,7 +173,7 @@ class Creates:
         timeout: float,
         waits: Stopwatch,
     ) -> list[Lease]:
-        unused = await self._admission.admit(origin.need, count, timeout, self._site.config.limits.queue)
+        unused = await self._supply.admit(origin.need, count, timeout)
         waits.switch("capture" if origin.parent and not origin.resumes else "pool/saved")
         try:
             async with origin.start() as saved:
@@ -190,17 +181,7 @@ class Creates:
                 return await self._fill(request, digest, saved.image, grants, waits, origin, saved)
         finally:
             for grant in unused:
-                self._admission.release(grant)
-
-    def _newest(self, image: Image, need: Need) -> Image:
-        """The template may have been rebuilt while the caller stood in line."""
-        template = self._catalog.templates.get(image.template)
-        newest = template.image if template else None
-        if not newest or newest is image or Need.of(newest.template, newest.recipe) != need:
-            return image
-        if newest.needs_blank:
-            return dataclasses.replace(newest, blank=image.blank) if image.blank else image
-        return newest
+                self._supply.release(grant)
 
     async def _restore_as(self, sandbox_id: str, image: Image, node: int) -> Clone:
         """With as many tries as the pool makes."""
@@ -278,7 +259,7 @@ class Creates:
                 lease.save()
         except BaseException:
             for grant in grants[len(leases) :]:
-                self._admission.release(grant)
+                self._supply.release(grant)
             for lease in leases:
                 lease.end(SandboxNotFound("its create failed"), "destroyed")
             for clone, _ in claims.values():

@@ -20,8 +20,8 @@ _FIELDS = ("code", "message", "hint", "retryable", "origin")
 class ExitReasons:
     """Every reason but a destroy also goes to a file, for the next daemon."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, records: Path) -> None:
+        self._path = path = records / ".fates"
         # Apart, so that a stream of destroys does not push the others out.
         self._destroyed: OrderedDict[str, SandboxdError] = OrderedDict()
         self._failed: OrderedDict[str, SandboxdError] = OrderedDict()
@@ -32,6 +32,9 @@ class ExitReasons:
                 sandbox_id, *fields = msgspec.json.decode(line, type=list[Any])
                 error = msgspec.convert(dict(zip(_FIELDS, fields, strict=False)), ErrorBody)
                 self._failed[sandbox_id] = error.to_error()
+
+    def failed(self) -> list[str]:
+        return list(self._failed)
 
     def get(self, sandbox_id: str) -> SandboxdError | None:
         return self._failed.get(sandbox_id) or self._destroyed.get(sandbox_id)

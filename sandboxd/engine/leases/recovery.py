@@ -7,15 +7,16 @@ from contextlib import suppress
 
 from sandboxd.backends.base import Backend, Image, Site
 from sandboxd.background import Background
-from sandboxd.engine.admission.queue import Admission
 from sandboxd.engine.catalog.setup import root_of
 from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.leases.table import Leases, grant_of
 from sandboxd.engine.pool.clones import Clones
 from sandboxd.engine.pool.reaper import Reaper
 from sandboxd.engine.records import Change, Held, Leased, Record, Renewed
+from sandboxd.engine.supply import Supply
 from sandboxd.errors import ConfigError, SandboxLost
 from sandboxd.host import journal
+from sandboxd.host.launcher import WORKER_LAUNCHER
 from sandboxd.host.net.proxy.client import PROXY
 from sandboxd.templates.store import Note, Store
 
@@ -27,7 +28,7 @@ async def recover(
     notes: Mapping[str, Note],
     clones: Clones,
     reaper: Reaper,
-    admission: Admission,
+    supply: Supply,
     leases: Leases,
     work: Background,
     counters: Counter[str],
@@ -54,7 +55,7 @@ async def recover(
 
     # Their slots count as free, so they must be gone before anything new starts.
     orphans = (children.keys() | set(backend.leftovers())) - (found.keys() & children.keys()) - {PROXY}
-    await asyncio.gather(*map(reaper.reap, orphans))
+    await asyncio.gather(*(reaper.reap(name) for name in orphans if not name.startswith(WORKER_LAUNCHER)))
 
     for name, (record, terms, changes) in found.items():
         if (process := children.get(name)) is None:
@@ -67,7 +68,7 @@ async def recover(
             continue
         info = terms.info
         clone = clones.adopt(process, _image_of(terms, store, notes), info.slot, info.node, info.stages)
-        admission.ledger.enter(grant_of(terms))
+        supply.enter(grant_of(terms))
         clone.watch.leased(info, recovered=True)
         lease = leases.add(terms, record, clone)
         with suppress(IndexError):

@@ -13,7 +13,6 @@ from sandboxd.backends.base import Backend, Site
 from sandboxd.background import Background, Listeners
 from sandboxd.engine import records
 from sandboxd.engine.admission.ledger import Grant, Need
-from sandboxd.engine.admission.queue import Admission
 from sandboxd.engine.commands.recorder import Recorder
 from sandboxd.engine.commands.table import Commands
 from sandboxd.engine.density.contention import Contention
@@ -24,6 +23,7 @@ from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.networks import Networks
 from sandboxd.engine.pool.clones import Clone, Clones
 from sandboxd.engine.pool.disk import Disk
+from sandboxd.engine.supply import Supply
 from sandboxd.errors import SandboxdError, SandboxLost, SandboxNotFound, SandboxPaused
 from sandboxd.host import journal
 from sandboxd.host.threads import pin
@@ -50,7 +50,7 @@ class Leases:
         site: Site,
         backend: Backend,
         clones: Clones,
-        admission: Admission,
+        supply: Supply,
         networks: Networks,
         disk: Disk,
         gate: Gate,
@@ -67,15 +67,17 @@ class Leases:
         self.unreadable = unreadable
         #: A lease has run out whose sandbox is to be paused.
         self.overdue: Listeners[[Lease]] = Listeners()
+        #: The last lease that was made with this idempotency key has ended.
+        self.key_ended: Listeners[[str]] = Listeners()
         self._live_labels, self._paused_labels = LabelIndex(), LabelIndex()
         for info in paused:
             self.add_paused(info)
-        self.folder = records.records_folder(site.config.runtime_dir)
+        self.folder = site.roster.own(records.records_folder(site.config.runtime_dir))
         self.folder.mkdir(mode=0o700, exist_ok=True)
-        self._site, self._clones, self._admission = site, clones, admission
+        self._site, self._clones, self._supply = site, clones, supply
         self._recorder, self._counters, self._disk = recorder, counters, disk
         self._by_key: dict[str, dict[str, Lease]] = {}
-        self._exits = ExitReasons(self.folder / ".fates")
+        self._exits = ExitReasons(self.folder)
         self._renewable = asyncio.Event()
         self._new_lease = partial(
             Lease,
@@ -262,6 +264,7 @@ class Leases:
             del self._by_key[key][lease.id]
             if not self._by_key[key]:
                 del self._by_key[key]
+                self.key_ended.notify(key)
         self._clones.discard(lease.clone, reason)
-        self._admission.release(grant_of(lease.terms))
+        self._supply.release(grant_of(lease.terms))
         self.record_exit(lease.id, reason, event, lease.info.labels)

@@ -91,7 +91,8 @@ class Clones:
         """A clone that has answered."""
         self._disk.check()
         self._check_folders(image)
-        sandbox_id, stages = sandbox_id or new_sandbox_id(self._site.config.fleet.tag), Stages()
+        sandbox_id = sandbox_id or new_sandbox_id(self._site.config.fleet.tag, self._site.roster.me)
+        stages = Stages()
         since, losses = time.monotonic(), self.losses(image)
         slot = await self._reaper.hold(sandbox_id, image.key, node, self.limits(image.recipe, node))
         stages.lap("slot")

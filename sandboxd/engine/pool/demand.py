@@ -79,7 +79,7 @@ class DemandPools:
                 vcpus=image.recipe.vcpus,
                 memory=image.recipe.memory,
                 disk=image.recipe.disk,
-                pooled=sum(self._pool.warm(image.pool).values()),
+                pooled=self._pool.pooled(image.pool),
                 pool_target=self._pool.target(image.pool),
             )
             for image in self.images()

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sandboxd.backends.base import Image, Site
-from sandboxd.background import Background, as_error
+from sandboxd.background import Background, Listeners, as_error
 from sandboxd.engine.pool.clones import Clone, Clones
 from sandboxd.engine.pool.pace import Pace
 from sandboxd.errors import SandboxdError, SandboxLost
@@ -87,8 +87,22 @@ class _Turns:
         return None
 
 
+@dataclass(frozen=True)
+class Stock:
+    """What one process has in one pool. `warm` is by NUMA node."""
+
+    warm: dict[int, int]
+    target: int
+    trouble: SandboxdError | None
+
+
 class Pool:
     def __init__(self, site: Site, clones: Clones, counters: Counter[str], cpus: Mapping[int, int]) -> None:
+        #: Told of each call of `stock`, and of `drop`.
+        self.stocked: Listeners[[Image, float | None]] = Listeners()
+        self.dropped: Listeners[[str]] = Listeners()
+        #: Each worker's `stocks`, which count in the figures of this one.
+        self.elsewhere: dict[int, dict[str, Stock]] = {}
         self._site = site
         self._clones = clones
         self._counters = counters
@@ -100,17 +114,23 @@ class Pool:
         self._closed = False
 
     def warm(self, name: str) -> dict[int, int]:
-        """`name` is an image's `pool`."""
+        """In this process. `name` is an image's `pool`."""
         return {node: len(pool.ready) for node, pool in self._pools.get(name, {}).items()}
 
+    def stocks(self) -> dict[str, Stock]:
+        return {name: self._stock_of(name) for name in self._pools}
+
+    def pooled(self, name: str) -> int:
+        return sum(sum(it.warm.values()) for it in self._all_stocks(name))
+
     def target(self, name: str) -> int:
-        return sum(pool.target for pool in self._pools.get(name, {}).values())
+        return sum(it.target for it in self._all_stocks(name))
 
     def pooled_on(self, node: int) -> int:
-        return sum(len(pools[node].ready) for pools in self._pools.values() if node in pools)
+        return sum(it.warm.get(node, 0) for name in self._pools for it in self._all_stocks(name))
 
     def trouble(self, name: str) -> SandboxdError | None:
-        return next((s.error for s in self._pools.get(name, {}).values() if s.error), None)
+        return next((it.trouble for it in self._all_stocks(name) if it.trouble), None)
 
     def stock(self, image: Image, demand: float | None = None) -> None:
         """Keep clones of this image, in place of any other's. A `demand` on the host may call for fewer."""
@@ -125,13 +145,16 @@ class Pool:
             if demand is not None:
                 share = math.ceil(demand / len(self._clones.plans))
                 pool.target = min(full, max(share, full // _IDLE_FRACTION, 1))
+            pool.target = math.ceil(pool.target / len(self._site.roster.active))
             self._settle(pool)
+        self.stocked.notify(image, demand)
 
     def drop(self, name: str) -> None:
         """Callers who are waiting already still get their clones."""
         for pool in self._pools.pop(name, {}).values():
             pool.target = 0
             self._settle(pool)
+        self.dropped.notify(name)
 
     async def claim(self, image: Image, node: int) -> tuple[Clone, bool]:
         """A clone for one caller alone, and whether it was ready. The caller sets its `on_death`."""
@@ -152,6 +175,14 @@ class Pool:
         for name in list(self._pools):
             self.drop(name)
         await self._work.cancel()
+
+    def _stock_of(self, name: str) -> Stock:
+        pools = self._pools.get(name, {}).values()
+        error = next((pool.error for pool in pools if pool.error), None)
+        return Stock(self.warm(name), sum(pool.target for pool in pools), error)
+
+    def _all_stocks(self, name: str) -> list[Stock]:
+        return [self._stock_of(name), *(own[name] for own in self.elsewhere.values() if name in own)]
 
     def _pool_of(self, image: Image, node: int) -> _NodePool:
         """An image that has none gets one that ends with its waiters."""
@@ -230,6 +261,8 @@ class Pool:
         turns.update(pool)
         least = 2 if self._cpus[node] > 1 or turns.awaited else 1
         limit = self._site.config.pool.refill_concurrency or max(least, self._cpus[node] // 4)
+        if not turns.awaited:  # one group may want the whole NUMA node's restores from this process
+            limit = math.ceil(limit / len(self._site.roster.active))
         while len(self._making[node]) < limit and not self._closed and (chosen := turns.take()):
             cold = None if chosen.shortfall > 0 else next(clone for clone in chosen.ready if clone.cold)
             if cold:

@@ -25,6 +25,8 @@ class Reaper:
         #: How many sandboxes stand on each image.
         self.image_users: Counter[str] = Counter()
         self.image_unused: Listeners[[]] = Listeners()
+        #: Told an image's key, and whether it has just got its first user or lost its last.
+        self.use_changed: Listeners[[str, bool]] = Listeners()
         self._site, self._backend = site, backend
         self._in_hand: set[str] = set()
         #: One that is not in hand could not be cleaned. Its slot stays out of use until it has been.
@@ -54,7 +56,17 @@ class Reaper:
     def use(self, sandbox_id: str, image_key: str) -> None:
         """The sandbox stands on this image too, until it is reaped."""
         self._holds[sandbox_id].image_keys.append(image_key)
-        self.image_users[image_key] += 1
+        self.count_user(image_key, 1)
+
+    def count_user(self, image_key: str, change: int) -> None:
+        """A worker counts as one user of each image that its sandboxes stand on."""
+        self.image_users[image_key] += change
+        if not (users := self.image_users[image_key]):
+            del self.image_users[image_key]
+            self.use_changed.notify(image_key, False)
+            self.image_unused.notify()
+        elif users == change:
+            self.use_changed.notify(image_key, True)
 
     def reap(self, sandbox_id: str) -> asyncio.Task[SandboxdError | None]:
         """Stop its process, delete its files and free its slot. The task gives what went wrong."""
@@ -100,8 +112,5 @@ class Reaper:
         if hold:
             del self._holds[sandbox_id]
             for key in hold.image_keys:
-                self.image_users[key] -= 1
-                if not self.image_users[key]:
-                    del self.image_users[key]
-                    self.image_unused.notify()
+                self.count_user(key, -1)
         return None

@@ -14,13 +14,13 @@ def memory_for(limit: int) -> int:
     return limit + 5 * limit // 32 + 96 * MIB
 
 
-def choose(catalog: Catalog, settings: RunCode, source: Source) -> tuple[Language, int | None]:
-    """The program's language, and its sandbox's memory if the template's has no room for its limit."""
-    if (language := find_language(source.language, settings.languages, catalog.is_stored)) is None:
+def language_of(catalog: Catalog, settings: RunCode, name: str) -> tuple[Language, int]:
+    """With the memory of its template's sandboxes."""
+    if (language := find_language(name, settings.languages, catalog.is_stored)) is None:
         languages = all_languages(settings.languages)
         raise InvalidRequest(
-            f"the language {source.language!r} is unsupported",
-            f"{suggest(source.language, languages)}, or add it under [run_code.languages]",
+            f"the language {name!r} is unsupported",
+            f"{suggest(name, languages)}, or add it under [run_code.languages]",
         )
     try:
         recipe = catalog.find(language.template).recipe
@@ -28,16 +28,21 @@ def choose(catalog: Catalog, settings: RunCode, source: Source) -> tuple[Languag
         preset = f"run `sandboxctl template build {RUN_CODE_TEMPLATE} --preset {RUN_CODE_TEMPLATE}`"
         build = preset if language.template in (RUN_CODE_TEMPLATE, "cpp") else "build it"
         raise ConfigError(
-            f"{source.language} runs in the template {language.template!r}, which does not exist",
-            f"{build}, or set run_code.languages.{source.language}.template",
+            f"{name} runs in the template {language.template!r}, which does not exist",
+            f"{build}, or set run_code.languages.{name}.template",
         ) from None
+    return language, recipe.memory
+
+
+def memory_of(settings: RunCode, source: Source, usual: int) -> int | None:
+    """For the program's sandbox, if its template's `usual` has no room for its limit."""
     limit = source.memory
     if limit > settings.max_memory:
         raise LimitExceeded(
             f"the memory limit is {limit // MIB} MiB, over {format_size(settings.max_memory)}",
             "ask for less, or raise run_code.max_memory",
         )
-    if not limit or memory_for(limit) <= recipe.memory:
-        return language, None
+    if not limit or memory_for(limit) <= usual:
+        return None
     # Powers of two, so that callers cannot make more than a few pools.
-    return language, memory_for(max(1 << (limit - 1).bit_length(), 32 * MIB))
+    return memory_for(max(1 << (limit - 1).bit_length(), 32 * MIB))

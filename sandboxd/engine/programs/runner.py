@@ -12,16 +12,14 @@ import msgspec
 from sandboxd.backends.base import Site
 from sandboxd.background import as_error
 from sandboxd.config.languages import Language
-from sandboxd.engine.catalog.catalog import Catalog
 from sandboxd.engine.commands.command import crashed_result
 from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.programs import changes
 from sandboxd.engine.programs.attempt import NOT_FOUND, Job, Outcome, run_job, seems_missing, write_source
-from sandboxd.engine.programs.choice import choose
 from sandboxd.engine.programs.compiles import Compile, Compiles
-from sandboxd.engine.programs.turns import Turns
 from sandboxd.engine.sandbox import LocalSandbox
 from sandboxd.engine.snapshots.snapshots import Snapshots
+from sandboxd.engine.supply import Supply
 from sandboxd.errors import (
     ConfigError,
     FileError,
@@ -36,7 +34,6 @@ from sandboxd.model.program import Source
 from sandboxd.model.sandbox import CreateRequest
 from sandboxd.trace.backlog import Backlog, Ticket
 
-_RUNS_PER_CPU = 2
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _REQUESTS_OWN = (InvalidRequest, LimitExceeded, FileError)
 # A program that loses this many sandboxes in a row, while idle ones beside them live, has done it itself.
@@ -56,20 +53,18 @@ class Progress:
 @dataclass(eq=False)
 class Runner:
     _site: Site
-    _catalog: Catalog
+    _supply: Supply
     _leases: Leases
     _snapshots: Snapshots
     _backlog: Backlog
     _counters: Counter[str]
-    _cpus: int
 
     def __post_init__(self) -> None:
-        self._turns = Turns(lambda: self._site.config.run_code.concurrency or _RUNS_PER_CPU * self._cpus)
         self._compiles = Compiles(lambda: self._site.config.run_code.compile_cache)
 
     def choose(self, source: Source) -> tuple[Language, int | None]:
         """Raises for a source that can never run."""
-        return choose(self._catalog, self._site.config.run_code, source)
+        return self._supply.choose(source)
 
     async def run(self, job: Job, progress: Progress, most_tries: int | None = None) -> Outcome:
         pause, losses, tries = _FIRST_PAUSE, 0, itertools.count(1)
@@ -103,9 +98,7 @@ class Runner:
             shared, image = Compile(settled=True), None
             if language.compile and self._site.config.run_code.compile_cache:
                 progress.delay = "the program is waiting for its compile step"
-                image = await self._catalog.image(
-                    template, self._site.config.timeouts.create, ticket.stopwatch, size
-                )
+                image = await self._supply.image(template, size, ticket.stopwatch)
                 settings = msgspec.json.encode((image.recipe, language, job.source.compile_timeout))
                 shared = self._compiles.of((image.key, settings, job.source.digest))
                 with ticket.stopwatch.following(shared.stopwatch):
@@ -184,7 +177,7 @@ class Runner:
 
     @asynccontextmanager
     async def _turn(self, job: Job, progress: Progress) -> AsyncIterator[None]:
-        async with self._turns.take(job.source.digest, job.arrived, job.timeout):
+        async with self._supply.turn(job.source.digest, job.arrived, job.timeout):
             progress.has_turn = True
             progress.delay = "the program is waiting for a sandbox, or for the host's CPUs"
             try:

@@ -15,13 +15,13 @@ import msgspec
 
 from sandboxd.backends.base import Backend, Root, Site
 from sandboxd.background import to_its_end
-from sandboxd.engine.catalog.catalog import Catalog
 from sandboxd.engine.launches import run_step
 from sandboxd.engine.leases.creates import Captured
 from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.pool.clones import Clone
 from sandboxd.engine.pool.disk import Disk
 from sandboxd.engine.snapshots.saved import VERSION, Saved
+from sandboxd.engine.supply import Supply
 from sandboxd.errors import FileError, HostError, TemplateError
 from sandboxd.host import journal
 from sandboxd.host.jail import layer_drive
@@ -36,7 +36,7 @@ _DONE = b"done\n"
 class FilesOnly:
     _site: Site
     _backend: Backend
-    _catalog: Catalog
+    _supply: Supply
     _disk: Disk
 
     async def save(self, lease: Lease, folder: Path) -> Saved:
@@ -63,8 +63,8 @@ class FilesOnly:
     async def on_new_guest(self, saved: Captured) -> AsyncIterator[Captured]:
         folder = saved.image.path
         drives = (folder / layer_drive(index) for index in range(MOST_LAYERS))
-        root, blank = Root(tuple(filter(Path.exists, drives))), await self._catalog.blank(saved.image.recipe)
-        with self._catalog.cache.holding(blank.key):
+        root = Root(tuple(filter(Path.exists, drives)))
+        async with self._supply.blank(saved.image.recipe) as blank:
             image = replace(saved.image, root=root, needs_blank=True, blank=blank)
             yield replace(saved, image=image, had_network=False, complete=partial(self._restore, folder))
 

@@ -5,9 +5,10 @@ evicted. A folder that this version cannot read is left as it is.
 """
 
 import asyncio
+import os
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from sandboxd.engine.pool.image_watch import ImageWatch
 from sandboxd.engine.records import Change
 from sandboxd.errors import Conflict, HostError, NotFound
 from sandboxd.host import journal
-from sandboxd.host.files import own_folder, sync_files, write_atomically
+from sandboxd.host.files import names_in, own_folder, sync_files, write_atomically
 from sandboxd.host.install.versions import numbers
 from sandboxd.host.jail import BINARY, MEMORY, is_read_only_drive
 from sandboxd.host.stamps import Stamp, first_damaged, stamp
@@ -77,26 +78,44 @@ class Saved(msgspec.Struct, kw_only=True):
 
 class SavedStore:
     def __init__(
-        self, folder: Path, scratch: WorkFolder, backend: Backend, watch: ImageWatch, work: Background
+        self,
+        folder: Path,
+        scratch: WorkFolder,
+        backend: Backend,
+        watch: ImageWatch,
+        work: Background,
+        is_ours: Callable[[str], bool],
     ) -> None:
+        """The daemon's processes share the folder, and each reads those entries that are its own."""
         self.entries: dict[str, Saved] = {}
         #: The folders that this version cannot read, and why.
         self.unreadable: dict[str, HostError] = {}
         self._folder, self._scratch, self._backend = folder, scratch, backend
         self._watch, self._work = watch, work
         self._readers: Counter[str] = Counter()
-        for path in sorted(own_folder(folder).iterdir()):
-            try:
-                saved = msgspec.json.decode((path / _MANIFEST).read_bytes(), type=Saved)
-                if saved.version > VERSION:
-                    raise ValueError(f"it has format {saved.version}, from a later sandboxd")
-                self.entries[path.name] = saved
-            except (OSError, ValueError, msgspec.DecodeError) as error:
-                problem = HostError(
-                    f"cannot read {path}: {error}", "mend it and restart sandboxd, or remove it"
-                )
-                self.unreadable[path.name] = problem
-                journal.log("error", "bad_saved_state", problem.message)
+        for name in filter(is_ours, sorted(names_in(own_folder(folder)))):
+            self.read(name)
+
+    def read(self, name: str) -> None:
+        """Go by the disk, where another process may have published or removed it."""
+        path = self.path(name)
+        if not os.path.lexists(path):
+            self.entries.pop(name, None)
+            return
+        try:
+            saved = msgspec.json.decode((path / _MANIFEST).read_bytes(), type=Saved)
+            if saved.version > VERSION:
+                raise ValueError(f"it has format {saved.version}, from a later sandboxd")
+            if saved != self.entries.get(name):
+                self.entries[name] = saved
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            problem = HostError(f"cannot read {path}: {error}", "mend it and restart sandboxd, or remove it")
+            self.unreadable[name] = problem
+            journal.log("error", "bad_saved_state", problem.message)
+
+    def read_new(self) -> None:
+        for name in set(names_in(self._folder)) - self.entries.keys() - self.unreadable.keys():
+            self.read(name)
 
     def path(self, name: str) -> Path:
         return self._folder / name

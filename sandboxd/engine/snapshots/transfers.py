@@ -9,13 +9,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from sandboxd.backends.base import Backend
-from sandboxd.engine.admission.queue import Admission
 from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.snapshots import artifacts
 from sandboxd.engine.snapshots.artifacts import Artifacts, Found, Kind, parse_destination
 from sandboxd.engine.snapshots.saved import Saved, SavedStore, kept_until
 from sandboxd.engine.snapshots.snapshots import Snapshots
-from sandboxd.errors import Conflict, HostOverloaded, InvalidRequest, SandboxNotFound
+from sandboxd.errors import Conflict, InvalidRequest, SandboxNotFound
 from sandboxd.host import journal
 from sandboxd.host.install.versions import numbers
 from sandboxd.model.checkpoint import Arrived, Exported, ExportRequest, ImportSavedRequest
@@ -34,7 +33,6 @@ class Transfers:
     _artifacts: Artifacts
     _snapshots: Snapshots
     _leases: Leases
-    _admission: Admission
     _checkpoints: SavedStore
     _paused: SavedStore
 
@@ -71,8 +69,6 @@ class Transfers:
             raise InvalidRequest(
                 f"the {self._backend.name} backend cannot import sandboxes", "use firecracker"
             )
-        if self._admission.draining:
-            raise HostOverloaded("this host is draining", "import it on another")
         found = await self._artifacts.find(reference)
         kind, name = found.description.kind, request.name or found.description.name
         if kind == "paused" and request.name:

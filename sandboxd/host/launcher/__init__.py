@@ -6,3 +6,5 @@ A request whose `id` is null may get no reply. A message with `exit` reports tha
 """
 
 PROTOCOL_VERSION = 1
+#: With a worker's number, the name of that worker's own launcher among the holder's children.
+WORKER_LAUNCHER = "launcher-"

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence, Set
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -210,6 +210,12 @@ async def open_launcher(
             path = str(runtime_dir / "launcher.sock")
             child = stack.enter_context(_start_private(path))
             stack.callback(child.terminate)
+        yield await stack.enter_async_context(join_launcher(path, leftovers, agent))
+
+
+@asynccontextmanager
+async def join_launcher(path: str, leftovers: Sequence[Path], agent: Path | None) -> AsyncIterator[Launcher]:
+    async with AsyncExitStack() as stack:
         reader, writer = await _connect(path)
         stack.callback(writer.close)
         writer.write(_request(0, "hello", leftovers=list(map(str, leftovers)), agent=agent and str(agent)))
@@ -236,12 +242,17 @@ async def _read_hello(reader: asyncio.StreamReader) -> Message:
     return hello
 
 
-def _start_private(path: str) -> "subprocess.Popen[bytes]":
-    Path(path).unlink(missing_ok=True)
+def launcher_command(path: str, kind: Literal["--private", "--worker"]) -> list[str]:
     package_parent = str(Path(__file__).parents[3])
     code = f"import sys; sys.path.append({package_parent!r}); import {__package__}.server as s; s.main()"
-    argv = [sys.executable, "-I", "-S", "-c", code, path, "--private"]
-    return subprocess.Popen(argv, stdin=subprocess.PIPE, start_new_session=True)
+    return [sys.executable, "-I", "-S", "-c", code, path, kind]
+
+
+def _start_private(path: str) -> "subprocess.Popen[bytes]":
+    Path(path).unlink(missing_ok=True)
+    return subprocess.Popen(
+        launcher_command(path, "--private"), stdin=subprocess.PIPE, start_new_session=True
+    )
 
 
 async def _connect(path: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:

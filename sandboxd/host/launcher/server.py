@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from sandboxd.host.launcher import PROTOCOL_VERSION
+from sandboxd.host.launcher import PROTOCOL_VERSION, WORKER_LAUNCHER
 from sandboxd.host.launcher.spawn import new_network_namespace, spawn
 from sandboxd.host.launcher.spawner import Spawner
 
@@ -97,8 +97,11 @@ class Server:
         self._stopping = True
 
     def _tear_down(self) -> None:
-        for pid in self._by_pid:
-            _kill(pid)
+        for pid, child in self._by_pid.items():
+            if child.name.startswith(WORKER_LAUNCHER):  # it has children of its own to end
+                os.kill(pid, signal.SIGTERM)
+            else:
+                _kill(pid)
         for pid in self._by_pid:
             os.waitpid(pid, 0)
         for folder in self._leftovers:
@@ -275,14 +278,29 @@ def _take_delegated_cgroup() -> str:
     return root
 
 
+def _share_parents_oom_score() -> None:
+    """The holder has started this process as one of those that the kernel should take first."""
+    with (
+        suppress(OSError),
+        open(f"/proc/{os.getppid()}/oom_score_adj", "rb") as theirs,
+        open("/proc/self/oom_score_adj", "wb", buffering=0) as ours,
+    ):
+        ours.write(theirs.read())
+
+
 def main() -> None:
-    """`sandboxd-holder SOCKET` under systemd. A `--private` one has no cgroups, and ends with its stdin."""
+    """`sandboxd-holder SOCKET` under systemd. A `--private` one has no cgroups, and ends with its stdin.
+
+    One for a `--worker` is a child of either.
+    """
     if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         sys.exit("usage: sandboxd-holder SOCKET [--private]; systemd starts it with sandboxd.service")
-    path, private = sys.argv[1], "--private" in sys.argv[2:]
+    path, private, for_worker = sys.argv[1], "--private" in sys.argv[2:], "--worker" in sys.argv[2:]
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    cgroup = None if private else _take_delegated_cgroup()
+    if for_worker:
+        _share_parents_oom_score()
+    cgroup = None if private or for_worker else _take_delegated_cgroup()
     with socket.socket(socket.AF_UNIX) as listener:
         with suppress(FileNotFoundError):
             os.unlink(path)

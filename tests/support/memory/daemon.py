@@ -1,13 +1,16 @@
 """The whole daemon on the in-memory backend, in real time, with its holder in a second process."""
 
 import asyncio
+import os
 import socket
 import sys
-from contextlib import asynccontextmanager
 from unittest.mock import patch
 
 import uvloop
 
+from sandboxd.engine.roster import launcher_socket
+from sandboxd.host.launcher.client import HOLDER_VARIABLE
+from sandboxd.host.slots import Slots
 from tests.support.local import CHECKOUT, LocalDaemon
 from tests.support.memory.disk import SCRATCH, pretended_disk
 from tests.support.memory.holder import Holder, guests_socket
@@ -36,23 +39,36 @@ class MemoryDaemon(LocalDaemon):
         """)
 
     def count_guests(self):
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.connect(guests_socket(self.folder / "launcher.sock"))
-            connection.sendall(b"?\n")
-            return int(connection.recv(32))
+        count = 0
+        for holder in (self.folder / "launcher.sock", *self.folder.glob("run/.worker*/launcher.sock")):
+            with socket.socket(socket.AF_UNIX) as connection:
+                if not connection.connect_ex(guests_socket(holder)):
+                    connection.sendall(b"?\n")
+                    count += int(connection.recv(32))
+        return count
 
 
 def run_daemon():
     from sandboxd.cli.daemon import main
-    from tests.support.memory.backend import open_memory_engine
+    from tests.support.memory.backend import TOPOLOGY, MemoryBackend
 
-    @asynccontextmanager
-    async def open_engine(path, config):
-        async with open_memory_engine(path, config, Steps()) as (engine, _):
-            yield engine
+    def open_backend(site):
+        holder = (
+            launcher_socket(site.config, site.roster.me) if site.roster.me else os.environ[HOLDER_VARIABLE]
+        )
+        return MemoryBackend(site, Steps(), holder)
 
     with (
-        patch("sandboxd.engine.wiring.open_engine", open_engine),
+        patch.multiple(
+            "sandboxd.engine.wiring",
+            open_backend=open_backend,
+            reserve=lambda *_: TOPOLOGY,
+            Slots=lambda *arguments, taps, claims: Slots(*arguments, taps=False, claims=claims),
+        ),
+        patch(
+            "sandboxd.engine.roster.launcher_command",
+            lambda path, _: [sys.executable, "-c", _calling("run_holder"), path],
+        ),
         pretended_disk(),
         pretended_converter(Steps()),
     ):

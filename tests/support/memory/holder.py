@@ -4,10 +4,13 @@ import asyncio
 import itertools
 import json
 import os
+import subprocess
+import threading
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from sandboxd.host.launcher import WORKER_LAUNCHER
 from tests.support.memory.guest import Guest
 
 #: The program that stands for a VMM. Its argument, if any, is the file that it restores.
@@ -120,6 +123,15 @@ class Holder:
         name, (program, *arguments) = request["name"], request["argv"]
         if name in self._pids:
             raise ValueError(f"{name} is running already")
+        if name.startswith(WORKER_LAUNCHER):  # another holder, which ends with this one's end of its stdin
+            child = subprocess.Popen(request["argv"], stdin=subprocess.PIPE)
+            self._pids[name], loop = child.pid, asyncio.get_running_loop()
+
+            def wait():
+                loop.call_soon_threadsafe(self._exited, name, child.pid, child.wait(), "")
+
+            threading.Thread(target=wait, daemon=True).start()
+            return {"pid": child.pid}
         on_exit = partial(self._exited, name, pid := next(self._next_pid))
         if program == VMM:
             saved = Path(arguments[0]).read_bytes() if arguments else None
