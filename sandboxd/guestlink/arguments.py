@@ -1,7 +1,8 @@
 """What Linux lets a program be given. More is refused here, where execve would make it the code's failure."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from sandboxd.errors import LimitExceeded
 from sandboxd.guestlink.commands import Launch

@@ -1,14 +1,14 @@
 """What goes into a command, and what comes out."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 #: The most of one file or stream that one frame carries.
 PIECE = 128 << 10
 
 
-@dataclass(frozen=True, slots=True)
-class Launch:
+class Launch(Struct, frozen=True):
     argv: Sequence[str]
     env: Mapping[str, str]
     cwd: str
@@ -43,8 +43,7 @@ class Launch:
         return len(self.stdin) + bool(self.keep_stdin or self.terminal) > PIECE
 
 
-@dataclass(frozen=True, slots=True)
-class Exit:
+class Exit(Struct, frozen=True):
     exit_code: int
     signal: int | None
     oom_killed: bool
@@ -57,8 +56,7 @@ class Exit:
     peak_memory: int | None
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     exit: Exit
     stdout: bytes
     stderr: bytes
@@ -67,8 +65,7 @@ class Outcome:
     left_in_guest: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(Struct, frozen=True):
     stdout: bytes
     stderr: bytes
     #: The offsets to pass to the next read.

@@ -61,12 +61,12 @@ class GuestLink:
 
     async def prepare(self, hostname: str, workdir: str) -> None:
         """Give the sandbox fresh entropy, the right time, a boot id, a name and a working directory."""
-        boot_id = str(uuid.uuid4())
+        # Ahead of `body`, since a bad name must fail this call and not a resend.
+        names = wire.encode_names(str(uuid.uuid4()), hostname, workdir)
 
         def body() -> bytes:
-            return wire.encode_prepare(time.time_ns(), os.urandom(32), boot_id, hostname, workdir)
+            return wire.encode_prepare(time.time_ns(), os.urandom(32), names)
 
-        body()  # A bad name must fail this call, not a resend.
         if isinstance(reply := await self._channel.call(Kind.PREPARE, body), Refusal):
             raise refusals.about_directory(reply, workdir)
 

@@ -1,7 +1,8 @@
 """Puts the agent's refusals into words."""
 
 import errno
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from sandboxd.errors import (
     CommandNotFound,

@@ -184,8 +184,11 @@ def decode_greeting(reply: Reply) -> int:
     return int(_GREETING.unpack_from(reply)[1])
 
 
-def encode_prepare(time_ns: int, entropy: bytes, boot_id: str, hostname: str, workdir: str) -> bytes:
-    names = _name(boot_id, "the boot id") + _name(hostname, "the hostname") + _name(workdir, "the workdir")
+def encode_names(boot_id: str, hostname: str, workdir: str) -> bytes:
+    return _name(boot_id, "the boot id") + _name(hostname, "the hostname") + _name(workdir, "the workdir")
+
+
+def encode_prepare(time_ns: int, entropy: bytes, names: bytes) -> bytes:
     return struct.pack("<Q32s", time_ns, entropy) + names
 
 

@@ -38,7 +38,8 @@ def valid_request(rng, serial):
         case Kind.HELLO:
             body = wire.encode_hello(rng.randrange(3))
         case Kind.PREPARE:
-            body = wire.encode_prepare(pick(EDGES), bytes(32), "id", "h" * pick([0, 5, 99]), pick(PATHS))
+            names = wire.encode_names("id", "h" * pick([0, 5, 99]), pick(PATHS))
+            body = wire.encode_prepare(pick(EDGES), bytes(32), names)
         case Kind.CANCEL:
             body = wire.encode_serial(max(serial - rng.randrange(8), 0))
         case Kind.RESIZE:

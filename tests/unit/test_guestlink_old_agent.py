@@ -1,8 +1,8 @@
 import errno
 import struct
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from sandboxd.errors import FileError, InvalidRequest
 from sandboxd.guestlink import read_changes, wire

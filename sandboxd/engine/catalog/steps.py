@@ -6,8 +6,9 @@ import secrets
 import shlex
 import zlib
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from sandboxd.engine.launches import argv_of, environment, guest_user
 from sandboxd.errors import InvalidRequest, TemplateError

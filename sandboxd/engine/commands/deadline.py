@@ -1,7 +1,8 @@
 """Fair time-outs: what the host takes from a command does not count against it."""
 
-from dataclasses import dataclass
 from enum import Enum
+
+from msgspec import Struct
 
 from sandboxd.model.command import CommandProgress
 from sandboxd.model.units import MIB
@@ -17,8 +18,7 @@ class Verdict(Enum):
     OVERLOADED = "overloaded"
 
 
-@dataclass(frozen=True, slots=True)
-class Deadline:
+class Deadline(Struct, frozen=True):
     timeout: float
     #: The most that the host may take before the command is given up.
     cap: float
