@@ -101,8 +101,6 @@ async def _serve(path: Path, config: Config, trouble: str | None) -> None:
             journal.log("error", "bad_config", trouble)
         # What start-up has made lives for good, and need not be walked by every collection.
         gc.freeze()
-        # At the default of 700, each sandbox's objects would be walked several times in its short life.
-        gc.set_threshold(10_000)
         journal.log("info", "started", f"sandboxd {__version__} serves {config.backend} on {config.socket}")
         journal.notify("READY=1")
         chores = [asyncio.create_task(chore) for chore in (follow_reloads(), _feed_watchdog())]
