@@ -13,6 +13,8 @@ BENCHMARKS = {
     "recycle-daemon": "recycle.daemon",
     "recycle-slots": "recycle.slots",
     "recycle-path": "recycle.path",
+    "recycle-workers": "recycle.workers",
+    "recycle-two-workers": "recycle.two_workers",
     "timing-accuracy": "timing_accuracy",
     "blind-trial": "blind_trial",
     "blind-trial-bubblewrap": "blind_trial_bubblewrap",
