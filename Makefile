@@ -54,8 +54,9 @@ test-network: deps agent ## Host names in policies through forks, pauses, restar
 test-selftest: deps agent ## `sandboxctl selftest`, on a sound host and behind a firewall that drops packets
 	tools/testhost watch -- $(BIN)/pytest -x tests/host/test_selftest.py
 
-test-fleet: deps agent guest-assets ## Three bubblewrap daemons at full size, while they die and restart
-	$(BIN)/pytest -s tests/fleet
+test-fleet: deps agent guest-assets ## Three bubblewrap daemons at full size, while they die and restart; and daemons with workers
+	$(BIN)/pytest -s tests/fleet tests/daemon/test_workers.py
+	TEST_WORKERS=2 $(BIN)/pytest -m "not host and not long" tests/contract tests/fleet tests/daemon/test_*_front.py
 
 # Their dependencies are large and clash, so each has an environment of its own. Harbor needs Python 3.12.
 TRAINERS_PYTHON ?= python3

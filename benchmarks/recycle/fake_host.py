@@ -3,6 +3,8 @@
 The daemon and its holder run in a network and a mount namespace of their own, which take every link and rule.
 """
 
+import os
+import shutil
 import subprocess
 import time
 from contextlib import suppress
@@ -10,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from sandboxd import HostError
 from tests.release.release import Version
 from tests.support.images import entry, tar
 from tests.support.local import AGENT, LocalDaemon
@@ -43,7 +46,12 @@ read _ || true
 """
 
 
-def _cpu_seconds(process: psutil.Process) -> float:
+def require_root_and_kvm() -> None:
+    if os.geteuid() or not os.path.exists("/dev/kvm") or not shutil.which("nft"):
+        raise HostError("this benchmark needs root, /dev/kvm and nft", "install nftables, and run it as root")
+
+
+def cpu_seconds_of(process: psutil.Process) -> float:
     """By the process's CPU clock, which is exact and counts threads that have ended."""
     with suppress(OSError):
         return time.clock_gettime(~process.pid << 3 | 2)
@@ -75,12 +83,12 @@ class FakeHost(LocalDaemon):
     def cpu_seconds(self) -> dict[str, float]:
         """`children` are those that the launcher has reaped: jailers with their VMMs, and nft."""
         daemon, holder = map(psutil.Process, self.pids())
-        spawners = [child for child in holder.children() if _is_spawner(child)]
+        spawners = [child for child in holder.children() if is_spawner(child)]
         times = holder.cpu_times()
         return {
-            "daemon": _cpu_seconds(daemon),
-            "restorers": sum(map(_cpu_seconds, daemon.children(recursive=True))),
-            "launcher": sum(map(_cpu_seconds, (holder, *spawners))),
+            "daemon": cpu_seconds_of(daemon),
+            "restorers": sum(map(cpu_seconds_of, daemon.children(recursive=True))),
+            "launcher": sum(map(cpu_seconds_of, (holder, *spawners))),
             "children": times.children_user + times.children_system,
         }
 
@@ -91,7 +99,7 @@ class FakeHost(LocalDaemon):
             self._namespaces.communicate()
 
 
-def _is_spawner(process: psutil.Process) -> bool:
+def is_spawner(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.name() == AGENT.name
     return False

@@ -5,10 +5,8 @@ whatever else the machine does slows both alike. Today's then runs alone, for it
 """
 
 import asyncio
-import os
 import re
 import secrets
-import shutil
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,9 +17,8 @@ import msgspec
 import uvloop
 
 from benchmarks.frame import Bench, Report, Row, Table, Target, wait_until
-from benchmarks.recycle.fake_host import FakeHost
+from benchmarks.recycle.fake_host import FakeHost, require_root_and_kvm
 from benchmarks.recycle.ways import spread
-from sandboxd import HostError
 from tests.release.release import TODAY, release
 
 NATIVE = True
@@ -33,7 +30,7 @@ _PARTS = (*_OURS, "ours", "children")
 _GOAL = 0.7
 
 
-async def _call(
+async def call_over(
     reader: asyncio.StreamReader, writer: asyncio.StreamWriter, line: str, **fields: object
 ) -> Row:
     body = msgspec.json.encode(fields) if fields else b""
@@ -69,7 +66,7 @@ async def _load(host: FakeHost, cycle: Callable[[Call], Awaitable[None]], caller
     async def caller() -> None:
         reader, writer = await asyncio.open_unix_connection(host.url.removeprefix("unix://"))
         for _ in turns:
-            await cycle(partial(_call, reader, writer))
+            await cycle(partial(call_over, reader, writer))
         writer.close()
 
     await asyncio.gather(*(caller() for _ in range(callers)))
@@ -89,8 +86,7 @@ def measure(host: FakeHost, kind: str, callers: int, cycles: int) -> Row:
 
 
 def run(bench: Bench) -> Report:
-    if os.geteuid() or not os.path.exists("/dev/kvm") or not shutil.which("nft"):
-        raise HostError("this benchmark needs root, /dev/kvm and nft", "install nftables, and run it as root")
+    require_root_and_kvm()
     callers, cycles = bench.option("callers", 64), bench.option("cycles", 640)
     rounds = range(bench.option("rounds", 5))
     hosts = [bench.enter_context(FakeHost(version)) for version in (TODAY, release())]

@@ -42,7 +42,9 @@ def _measure(daemon: MemoryDaemon, callers: int, seconds: int) -> Row:
     said = subprocess.run(argv, capture_output=True, text=True, check=True).stdout
     assert "Non-2xx" not in said and "Socket errors" not in said, said
     cycles = int(re.search(r"(\d+) requests in", said)[1])
-    ours, guests = ((after - first) / cycles for first, after in zip(before, _cpu_seconds(daemon), strict=True))
+    ours, guests = (
+        (after - first) / cycles for first, after in zip(before, _cpu_seconds(daemon), strict=True)
+    )
     return {"rate": float(re.search(r"Requests/sec: *([\d.]+)", said)[1]), "daemon": ours, "guests": guests}
 
 
@@ -60,6 +62,8 @@ def run(bench: Bench) -> Report:
         for count, own in ((1, rows[::2]), (2, rows[1::2]))
     ]
     ratios = [two["rate"] / one["rate"] for one, two in zip(rows[::2], rows[1::2], strict=True)]
-    target = Target(f"two workers have {_GOAL} times the rate of one", spread(ratios), median(ratios) >= _GOAL)
+    target = Target(
+        f"two workers have {_GOAL} times the rate of one", spread(ratios), median(ratios) >= _GOAL
+    )
     columns = ["WORKERS", "CYCLES A SECOND", "DAEMON, MS", "LAUNCHERS AND GUESTS, MS", "CPUS IN USE"]
     return Report([Table(columns, lines)], [target], rows)

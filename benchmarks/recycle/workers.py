@@ -4,14 +4,12 @@ That process is the first to fill its CPU on a large host. Both versions run at 
 """
 
 import asyncio
-import re
 import secrets
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import median
 
-import msgspec
 import psutil
 import uvloop
 

@@ -22,7 +22,8 @@ LARGEST_LABELS = {chr(0x1F600 + n) * 128: "\U0001f40d" * 1024 for n in range(64)
 
 @pytest.fixture(scope="module")
 def daemon():
-    with LocalDaemon('limits.request_memory = "8MiB"\nrun_code.concurrency = 1') as daemon:
+    # These tests count on one budget, which workers would divide.
+    with LocalDaemon('workers = 1\nlimits.request_memory = "8MiB"\nrun_code.concurrency = 1') as daemon:
         yield daemon
 
 

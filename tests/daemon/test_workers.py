@@ -2,7 +2,6 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
@@ -15,23 +14,13 @@ from tests.release.release import ReleaseDaemon
 from tests.support.local import ADMIN_TOKEN
 from tests.support.memory.daemon import MemoryDaemon
 from tests.support.waiting import wait_for, wait_for_full_pool
-from tests.support.workers import worker_processes
+from tests.support.workers import one_on_each, worker_processes
 
 TWO = "workers = 2\n"
 
 
 def keyed(key, **fields):
     return calls.Call("POST", "/v1/sandboxes", SandboxInfo, calls.encode({"idempotency_key": key, **fields}))
-
-
-@contextmanager
-def one_on_each(daemon, count=2):
-    """Clients, each with its connection to another worker."""
-    with ExitStack() as stack:
-        clients = [stack.enter_context(daemon.client()) for _ in range(count)]
-        for client in clients:
-            client.status()
-        yield clients
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +53,9 @@ def test_any_worker_answers_for_every_sandbox(daemon):
         assert [box.id for box in one.list()] == [box.id for box in boxes]
         assert one.why(labels={"run": "a"}).count == 4
         assert other.why(sandbox=boxes[0].id).count == 2
-        text = requests.get(f"{daemon.tcp_url}/metrics", headers={"Authorization": f"Bearer {ADMIN_TOKEN}"}).text
+        text = requests.get(
+            f"{daemon.tcp_url}/metrics", headers={"Authorization": f"Bearer {ADMIN_TOKEN}"}
+        ).text
         assert f'sandboxd_events_total{{event="commands"}} {before + 2}.0' in text
         for _ in range(2):
             assert requests.get(f"{daemon.tcp_url}/v1/sandboxes/{boxes[0].id}").status_code == 401

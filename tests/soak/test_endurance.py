@@ -5,18 +5,32 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from sandboxd import HostOverloaded, SandboxLost
-from tests.support.soak import SCALE, assert_level, census, rollout
+from tests.support.soak import SCALE, assert_level, census, list_workers, rollout
 from tests.support.waiting import wait_for
 
-WORKERS = 4
+CALLERS = 4
 
 
 def is_firecracker(client):
     return client.status().backend == "firecracker"
 
 
-def test_kills_lose_nothing_acknowledged(daemon):
+@pytest.fixture(params=[1, pytest.param(3, marks=pytest.mark.long)], ids="{} workers".format)
+def workers(request, daemon):
+    # The probes' compiler would take most of each short life of the daemon.
+    daemon.configure(f"workers = {request.param}\ntrace.probes = false\npool.size = 1")
+    if request.param > 1:
+        daemon.crash()
+    yield request.param
+    if request.param > 1:
+        daemon.configure("")
+        daemon.crash()
+
+
+def test_kills_lose_nothing_acknowledged(daemon, workers):
     dice, done = random.Random(5), threading.Event()
     handed_out, victims, losses = [], set(), {}
     wanted, volunteers = threading.Semaphore(0), queue.SimpleQueue()
@@ -35,12 +49,10 @@ def test_kills_lose_nothing_acknowledged(daemon):
                 except SandboxLost as error:
                     losses[box.info.pid] = error
 
-    # The probes' compiler would take most of each short life of the daemon.
-    daemon.configure("trace.probes = false\npool.size = 1")
     before = census(daemon)
-    with daemon.client() as client, ThreadPoolExecutor(WORKERS) as pool:
+    with daemon.client() as client, ThreadPoolExecutor(CALLERS) as pool:
         pace = 1.5 if is_firecracker(client) else 0.2
-        workers = [pool.submit(work) for _ in range(WORKERS)]
+        callers = [pool.submit(work) for _ in range(CALLERS)]
         try:
             for _ in range(SCALE):
                 time.sleep(dice.uniform(0, pace))
@@ -48,12 +60,16 @@ def test_kills_lose_nothing_acknowledged(daemon):
                 victims.add(pid := volunteers.get(timeout=300))
                 daemon.run(f"kill -KILL {pid}")
                 time.sleep(dice.uniform(0, pace))
+                if workers > 1:
+                    victim = dice.choice(wait_for(lambda: daemon.run(list_workers(daemon.pids()[0])).split()))
+                    daemon.run(f"kill -KILL {victim}")
+                    time.sleep(dice.uniform(0, 10 * pace))
                 daemon.crash()
-                assert not any(worker.done() and worker.result() for worker in workers)
+                assert not any(caller.done() and caller.result() for caller in callers)
         finally:
             done.set()
-        for worker in workers:
-            worker.result()
+        for caller in callers:
+            caller.result()
     print(
         f"\n{SCALE} kills of each kind in {len(handed_out)} rollouts; {len(losses)} saw their sandbox killed"
     )

@@ -3,6 +3,7 @@
 import os
 import secrets
 
+from sandboxd.workers import WORKER_VARIABLE
 from tests.support.testhost import HOLDER
 from tests.support.waiting import wait_for, wait_for_full_pool
 
@@ -19,18 +20,28 @@ def rollout(box, turns=1):
         assert (result.exit_code, result.stdout.decode()) == (0, expected), result
 
 
+def list_workers(main):
+    """Shell text that prints the pids of that daemon's workers."""
+    return f"for p in $(pgrep -P {main}); do ! grep -qs {WORKER_VARIABLE} /proc/$p/environ || echo $p; done"
+
+
 def census(daemon):
     """What the daemon holds once it is at rest with a full pool."""
     own, holder = daemon.pids()
-    helpers = "-e --spawner -e sandboxd.templates.layers.program -e sandboxd.host.net.proxy.server"
+    helpers = (
+        "-e --spawner -e --worker -e sandboxd.templates.layers.program -e sandboxd.host.net.proxy.server"
+    )
     script = f"""
-    echo processes $(pgrep -a -P {holder} | grep -c -v {helpers})
-    echo jails $(find {daemon.store}/jails -mindepth 2 -maxdepth 2 | wc -l)
-    echo descriptors $(ls /proc/{own}/fd /proc/{holder}/fd | wc -l)
-    echo namespaces $(ls -l /proc/{holder}/fd | grep -c net:)
+    launchers=$(echo {holder} $(pgrep -P {holder} -f -- '--worker$'))
+    ours=$(echo {own} $({list_workers(own)}) $launchers)
+    echo processes $(pgrep -a -P $(echo $launchers | tr ' ' ,) | grep -c -v {helpers})
+    echo jails $(ls -d {daemon.store}/jails/*/* {daemon.store}/jails/.worker*/*/* 2>/dev/null | wc -l)
+    echo descriptors $(for pid in $ours; do ls /proc/$pid/fd; done | wc -l)
+    echo namespaces $(for pid in $launchers; do ls -l /proc/$pid/fd; done | grep -c net:)
     echo mounts $(cat /proc/{holder}/mountinfo | wc -l)
     echo disk_kib $(du -sk --exclude=history --exclude=jails {daemon.store} | cut -f1)
-    cd /proc; echo memory_kib $(cat {own}/status {holder}/status | awk '/RssAnon/ {{n+=$2}} END {{print n}}')
+    statuses=$(printf '/proc/%s/status ' $ours)
+    echo memory_kib $(awk '/RssAnon/ {{n+=$2}} END {{print n}}' $statuses)
     grep -q sandboxd-holder /proc/{holder}/cgroup && head -2 {HOLDER}/cgroup.stat || true
     """
 

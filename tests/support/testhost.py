@@ -13,8 +13,8 @@ DROP_IN = "/etc/sandboxd/conf.d/90-test.toml"
 
 _CENSUS = f"""
 echo vmms $(pgrep -cx firecracker)
-echo jails $(find {JAILS} -mindepth 2 -maxdepth 2 | wc -l)
-echo records $(ls /run/sandboxd/leases | wc -l)
+echo jails $(ls -d {JAILS}/*/* {JAILS}/.worker*/*/* 2>/dev/null | wc -l)
+echo records $(ls -d /run/sandboxd/leases/* /run/sandboxd/leases/.worker*/* 2>/dev/null | wc -l)
 echo work $(ls /var/lib/sandboxd/work | wc -l)
 echo mounts $(grep -c {JAILS} /proc/1/mountinfo)
 """

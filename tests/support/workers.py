@@ -1,8 +1,20 @@
-"""The processes of a daemon that has workers."""
+"""For tests of a daemon that has workers."""
+
+from contextlib import ExitStack, contextmanager
 
 import psutil
 
 from sandboxd.workers import WORKER_VARIABLE
+
+
+@contextmanager
+def one_on_each(daemon, count=2):
+    """Clients, each with its connection to another worker."""
+    with ExitStack() as stack:
+        clients = [stack.enter_context(daemon.client()) for _ in range(count)]
+        for client in clients:
+            client.status()
+        yield clients
 
 
 def worker_processes(daemon):

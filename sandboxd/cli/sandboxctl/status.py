@@ -63,7 +63,8 @@ def load_line(state: Status) -> str:
     gated = sum(node.gated for node in state.nodes)
     gate = f", {gated} commands at the gate" if gated else ""
     waiting = f"{state.queued} queued{gate}{backlog_clause([state])}"
-    return f"{state.leased} leased of {state.density}{auto}, {waiting}"
+    workers = f", on {state.workers} workers" if state.workers > 1 else ""
+    return f"{state.leased} leased of {state.density}{auto}, {waiting}{workers}"
 
 
 def limit_table(state: Status) -> str:
