@@ -4,8 +4,7 @@ That process is the first to fill its CPU on a large host. Both versions run at 
 """
 
 import asyncio
-import secrets
-from collections import deque
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import median
@@ -23,32 +22,27 @@ from tests.support.workers import worker_processes
 
 NATIVE = True
 
-#: Each way's cycle, and whether a caller has a connection to itself.
+#: Each way's cycle, and the connections that a caller takes in turn. A worker relays what is not its own.
 _WAYS = {
-    "one-shot run": ("one-shot run", True),
-    "create, exec, destroy": ("create, exec, destroy", True),
-    "the same, each call on any connection": ("create, exec, destroy", False),
+    "one-shot run": ("one-shot run", 1),
+    "create, exec, destroy": ("create, exec, destroy", 1),
+    "the same, exec and destroy relayed": ("create, exec, destroy", 3),
 }
 _ROLES = ("main", "worker", "launcher", "restorer")
 
 
 async def _load(host: FakeHost, way: str, callers: int, cycles: int) -> None:
-    kind, apart = _WAYS[way]
-    turns, path = iter(range(cycles)), host.url.removeprefix("unix://")
-    idle = deque([await asyncio.open_unix_connection(path) for _ in range(callers)])
+    """Each caller makes as many cycles, or the workers that a short CPU happens to favour would make most."""
+    (kind, each), path = _WAYS[way], host.url.removeprefix("unix://")
+    connections = [await asyncio.open_unix_connection(path) for _ in range(callers * each)]
 
-    async def call_over_any(line: str, **fields: object) -> Row:
-        idle.rotate(secrets.randbelow(len(idle)))
-        reply = await call_over(*(connection := idle.popleft()), line, **fields)
-        idle.append(connection)
-        return reply
+    async def caller(index: int) -> None:
+        own = itertools.cycle(connections[index * each : (index + 1) * each])
+        for _ in range(index, cycles, callers):
+            await KINDS[kind][0](lambda line, **fields: call_over(*next(own), line, **fields))
 
-    async def caller(connection: tuple[asyncio.StreamReader, asyncio.StreamWriter]) -> None:
-        for _ in turns:
-            await KINDS[kind][0](partial(call_over, *connection) if apart else call_over_any)
-
-    await asyncio.gather(*map(caller, list(idle)))
-    for _, writer in idle:
+    await asyncio.gather(*map(caller, range(callers)))
+    for _, writer in connections:
         writer.close()
 
 

@@ -28,6 +28,7 @@ class Link(asyncio.Protocol):
         self._handler = handler
         self._transport: asyncio.Transport | None = None
         self._outbox: list[tuple[int, int, Any]] = []
+        self._flushing = False
         self._inbox = bytearray()
         self._serials = itertools.count(1)
         self._replies: dict[int, asyncio.Future[Any]] = {}
@@ -50,13 +51,16 @@ class Link(asyncio.Protocol):
         return await self._ask(_CALL, next(self._serials), name, arguments)
 
     @asynccontextmanager
-    async def hold(self, name: str, *arguments: object) -> AsyncIterator[Any]:
-        """Of a method that gives a context manager. That is cancelled only if its value never got here."""
+    async def hold(self, name: str, *arguments: object, soon: bool = True) -> AsyncIterator[Any]:
+        """Of a method that gives a context manager. That is cancelled only if its value never got here.
+
+        Unless it must end `soon`, it ends with the next message, which spares the other end a wake-up.
+        """
         value = await self._ask(_HOLD, serial := next(self._serials), name, arguments)
         try:
             yield value
         finally:
-            self._send(_LET_GO, serial, None)
+            self._send(_LET_GO, serial, None, soon)
 
     async def close(self) -> None:
         """Once all is sent."""
@@ -100,13 +104,15 @@ class Link(asyncio.Protocol):
         finally:
             del self._replies[serial]
 
-    def _send(self, kind: int, serial: int, body: object) -> None:
+    def _send(self, kind: int, serial: int, body: object, soon: bool = True) -> None:
         if not self.closed.done():
-            if not self._outbox:
-                self._loop.call_soon(self._flush)
             self._outbox.append((kind, serial, body))
+            if soon and not self._flushing:
+                self._flushing = True
+                self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
+        self._flushing = False
         if self._outbox and self._transport and not self._transport.is_closing():
             messages, self._outbox = self._outbox, []
             data = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)

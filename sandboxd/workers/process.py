@@ -23,7 +23,7 @@ from sandboxd.workers.handover import Handover
 from sandboxd.workers.link import Link
 from sandboxd.workers.messages import Orders, Start
 
-_REPORT_EVERY = 0.5
+_REPORT_EVERY = 1.0
 # As systemd's watchdog does for the main process.
 _HUNG_AFTER = 60.0
 _SECONDS_TO_STOP = 30.0

@@ -43,7 +43,7 @@ class RemoteSupply:
     @asynccontextmanager
     async def room(self, wanted: Wanted, waits: Stopwatch) -> AsyncIterator[Room]:
         warm = self._pool.warm(self._pools.get(wanted.template, wanted.template))
-        async with self._main.hold("room", tuple(wanted), warm) as answer:
+        async with self._main.hold("room", tuple(wanted), warm, soon=False) as answer:
             if isinstance(answer, int):
                 raise Elsewhere(answer)
             pickled, grants, spent, leased = answer

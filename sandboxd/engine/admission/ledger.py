@@ -39,6 +39,10 @@ class Need:
     def of(cls, template: str, recipe: Recipe, pool: str = "") -> "Need":
         return cls(template, recipe.vcpus, recipe.memory, recipe.disk, pool)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Each create of a worker's pickles one twice, and a dataclass's own way is slow."""
+        return Need, (self.template, self.vcpus, self.memory, self.disk, self.pool)
+
     def amounts(self) -> dict[str, int]:
         return {"density": 1, "vcpus": self.vcpus, "memory": self.memory, "disk": self.disk}
 
@@ -49,6 +53,9 @@ class Grant:
     node: int
     #: Indices into the node's seats, where its placement has any.
     seats: tuple[int, ...] = ()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Grant, (self.need, self.node, self.seats)
 
 
 @dataclass(frozen=True)
