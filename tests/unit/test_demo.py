@@ -19,7 +19,7 @@ def stages(tmp_path, monkeypatch):
     monkeypatch.setenv("SANDBOXD_URL", "old")
     monkeypatch.setattr(demo, "TESTHOST", testhost)
     monkeypatch.setattr(lockup, "CONSOLE", tmp_path / "console")
-    monkeypatch.setattr(lockup, "live_pid", os.getpid)
+    monkeypatch.setattr(lockup, "live_pid", lambda _: os.getpid())
     return demo.Stages()
 
 

@@ -18,15 +18,15 @@ python3 -IS -c 'import fcntl; fcntl.ioctl(open("/dev/kvm", "wb"), 0xAE01, 0)'
 """
 
 
-def _boot(image: Path, shape: Shape, accelerated: bool) -> Machine:
+def _boot(image: Path, shape: Shape, accelerated: bool, folder: Path) -> Machine:
     started = time.monotonic()
-    host = machine.start(image, shape, accelerated)
+    host = machine.start(image, shape, accelerated, folder)
     say(f"booting the test host: {host}")
     try:
         ssh.connect(host, BOOT_SECONDS)
         ssh.script(host, KVM_PROBE, doing="use KVM")
     except BaseException:
-        machine.stop()
+        machine.stop(folder)
         raise
     say(f"booted in {time.monotonic() - started:.0f} s")
     return host
@@ -44,15 +44,15 @@ def _reason_to_replace(host: Machine, image: Path, shape: Shape) -> str | None:
     return None
 
 
-def ensure_running(image: Path, shape: Shape) -> Machine:
-    if host := machine.recorded():
+def ensure_running(image: Path, shape: Shape, folder: Path) -> Machine:
+    if host := machine.recorded(folder):
         reason = _reason_to_replace(host, image, shape)
         if reason is None:
             return host
         say(f"replacing the test host: {reason}")
     if machine.can_nest():
         try:
-            return _boot(image, shape, accelerated=True)
+            return _boot(image, shape, accelerated=True, folder=folder)
         except ToolError as error:
             say(f"falling back to emulation: {str(error).partition(';')[0]}")
-    return _boot(image, shape, accelerated=False)
+    return _boot(image, shape, accelerated=False, folder=folder)

@@ -1,5 +1,7 @@
 """Puts Firecracker and this checkout's packages into the test host, skipping what it already has."""
 
+import json
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -12,9 +14,13 @@ from .machine import API_PORT, Machine
 from .paths import CACHE
 
 STAMPS = "/var/lib/testhost"
+PROGRAMS = "/usr/local/bin"
 DROP_IN = "/etc/sandboxd/conf.d/50-testhost.toml"
 # The holder too, although an upgrade leaves it running: all that runs must come from this checkout.
 STOP = "for unit in sandboxd sandboxd-holder; do systemctl stop $unit.service 2>/dev/null || true; done"
+BOOT_ARGS_VARIABLE = "TESTHOST_GUEST_BOOT_ARGS"
+#: What the guest's kernel would otherwise do here costs far more when emulated.
+GUEST_BOOT_ARGS = "mitigations=off tsc=reliable init_on_alloc=0"
 
 
 def drop_in(host: Machine) -> str:
@@ -30,7 +36,7 @@ boot = "5m"
 restore = "60s"
 guest = "60s"
 [firecracker]
-extra_boot_args = "mitigations=off tsc=reliable init_on_alloc=0"
+extra_boot_args = {json.dumps(os.environ.get(BOOT_ARGS_VARIABLE, GUEST_BOOT_ARGS))}
 """
 
 
@@ -40,7 +46,7 @@ def _holds(host: Machine, condition: str) -> bool:
 
 def firecracker(host: Machine, binaries: list[Path]) -> None:
     for binary in binaries:
-        key, stamp, target = digest(binary), f"{STAMPS}/{binary.name}", f"/usr/local/bin/{binary.name}"
+        key, stamp, target = digest(binary), f"{STAMPS}/{binary.name}", f"{PROGRAMS}/{binary.name}"
         if not _holds(host, f"grep -qsx {key} {stamp} && test -x {target}"):
             steps = f"{STOP}; install /dev/stdin {target}; echo {key} >{stamp}"
             ssh.script(host, steps, doing=f"install {binary.name}", stdin=binary)

@@ -18,9 +18,9 @@ from .paths import STATE
 from .programs import run
 from .shape import Shape
 
-RECORD = STATE / "machine.json"
-PIDFILE = STATE / "qemu.pid"
-CONSOLE = STATE / "console.log"
+#: Each test host's folder. The second is for tests of a fleet: a cable joins its eth1 to the first's.
+FIRST, SECOND = STATE, STATE.with_name("second-testhost")
+RECORD, PIDFILE, CONSOLE = "machine.json", "qemu.pid", "console.log"
 API_PORT = 7070
 STORE_BYTES = 64 << 30
 
@@ -49,6 +49,7 @@ class Machine:
     ssh_port: int
     api_port: int
     token: str
+    folder: Path = FIRST
 
     @property
     def url(self) -> str:
@@ -88,7 +89,7 @@ def can_nest(root: Path = Path("/")) -> bool:
     return False
 
 
-def live_pid(pidfile: Path = PIDFILE) -> int | None:
+def live_pid(pidfile: Path) -> int | None:
     """QEMU's recorded pid, unless it has ended or the number now names another process."""
     try:
         pid = int(pidfile.read_text())
@@ -98,11 +99,11 @@ def live_pid(pidfile: Path = PIDFILE) -> int | None:
     return pid if b"-pidfile" in arguments and bytes(pidfile) in arguments else None
 
 
-def recorded() -> Machine | None:
+def recorded(folder: Path = FIRST) -> Machine | None:
     """The machine that was started and not taken down. Its QEMU may have died since."""
     try:
-        fields = json.loads(RECORD.read_text())
-        return Machine(**{**fields, "shape": Shape(**fields["shape"])})
+        fields = json.loads((folder / RECORD).read_text())
+        return Machine(**{**fields, "shape": Shape(**fields["shape"]), "folder": folder})
     except (FileNotFoundError, KeyError, TypeError, ValueError):
         return None
 
@@ -128,20 +129,38 @@ def _qemu_fixes() -> Path:
     return cached("qemu-fixes", digest(source), "the fixes for QEMU", build) / "fixes.so"
 
 
-def start(image: Path, shape: Shape, accelerated: bool) -> Machine:
+def _cable_arguments(folder: Path) -> list[str]:
+    server, mac = ("on", "52:54:00:00:03:01") if folder == FIRST else ("off", "52:54:00:00:03:02")
+    return [
+        *("-netdev", f"stream,id=cable,server={server},addr.type=unix,addr.path={FIRST / 'cable'}"),
+        *("-device", f"virtio-net-pci,netdev=cable,mac={mac},romfile="),
+    ]
+
+
+def _token(folder: Path) -> str:
+    """The hosts of a fleet share their tokens."""
+    if folder == FIRST:
+        return secrets.token_hex(24)
+    if not ((first := recorded()) and live_pid(FIRST / PIDFILE) and (FIRST / "cable").exists()):
+        raise ToolError("there is no first test host to join; run `tools/testhost down`, and then `up`")
+    return first.token
+
+
+def start(image: Path, shape: Shape, accelerated: bool, folder: Path) -> Machine:
     """Replaces whatever ran before with a machine on clean disks."""
-    stop()
-    STATE.mkdir(mode=0o700, parents=True, exist_ok=True)
-    root, store = STATE / "root.qcow2", STATE / "store.raw"
+    token = _token(folder)
+    stop(folder)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    root, store = folder / "root.qcow2", folder / "store.raw"
     backing = ("-b", str(image / "root.ext4"), "-F", "raw")
     run("qemu-img", "create", "-f", "qcow2", *backing, root, doing="make the test host's disk")
     with store.open("wb") as file:
         file.truncate(STORE_BYTES)
     # Copied, so that the host stays reachable when the cache is emptied.
     for name in ("id", "known_hosts"):
-        shutil.copy(image / name, STATE)
+        shutil.copy(image / name, folder)
 
-    machine = Machine(image.name, shape, accelerated, *_free_ports(), secrets.token_hex(24))
+    machine = Machine(image.name, shape, accelerated, *_free_ports(), token, folder)
     forwards = (
         f"hostfwd=tcp:127.0.0.1:{machine.ssh_port}-:22,hostfwd=tcp:127.0.0.1:{machine.api_port}-:{API_PORT}"
     )
@@ -158,18 +177,22 @@ def start(image: Path, shape: Shape, accelerated: bool) -> Machine:
         *("-device", "virtio-rng-pci"),
         *("-netdev", f"user,id=net,restrict=on,ipv6=off,{forwards}"),
         *("-device", "virtio-net-pci,netdev=net,romfile="),
-        *("-serial", f"file:{CONSOLE}", "-pidfile", str(PIDFILE), "-daemonize"),
+        *_cable_arguments(folder),
+        *("-serial", f"file:{folder / CONSOLE}", "-pidfile", str(folder / PIDFILE), "-daemonize"),
         doing="start QEMU",
         env={"LD_PRELOAD": str(_qemu_fixes())},
     )
-    draft = RECORD.with_suffix(".new")
-    draft.write_text(json.dumps(asdict(machine)))
-    draft.rename(RECORD)
+    draft = folder / f"{RECORD}.new"
+    draft.write_text(json.dumps({key: value for key, value in asdict(machine).items() if key != "folder"}))
+    draft.rename(folder / RECORD)
     return machine
 
 
-def stop() -> None:
-    if pid := live_pid():
+def stop(folder: Path) -> None:
+    """As a power cut would. The second test host ends with the first."""
+    if folder == FIRST:
+        stop(SECOND)
+    if pid := live_pid(folder / PIDFILE):
         with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as process:
             signal.pidfd_send_signal(process.fileno(), signal.SIGKILL)
             if not select.select([process], [], [], 60)[0]:
@@ -177,4 +200,4 @@ def stop() -> None:
                     f"QEMU (pid {pid}) outlived SIGKILL; see what it waits for in /proc/{pid}/stack"
                 )
     # ssh removes its control socket at this same moment.
-    shutil.rmtree(STATE, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)

@@ -16,11 +16,10 @@ from .cache import locked
 from .errors import ToolError, tail
 from .lockup import HostLost, check_alive
 from .machine import Machine
-from .paths import STATE
 
 SILENCE_SECONDS = 60
 SSH_FAILED = 255
-CONTROL = STATE / "ssh"
+CONTROL = "ssh"
 
 Stream = IO[bytes] | int | None
 
@@ -35,9 +34,9 @@ def remote_command(argv: Sequence[str]) -> str:
 
 def _ssh(machine: Machine, *options: str) -> list[str]:
     settings = (
-        f'ControlPath="{CONTROL}"',
-        f'IdentityFile="{STATE}/id"',
-        f'UserKnownHostsFile="{STATE}/known_hosts"',
+        f'ControlPath="{machine.folder / CONTROL}"',
+        f'IdentityFile="{machine.folder}/id"',
+        f'UserKnownHostsFile="{machine.folder}/known_hosts"',
         "HostKeyAlias=testhost",
         "IdentitiesOnly=yes",
         "BatchMode=yes",
@@ -53,38 +52,38 @@ def _ssh(machine: Machine, *options: str) -> list[str]:
     return ["ssh", "-F", "none", "-p", str(machine.ssh_port), *(f"-o{s}" for s in settings), "root@127.0.0.1"]
 
 
-def _watch(command: list[str], stdin: Stream, stdout: Stream, stderr: Stream) -> int:
+def _watch(machine: Machine, command: list[str], stdin: Stream, stdout: Stream, stderr: Stream) -> int:
     with (
         subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr) as process,
         open(os.pidfd_open(process.pid)) as ended,
     ):
         try:
             while not select.select([ended], [], [], 0.5)[0]:
-                check_alive()
+                check_alive(machine.folder)
         except BaseException:
             process.terminate()
             raise
     return process.returncode
 
 
-def _connected() -> bool:
+def _connected(machine: Machine) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
-        return probe.connect_ex(str(CONTROL)) == 0
+        return probe.connect_ex(str(machine.folder / CONTROL)) == 0
 
 
 def connect(machine: Machine, patience: float = SILENCE_SECONDS) -> None:
-    check_alive()
+    check_alive(machine.folder)
     deadline = time.monotonic() + patience
     # Started apart from any command, or it would hold that command's pipes open for good.
     master = _ssh(machine, "ControlMaster=yes", "ControlPersist=yes", "SessionType=none", "ConnectTimeout=20")
-    with locked(STATE / "ssh.lock"), (STATE / "ssh.log").open("ab") as log:
-        while not _connected():
+    with locked(machine.folder / "ssh.lock"), (machine.folder / "ssh.log").open("ab") as log:
+        while not _connected(machine):
             if time.monotonic() > deadline:
-                raise HostLost(f"has not answered ssh for {patience:.0f} s")
-            CONTROL.unlink(missing_ok=True)
-            if _watch(master, subprocess.DEVNULL, log, log):
+                raise HostLost(f"has not answered ssh for {patience:.0f} s", machine.folder)
+            (machine.folder / CONTROL).unlink(missing_ok=True)
+            if _watch(machine, master, subprocess.DEVNULL, log, log):
                 time.sleep(0.5)
-            check_alive()
+            check_alive(machine.folder)
 
 
 def run(
@@ -97,13 +96,13 @@ def run(
 ) -> int:
     connect(machine)
     client = _ssh(machine, f"RequestTTY={'yes' if terminal else 'no'}", "EscapeChar=none")
-    status = _watch([*client, remote_command(argv)], stdin, stdout, stderr)
+    status = _watch(machine, [*client, remote_command(argv)], stdin, stdout, stderr)
     if status == SSH_FAILED:
         # The command's own status, unless the shared connection went with it.
         time.sleep(0.2)
-        check_alive()
-        if not _connected():
-            raise HostLost(f"dropped ssh or was silent for {SILENCE_SECONDS} s")
+        check_alive(machine.folder)
+        if not _connected(machine):
+            raise HostLost(f"dropped ssh or was silent for {SILENCE_SECONDS} s", machine.folder)
     return status
 
 
@@ -130,7 +129,8 @@ def _forwarding(machine: Machine, direction: str, ends: str) -> Iterator[None]:
     try:
         yield
     finally:
-        ask("cancel")
+        if _connected(machine):
+            ask("cancel")
 
 
 def script(machine: Machine, text: str, doing: str, stdin: Path = Path(os.devnull)) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import os
 import shlex
+from pathlib import Path
 
 from . import lockup, machine, ssh
 from .debian import RELEASES
@@ -18,6 +19,7 @@ examples:
   tools/testhost run -- journalctl -u sandboxd
   tools/testhost up --cpus 8 --threads 2
   tools/testhost up --release trixie
+  tools/testhost --second run -- ip address
 """
 
 
@@ -27,6 +29,14 @@ def _parser() -> argparse.ArgumentParser:
         description=__doc__,
         epilog=EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "--second",
+        dest="folder",
+        action="store_const",
+        const=machine.SECOND,
+        default=machine.FIRST,
+        help="mean the second test host, which a cable joins to the first",
     )
     commands = parser.add_subparsers(dest="command", required=True)
     up = commands.add_parser(
@@ -53,63 +63,65 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _running() -> Machine:
-    host = machine.recorded()
+def _running(folder: Path) -> Machine:
+    host = machine.recorded(folder)
     if host is None:
         raise ToolError("no test host is running; start one with `tools/testhost up`")
-    lockup.check_alive()
+    lockup.check_alive(folder)
     return host
 
 
-def _run(argv: list[str]) -> int:
+def _run(folder: Path, argv: list[str]) -> int:
     argv = argv[1:] if argv[:1] == ["--"] else argv
     if not argv:
         raise ToolError("no command to run; write `tools/testhost run -- CMD...`")
     # A terminal merges stdout and stderr, which is harmless only where both go to one anyway.
-    return ssh.run(_running(), argv, terminal=all(map(os.isatty, range(3))))
+    return ssh.run(_running(folder), argv, terminal=all(map(os.isatty, range(3))))
 
 
-def _env() -> None:
-    for name, value in _running().variables().items():
+def _env(folder: Path) -> None:
+    for name, value in _running(folder).variables().items():
         print(f"export {name}={shlex.quote(value)}")
 
 
-def _status() -> None:
+def _status(folder: Path) -> None:
     from .service import template
 
-    host = _running()
+    host = _running(folder)
     uptime = ssh.script(host, "uptime", doing="run a command").strip()
     print(f"machine   {host}")
     print(f"uptime    {uptime}")
-    print(f"QEMU      pid {machine.live_pid()}")
-    print(f"console   {machine.CONSOLE}")
+    print(f"QEMU      pid {machine.live_pid(folder / machine.PIDFILE)}")
+    print(f"console   {folder / machine.CONSOLE}")
     print(f"API       {host.url}")
     print(f"template  {template(host).state}")
 
 
 def main() -> int:
     arguments = _parser().parse_args()
+    folder = arguments.folder
     # Tests call `run` by the hundred, so what only the other commands need is imported late.
     match arguments.command:
         case "run":
-            return _run(arguments.argv)
+            return _run(folder, arguments.argv)
         case "watch":
             from .watch import watch
 
-            return watch(arguments.argv)
+            return watch(arguments.argv, folder)
         case "env":
-            _env()
+            _env(folder)
         case "status":
-            _status()
+            _status(folder)
         case "up":
             from .up import up
 
             memory_mib = None if arguments.memory is None else parse_mib(arguments.memory)
             asked = {name: getattr(arguments, name) for name in ("cpus", "threads", "release")}
             asked["memory_mib"] = memory_mib
-            up({name: value for name, value in asked.items() if value is not None}, not arguments.no_install)
+            changes = {name: value for name, value in asked.items() if value is not None}
+            up(changes, not arguments.no_install, folder)
         case "down":
             from .up import down
 
-            down()
+            down(folder)
     return 0

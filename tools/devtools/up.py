@@ -28,12 +28,12 @@ def _venv_then_firecracker() -> list[Path]:
     return image.firecracker()
 
 
-def up(shape_changes: dict[str, Any], with_sandboxd: bool) -> None:
+def up(shape_changes: dict[str, Any], with_sandboxd: bool, folder: Path = machine.FIRST) -> None:
     started = time.monotonic()
     # Files made here end up in packages, where everyone must be able to read them.
     os.umask(0o022)
     with locked(LOCK, "another `tools/testhost up` or `down`"), ThreadPoolExecutor() as pool:
-        running = machine.recorded()
+        running = machine.recorded(folder)
         shape = replace(running.shape if running else Shape(), **shape_changes)
         _deps("system")
 
@@ -45,7 +45,7 @@ def up(shape_changes: dict[str, Any], with_sandboxd: bool) -> None:
             return deb.daemon_package()
 
         packages = [pool.submit(deb.guest_package), pool.submit(daemon_package)] if with_sandboxd else []
-        host = boot.ensure_running(image.image(shape.release), shape)
+        host = boot.ensure_running(image.image(shape.release), shape, folder)
         install.firecracker(host, firecracker.result())
         if with_sandboxd:
             for package in packages:
@@ -55,6 +55,6 @@ def up(shape_changes: dict[str, Any], with_sandboxd: bool) -> None:
     say(f"the test host is up ({host}) after {time.monotonic() - started:.0f} s")
 
 
-def down() -> None:
+def down(folder: Path) -> None:
     with locked(LOCK, "another `tools/testhost up` or `down`"):
-        machine.stop()
+        machine.stop(folder)

@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from . import lockup, machine, ssh
 from .errors import say
@@ -14,13 +15,13 @@ from .up import up
 _REBOOTS = 2
 
 
-def watch(argv: Sequence[str]) -> int:
+def watch(argv: Sequence[str], folder: Path = machine.FIRST) -> int:
     """TESTHOST_PROGRESS names a file that outlasts a reboot, for the command to note what it has done."""
     with tempfile.NamedTemporaryFile() as progress:
         for reboots in range(_REBOOTS + 1):
-            up({}, with_sandboxd=True)
+            up({}, with_sandboxd=True, folder=folder)
             try:
-                status = _attempt(argv, progress.name)
+                status = _attempt(argv, progress.name, folder)
                 break
             except lockup.HostLost as error:
                 if reboots == _REBOOTS:
@@ -31,14 +32,14 @@ def watch(argv: Sequence[str]) -> int:
     return status
 
 
-def _attempt(argv: Sequence[str], progress: str) -> int:
-    host = machine.recorded()
+def _attempt(argv: Sequence[str], progress: str, folder: Path) -> int:
+    host = machine.recorded(folder)
     assert host
     env = {**os.environ, **host.variables(), "TESTHOST_PROGRESS": progress}
     with subprocess.Popen(argv, env=env) as command:
         try:
             while command.poll() is None:
-                lockup.check_alive()
+                lockup.check_alive(folder)
                 ssh.connect(host)
                 with suppress(subprocess.TimeoutExpired):
                     command.wait(1)
