@@ -98,7 +98,8 @@ def test_the_socket_is_for_root_and_its_group(testhost):
 
 def test_doctor_finds_this_host_fit(testhost):
     findings = {finding["check"]: finding for finding in json.loads(testhost.run("sandboxctl doctor --json"))}
-    assert {findings[check]["level"] for check in ("KVM", "cgroup v2", "Firecracker", "store")} == {"ok"}
+    assert {findings[check]["level"] for check in ("KVM", "cgroup v2", "store")} == {"ok"}
+    assert findings["Firecracker"]["level"] in ("ok", "note"), "the test host may have one that is new to us"
     assert "favordynmods" in findings["VM creation"]["fix"]
 
 

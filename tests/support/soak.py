@@ -42,7 +42,7 @@ def census(daemon):
     echo disk_kib $(du -sk --exclude=history --exclude=jails {daemon.store} | cut -f1)
     statuses=$(printf '/proc/%s/status ' $ours)
     echo memory_kib $(awk '/RssAnon/ {{n+=$2}} END {{print n}}' $statuses)
-    grep -q sandboxd-holder /proc/{holder}/cgroup && head -2 {HOLDER}/cgroup.stat || true
+    grep -q sandboxd-holder /proc/{holder}/cgroup && grep descendants {HOLDER}/cgroup.stat || true
     """
 
     def at_rest():

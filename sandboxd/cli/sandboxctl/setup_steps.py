@@ -18,7 +18,7 @@ from sandboxd.errors import ConfigError, HostError, InvalidRequest
 from sandboxd.host.files import file_digest, write_atomically
 from sandboxd.host.install import releases, shipped
 from sandboxd.host.install.doctor import examine, which
-from sandboxd.host.install.versions import TESTED, firecracker_version, guest_kernel_version, known_fault
+from sandboxd.host.install.versions import firecracker_version, guest_kernel_version, known_fault, untested
 from sandboxd.model.reference import parse_reference
 
 DROP_IN = "conf.d/10-setup.toml"
@@ -116,8 +116,8 @@ class Setup:
         self._changed = True
         # In full, since the service's PATH is not the caller's.
         self._set({"firecracker": {"binary": str(folder / "firecracker"), "jailer": str(folder / "jailer")}})
-        untried = "" if version == TESTED else f"; sandboxd's own tests have run only with {TESTED}"
-        return f"installed {version} from {fetched.source}, verified by {fetched.checked_by}{untried}"
+        done = f"installed {version} from {fetched.source}, verified by {fetched.checked_by}"
+        return f"{done}; {caveat}" if (caveat := untested(version)) else done
 
     def _installed_firecracker(self) -> str | None:
         names = self._config.firecracker

@@ -15,13 +15,13 @@ from sandboxd.errors import HostError
 from sandboxd.host.cgroups import REQUIRED
 from sandboxd.host.files import read_or_empty
 from sandboxd.host.install.versions import (
-    TESTED,
     UPSTREAM_KERNELS,
     firecracker_version,
     guest_kernel_version,
     known_fault,
     numbers,
     unsupported_host,
+    untested,
 )
 
 Level = Literal["ok", "note", "warning", "failure"]
@@ -160,10 +160,8 @@ class _Doctor:
             fix = f"{_SETUP}, or {error.hint}"
             yield Finding("Firecracker", "failure", error.message, "sandboxd will not start", fix)
         else:
-            untried = f"sandboxd has been run only with {TESTED}"
-            yield _finding(
-                "Firecracker", version == TESTED, "note", version, untried, "run `make test` with it"
-            )
+            caveat = untested(version)
+            yield _finding("Firecracker", not caveat, "note", version, caveat or "", "sandboxctl selftest")
             yield self._upstream_support(version)
         yield _exists("guest kernel", config.kernel, "failure", _NO_MICROVM, _INSTALL_GUEST)
 

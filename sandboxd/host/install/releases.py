@@ -17,6 +17,7 @@ from sandboxd.errors import HostError, InvalidRequest
 from sandboxd.host.files import file_digest
 from sandboxd.host.install.versions import firecracker_version, known_fault
 
+#: The release of the newest line that the host tests have passed with.
 DEFAULT_FIRECRACKER = "1.17.0"
 #: The checksum of each release's archive for x86-64.
 FIRECRACKER_SHA256 = {

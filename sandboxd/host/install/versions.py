@@ -6,7 +6,8 @@ from pathlib import Path
 
 from sandboxd.errors import HostError
 
-TESTED = "1.12.1"
+#: What the host tests have passed with. The second is a build from source, made before 1.17.0 was released.
+TESTED = ("1.12.1", "1.17.0-dev")
 #: The host kernels on which upstream tests, of those that sandboxd runs on.
 UPSTREAM_KERNELS = ((6, 1), (6, 18))
 _GRANITE_RAPIDS = ("GenuineIntel 6 173", "GenuineIntel 6 174")
@@ -37,11 +38,17 @@ def numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, match[0].split("."))) if match else ()
 
 
+def untested(firecracker: str) -> str | None:
+    return (
+        None if firecracker in TESTED else f"sandboxd's own tests have run only with {' and '.join(TESTED)}"
+    )
+
+
 def known_fault(firecracker: str, guest_kernel: str | None) -> HostError | None:
     version = numbers(firecracker)
     if version < (1, 12):
         return HostError(
-            f"Firecracker {firecracker} is older than sandboxd supports", f"install {TESTED} or later"
+            f"Firecracker {firecracker} is older than sandboxd supports", "install 1.12.1 or later"
         )
     if version[:3] in ((1, 16, 0), (1, 16, 1)):
         return HostError(
