@@ -72,7 +72,7 @@ class Rig:
         folder.mkdir()
         for name in (layer := layer_drive(0), SCRATCH_DISK):
             (folder / name).write_bytes(bytes(4096))
-        binary = self.backend._firecracker
+        binary = self.backend._firecracker.path()
         jail.populate({layer: folder / layer, SHARED_BINARY: binary}, folder / SCRATCH_DISK, slot.uid)
         (jail.root / "vmlinux").write_bytes(_kernel())
         (jail.root / "initramfs").write_bytes(bytes(4096))
