@@ -35,6 +35,9 @@ async def _load(host: FakeHost, way: str, callers: int, cycles: int) -> None:
     """Each caller makes as many cycles, or the workers that a short CPU happens to favour would make most."""
     (kind, each), path = _WAYS[way], host.url.removeprefix("unix://")
     connections = [await asyncio.open_unix_connection(path) for _ in range(callers * each)]
+    for reader, writer in connections:  # the daemon closes one that stays unused
+        writer.write(b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n")
+        await reader.readuntil(b"ok\n")
 
     async def caller(index: int) -> None:
         own = itertools.cycle(connections[index * each : (index + 1) * each])

@@ -50,7 +50,7 @@ def test_kills_lose_nothing_acknowledged(daemon, workers):
                     losses[box.info.pid] = error
 
     before = census(daemon)
-    with daemon.client() as client, ThreadPoolExecutor(CALLERS) as pool:
+    with daemon.client(retry_for=600) as client, ThreadPoolExecutor(CALLERS) as pool:
         pace = 1.5 if is_firecracker(client) else 0.2
         callers = [pool.submit(work) for _ in range(CALLERS)]
         try:
@@ -61,9 +61,10 @@ def test_kills_lose_nothing_acknowledged(daemon, workers):
                 daemon.run(f"kill -KILL {pid}")
                 time.sleep(dice.uniform(0, pace))
                 if workers > 1:
-                    victim = dice.choice(wait_for(lambda: daemon.run(list_workers(daemon.pids()[0])).split()))
+                    victim = dice.choice(daemon.run(list_workers(daemon.pids()[0])).split())
                     daemon.run(f"kill -KILL {victim}")
-                    time.sleep(dice.uniform(0, 10 * pace))
+                    client.list()  # which waits for every worker
+                    time.sleep(dice.uniform(0, pace))
                 daemon.crash()
                 assert not any(caller.done() and caller.result() for caller in callers)
         finally:
