@@ -26,13 +26,16 @@ NATIVE = True
 _WAYS = {
     "one-shot run": ("one-shot run", 1),
     "create, exec, destroy": ("create, exec, destroy", 1),
-    "the same, exec and destroy relayed": ("create, exec, destroy", 3),
+    "the same, each call at another worker": ("create, exec, destroy", 3),
 }
 _ROLES = ("main", "worker", "launcher", "restorer")
 
 
-async def _load(host: FakeHost, way: str, callers: int, cycles: int) -> None:
-    """Each caller makes as many cycles, or the workers that a short CPU happens to favour would make most."""
+async def _load(host: FakeHost, way: str, callers: int, cycles: int) -> dict[psutil.Process, float]:
+    """Gives each process's CPU time from when the callers had connected.
+
+    Each caller makes as many cycles, or the workers that a short CPU happens to favour would make most.
+    """
     (kind, each), path = _WAYS[way], host.url.removeprefix("unix://")
     connections = [await asyncio.open_unix_connection(path) for _ in range(callers * each)]
     for reader, writer in connections:  # the daemon closes one that stays unused
@@ -44,9 +47,11 @@ async def _load(host: FakeHost, way: str, callers: int, cycles: int) -> None:
         for _ in range(index, cycles, callers):
             await KINDS[kind][0](lambda line, **fields: call_over(*next(own), line, **fields))
 
+    before = {process: cpu_seconds_of(process) for process in _processes(host)}
     await asyncio.gather(*map(caller, range(callers)))
     for _, writer in connections:
         writer.close()
+    return before
 
 
 def _processes(host: FakeHost) -> dict[psutil.Process, str]:
@@ -62,8 +67,7 @@ def _processes(host: FakeHost) -> dict[psutil.Process, str]:
 
 def _measure(host: FakeHost, way: str, callers: int, cycles: int) -> Row:
     """Seconds for each cycle, in the busiest process of each role and in all of them."""
-    before = {process: cpu_seconds_of(process) for process in _processes(host)}
-    uvloop.run(_load(host, way, callers, cycles))
+    before = uvloop.run(_load(host, way, callers, cycles))
     with host.client() as client:
         wait_for_full_pool(client)
     row = dict.fromkeys((*_ROLES, "all"), 0.0)
@@ -75,8 +79,8 @@ def _measure(host: FakeHost, way: str, callers: int, cycles: int) -> Row:
 
 def run(bench: Bench) -> Report:
     require_root_and_kvm()
-    workers, callers = bench.option("workers", 8), bench.option("callers", 64)
-    cycles, rounds = bench.option("cycles", 640), range(bench.option("rounds", 5))
+    workers, callers = bench.option("workers", 8), bench.option("callers", 256)
+    cycles, rounds = bench.option("cycles", 2048), range(bench.option("rounds", 5))
     hosts = [FakeHost(TODAY), FakeHost(release())]
     (hosts[0].folder / "conf.d/60-workers.toml").write_text(f"workers = {workers}")
     for host in hosts:

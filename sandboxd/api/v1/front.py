@@ -46,7 +46,7 @@ class V1Front(Front):
 
     def endpoints(self) -> Iterable[Endpoint]:
         for it in self._routes:
-            sandbox_id = sandbox_id_of if it.locate is at_sandbox else None
+            sandbox_id = sandbox_id_of if it.locate is at_sandbox and not it.in_any_worker else None
             yield Endpoint(
                 it.method, it.path, it.scope, it.serve, it.locate, it.waits_for, sandbox_id, it.in_any_worker
             )

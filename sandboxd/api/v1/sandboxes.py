@@ -77,7 +77,8 @@ async def get_sandbox(box: Sandbox) -> SandboxInfo:
     return box.info
 
 
-@routes.add("DELETE", "/v1/sandboxes/{id}")
+# `destroy` finds the worker by itself, at less cost than a relay.
+@routes.add("DELETE", "/v1/sandboxes/{id}", in_any_worker=True)
 async def destroy(sandboxes: Sandboxes, id: str) -> None:
     """Destroy a sandbox. One that ended lately is no error."""
     await sandboxes.destroy(id)
