@@ -21,6 +21,8 @@ BENCHMARKS = {
     "fair-timeouts": "fair_timeouts",
     "probe-cost": "probe_cost",
     "fork": "fork",
+    "parking": "parking",
+    "guest-memory": "guest_memory",
     "docker": "docker_api",
     "test-cases": "cases",
     "labsweep-advice": "labsweep_advice",

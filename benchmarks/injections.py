@@ -12,6 +12,7 @@ HOG = "sha256sum"
 _SLICE = "/sys/fs/cgroup/sandboxd.slice"
 _HOLDER = f"{_SLICE}/sandboxd-holder.service"
 _HOG_CGROUP = "/sys/fs/cgroup/benchmark-hog"
+_MEMORY_HOG = "/run/benchmark-hog"
 _NEIGHBOUR = {"benchmark": "neighbour"}
 _STORE = "/var/lib/sandboxd"
 # The emulated disk is the real machine's page cache. So that it is as slow beside the emulated CPU as a
@@ -129,6 +130,31 @@ def empty_pool(bench: Bench) -> Iterator[None]:
         yield
 
 
+def park(bench: Bench, box: Sandbox) -> None:
+    """Parking passes over a sandbox that holds little, so this one first reads and writes files."""
+    assert box.exec("python3 -c ''; head -c 16M /dev/zero >/dev/shm/held").ok
+    wait_until(lambda: (use := bench.client.memory(box.id)).parked > 8 * use.private, "it to be parked")
+
+
+@contextmanager
+def short_of_memory(bench: Bench) -> Iterator[None]:
+    """For a few seconds, files in memory leave only a tenth of each NUMA node's free."""
+    tenth = "/MemTotal/ {n -= $4 / 10} /MemFree|ctive.file|SReclaimable/ {n += $4} END {print int(n)}"
+    with evictable_snapshot(bench):
+        try:
+            bench.shell.run(f"""
+                for node in /sys/devices/system/node/node[0-9]*; do
+                    hog={_MEMORY_HOG}/${{node##*node}}; mkdir -p $hog
+                    mount -t tmpfs -o size=100%,mpol=bind:${{node##*node}} hog $hog
+                    fallocate -l $(awk '{tenth}' $node/meminfo)K $hog/held &
+                done
+                wait; sleep 1
+                (sleep 4; rm -f {_MEMORY_HOG}/*/held) >/dev/null 2>&1 &""")
+            yield
+        finally:
+            bench.shell.run(f"umount --lazy {_MEMORY_HOG}/*; rm -r {_MEMORY_HOG}")
+
+
 @dataclass(frozen=True)
 class Injection:
     """`cause` and `culprit` are the right answer. `during` spans a rollout, `before` comes just ahead of
@@ -155,6 +181,8 @@ INJECTIONS = {
     "guest sleeps": Injection("guest_idle", "sleeps", code="time.sleep(1)"),
     "guest computes": Injection("guest", "computes", code="compute(300_000)"),
     "empty pool": Injection("pool", "empty pool", empty_pool),
+    "wake": Injection("wake", "parked", lambda bench: bench.overriding({"leases.park_after": 1}), park),
+    "memory pressure": Injection("memory_pressure", "free memory", short_of_memory),
 }
 
 

@@ -23,6 +23,7 @@ KEYS = (
     "limits.queue",
     "host.halt_poll_ns",
     "host.memory_overcommit",
+    "leases.park_after",
     "trace.probes",
 )
 _TEMPLATE_KEY = re.compile(r"templates\.(.+)\.(vcpus|memory|pool)")

@@ -69,7 +69,7 @@ class Fleet:
 @dataclass(frozen=True)
 class Host:
     reserved_cpus: Annotated[frozenset[int] | None, v.cpus_or_auto] = None
-    memory_overcommit: Annotated[float, v.number(0.01, 100)] = 1.5
+    memory_overcommit: Annotated[float | None, v.number(0.01, 100)] = None
     cpu_overcommit: Annotated[float | None, v.number(0.01, 10_000)] = None
     disk_overcommit: Annotated[float, v.number(0.001, 10_000)] = 50.0
     first_uid: Annotated[int, v.whole(1000, 2_000_000_000)] = 1_900_000_000
@@ -141,6 +141,8 @@ class Limits:
 class Leases:
     ttl: Duration = 300.0
     reclaim_after: Duration = 10.0
+    park_after: Annotated[float | None, v.duration_or_never] = 30.0
+    park_space: Annotated[int | None, v.size(0, 1024 * TIB)] = None
 
 
 @dataclass(frozen=True)

@@ -97,6 +97,10 @@ def duration(value: object) -> float:
     return seconds
 
 
+def duration_or_never(value: object) -> float | None:
+    return None if value == "never" or value is False else duration(value)
+
+
 def one_of(*choices: str) -> Reader:
     def read(value: object) -> str:
         if value not in choices:

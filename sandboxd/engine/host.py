@@ -120,6 +120,8 @@ class LocalHost:
             placement=self.config.placement,
             density=ledger.density,
             leased=sum(it.leased for it in figures),
+            parked=sum(it.parked for it in figures),
+            short_of_memory=sorted(ledger.short),
             queued=self._admission.queued,
             backlog=sum(it.backlog for it in figures),
             backlog_seconds=max(it.backlog_seconds for it in figures),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from sandboxd.engine.programs.choice import language_of, memory_of
 from sandboxd.engine.programs.turns import Turns
 from sandboxd.engine.supply import Room, Wanted
 from sandboxd.model.program import Source
+from sandboxd.model.roster import MAIN
 from sandboxd.model.sandbox import Size
 from sandboxd.model.template import Recipe
 from sandboxd.trace.stopwatch import Stopwatch
@@ -34,6 +36,8 @@ class LocalSupply:
     _cpus: int
 
     def __post_init__(self) -> None:
+        self._unused: Counter[tuple[int, int]] = Counter()
+        self.set_short = self._admission.set_short
         self._turns = Turns(lambda: self._site.config.run_code.concurrency or _RUNS_PER_CPU * self._cpus)
 
     @asynccontextmanager
@@ -53,6 +57,8 @@ class LocalSupply:
                 image = await catalog.image(name, left, waits, size, count)
                 waits.switch("admission")
                 losses, need = self._clones.losses(image), Need.of(image.template, image.recipe, image.pool)
+                if admission.ledger.short and admission.ledger.room(need) == (0, "memory"):
+                    waits.switch("memory_pressure/create")
                 left = max(0.0, deadline - time.monotonic())
                 grants = await admission.admit(need, count, left, self._site.config.limits.queue, warm, task)
                 newest = self._newest(image, need)
@@ -72,6 +78,10 @@ class LocalSupply:
 
     def release(self, grant: Grant) -> None:
         self._admission.release(grant)
+
+    def discount(self, node: int, unused: int, process: int = MAIN) -> None:
+        before, self._unused[process, node] = self._unused[process, node], unused
+        self._admission.discount(node, unused - before)
 
     def leased_on(self, node: int) -> int:
         return self._admission.ledger.leased(node=node)

@@ -80,6 +80,9 @@ def _load(status: Status) -> Iterator[Metric]:
     )
     yield family("density", "The most sandboxes leased at once.", [], [((), status.density)])
     yield family("queued", "Creates that wait for room.", [], [((), status.queued)])
+    yield family("parked", "Leased sandboxes whose memory is on disk.", [], [((), status.parked)])
+    short = (([node.id], node.id in status.short_of_memory) for node in nodes)
+    yield family("short_of_memory", "Whether creates and commands wait for memory.", ["node"], short)
     yield family("draining", "Whether new sandboxes are refused.", [], [((), status.draining)])
     broken = status.config_error is not None
     yield family("config_error", "Whether the config files are not all in force.", [], [((), broken)])
@@ -187,4 +190,5 @@ def _host(cgroup: Path | None, own_memory: int) -> Iterator[Metric]:
     with suppress(OSError):
         if cgroup:
             memory["sandboxes"] = int((cgroup / "memory.current").read_text())
+            memory["parked"] = int((cgroup / "memory.swap.current").read_text())
     yield family("memory_bytes", "Memory.", ["of"], (([of], size) for of, size in memory.items()))

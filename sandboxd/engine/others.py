@@ -11,6 +11,7 @@ class Figures:
     """One process's part of `status`. The tables are by NUMA node."""
 
     leased: int
+    parked: int
     backlog: int
     backlog_seconds: float
     slots: dict[int, int]

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, 
 from typing import TypeVar, TypeVarTuple, cast
 
 from sandboxd.engine import tools
+from sandboxd.engine.admission.memory_turns import Turn
 from sandboxd.engine.commands.command import crashed_result
 from sandboxd.engine.leases.files import GuestFiles
 from sandboxd.engine.leases.lease import Lease
@@ -44,6 +45,11 @@ class LocalSandbox:
         return self._bound or self._leases.find(self.id)
 
     @property
+    def _called(self) -> Lease:
+        (lease := self._lease).note_call()
+        return lease
+
+    @property
     def info(self) -> SandboxInfo:
         return self._leases.describe(self.id)
 
@@ -57,7 +63,7 @@ class LocalSandbox:
 
     @property
     def files(self) -> GuestFiles:
-        return GuestFiles(self._lease.streams.start_tool)
+        return GuestFiles(self._called.streams.start_tool)
 
     def state(self, make: Callable[[Sandbox, *A], T], *more: *A) -> T:
         kept = self._leases.find(self.id).front_state
@@ -97,21 +103,21 @@ class LocalSandbox:
         return await self._snapshots.resume(self.id, request)
 
     def read_file(self, path: str) -> AsyncGenerator[bytes, None]:
-        return self._lease.read_file(path)
+        return self._called.read_file(path)
 
     def changes(self) -> AsyncGenerator[bytes, None]:
-        return self._lease.changes()
+        return self._called.changes()
 
     async def write_file(
         self, path: str, data: AsyncIterable[bytes], mode: int | None = None, user: str | None = None
     ) -> FileWritten:
-        return await self._lease.write_file(path, data, mode, user)
+        return await self._called.write_file(path, data, mode, user)
 
     async def connect(self, port: int) -> Stream:
-        return await self._lease.streams.connect(port)
+        return await self._called.streams.connect(port)
 
     def read_archive(self, path: str, name: str) -> AsyncGenerator[bytes, None]:
-        return tools.pack(self._lease.commands, path, name)
+        return tools.pack(self._called.commands, path, name)
 
     async def write_archive(
         self,
@@ -122,16 +128,20 @@ class LocalSandbox:
         make: bool = False,
         strict: bool = False,
     ) -> None:
-        await tools.unpack(self._lease.commands, folder, data, owner, make, strict)
+        await tools.unpack(self._called.commands, folder, data, owner, make, strict)
 
     async def signal_all(self, number: int) -> None:
-        await tools.signal_all(self._lease.commands, number)
+        await tools.signal_all(self._called.commands, number)
 
     async def run(self, request: ExecRequest, sink: Sink | None = None) -> ExecResult:
-        return await _unless_crashed(lambda: self._lease.commands.run(request, sink), crashed_result())
+        return await _unless_crashed(lambda: self._run(request, sink), crashed_result())
 
     async def start(self, request: StartRequest) -> str:
-        return await self._lease.commands.start(request)
+        turn = await self._take_turn(lease := self._lease)
+        command_id = await lease.commands.start(request)
+        if turn:
+            lease.commands.at_end(command_id, lambda: self._leases.turns.leave(turn))
+        return command_id
 
     async def wait(self, command_id: str, sink: Sink | None = None) -> ExecResult:
         return await _unless_crashed(lambda: self._lease.commands.wait(command_id, sink), crashed_result())
@@ -146,7 +156,7 @@ class LocalSandbox:
         return await _unless_crashed(lambda: self._lease.commands.progress(command_id), CommandProgress())
 
     async def write_stdin(self, command_id: str, data: bytes, close: bool) -> None:
-        await self._lease.commands.write_stdin(command_id, data, close)
+        await self._called.commands.write_stdin(command_id, data, close)
 
     async def signal(self, command_id: str, number: int) -> None:
         await self._lease.commands.signal(command_id, number)
@@ -162,6 +172,23 @@ class LocalSandbox:
 
     def uncollected(self) -> dict[str, str]:
         return self._lease.commands.uncollected()
+
+    async def _run(self, request: ExecRequest, sink: Sink | None) -> ExecResult:
+        turn = await self._take_turn(lease := self._lease)
+        try:
+            return await lease.commands.run(request, sink)
+        finally:
+            if turn:
+                self._leases.turns.leave(turn)
+
+    async def _take_turn(self, lease: Lease) -> Turn | None:
+        """A sandbox that is at work already goes on, since its commands may wait for each other."""
+        turns, node, turn = self._leases.turns, lease.info.node, None
+        if (lease.parked or turns.is_short(node)) and not lease.commands.timed():
+            turn = await turns.enter(node, lease.parked)
+            lease.clone.watch.waited_for_memory = turn.waited
+        lease.note_call()
+        return turn
 
 
 async def _unless_crashed(call: Callable[[], Awaitable[T]], instead: T) -> T:

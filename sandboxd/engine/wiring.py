@@ -26,6 +26,9 @@ from sandboxd.engine.leases.recovery import recover
 from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.leasing import Leasing, Machinery
 from sandboxd.engine.local_supply import LocalSupply
+from sandboxd.engine.memory.idle import Idle
+from sandboxd.engine.memory.parking import Parking
+from sandboxd.engine.memory.pressure import Pressure
 from sandboxd.engine.networks import Networks
 from sandboxd.engine.others import Others
 from sandboxd.engine.pool.clones import Clones
@@ -47,8 +50,10 @@ from sandboxd.engine.supply import Supply
 from sandboxd.engine.templates import LocalTemplates
 from sandboxd.host.halt_polling import set_halt_polling
 from sandboxd.host.launcher.client import Launcher, open_launcher
+from sandboxd.host.memory import HostMemory
 from sandboxd.host.placement import plan_placement
 from sandboxd.host.slots import Slots
+from sandboxd.host.swap import SwapFiles
 from sandboxd.host.topology import read_topology, reserve
 from sandboxd.model.roster import MAIN, Roster
 from sandboxd.model.topology import Topology
@@ -62,7 +67,7 @@ _COUNTERS = (
     *("commands", "commands_timed_out", "commands_oom_killed", "commands_crashed", "commands_overloaded"),
     "commands_gated",
     *("destroyed", "expired", "crashed", "lost", "paused", "recovered", "leftovers_cleared"),
-    "worker_restarts",
+    *("parks", "park_failures", "lost_for_memory", "worker_restarts"),
     *("run_code_requests", "run_code_retries", "run_code_deferred", "run_code_compiles"),
 )
 
@@ -176,8 +181,25 @@ async def running(
         leasing.snapshots.settle()
         work.start(parts.disk.watch())
         work.start(Reclaim(site, leases, backend, work).run())
+        if site.launcher.cgroup and backend.capabilities.snapshots:
+            swap = SwapFiles(site.config.store, site.launcher, parts.disk)
+            watch_memory(leasing, supply, HostMemory(site.launcher.cgroup), swap)
         work.start(Audit(reaper, leases, parts.store.work, counters).run())
         yield
+
+
+def watch_memory(leasing: Leasing, supply: Supply, memory: HostMemory, swap: SwapFiles) -> None:
+    parts, leases = leasing.machinery, leasing.leases
+    idle = Idle(leases, memory, supply.discount)
+    parking = Parking(parts.site, idle, memory, swap, parts.work, parts.counters)
+    for lease in leases.live.values():
+        parking.inherit(lease)
+    set_short = supply.set_short if isinstance(supply, LocalSupply) else None
+    pressure = Pressure(leasing, idle, parking, memory, set_short)
+    parts.work.start(pressure.run())
+    if set_short:
+        parts.work.start(pressure.keep_brakes())
+    parts.work.start(parking.tidy())
 
 
 @asynccontextmanager

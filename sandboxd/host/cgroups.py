@@ -72,13 +72,16 @@ class Cgroup:
         return parse_cpu_list((self.path / f"{name}.effective").read_text())
 
     def apply(self, limits: Limits) -> None:
-        if not self._written and (self.path / "memory.swap.max").exists():
-            self.write("memory.swap.max", "0")
+        self.forbid_swap()
         self.confine(limits.cpus, limits.mems)
         self.write("memory.max", str(limits.memory))
         self.write("pids.max", str(limits.pids))
         self.write("cpu.weight", str(limits.cpu_weight))
         self.set_quota(limits.cpu_quota)
+
+    def forbid_swap(self) -> None:
+        if self._written.get("memory.swap.max") != "0" and (self.path / "memory.swap.max").exists():
+            self.write("memory.swap.max", "0")
 
     def set_quota(self, cpus: float) -> None:
         self.write("cpu.max", f"{round(cpus * _PERIOD_US) if cpus else 'max'} {_PERIOD_US}")

@@ -83,6 +83,8 @@ class Slots:
         self._first_uid = first_uid
         self._taps = taps
         self._root = Cgroup(launcher.cgroup) if launcher.cgroup else None
+        if self._root:  # only a sandbox that is being parked may go to swap
+            self._root.child("launcher").forbid_swap()
         self._node_cgroups: dict[int, Cgroup] = {}
         self._all: dict[int, Slot] = {}
         self._free: dict[int, dict[int, Slot]] = defaultdict(dict)
@@ -143,6 +145,7 @@ class Slots:
 
     def _helper_cgroup(self, node: int, name: str) -> Cgroup | None:
         if cgroup := self._child_cgroup(node, name):
+            cgroup.forbid_swap()
             # Before Linux 6.2, joining a cpuset resets the affinity.
             cgroup.confine(self.nodes[node].cpus, {self.nodes[node].memory_node})
         return cgroup

@@ -60,6 +60,7 @@ def memory_use(pid: int) -> MemoryUse:
             use.pss += sizes.get("Pss", 0)
             # Not USS, which takes the snapshot's pages for private while no other clone maps them.
             use.private += sizes.get("Pss_Anon", 0)
+            use.parked += sizes.get("Swap", 0)
     return use
 
 

@@ -23,6 +23,8 @@ CAUSES = (
     "dispatch",
     "unattributed",
 )
+#: Keys that `timing` has only where they took time.
+MEMORY_CAUSES = ("wake", "memory_pressure")
 
 
 class ExecRequest(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):

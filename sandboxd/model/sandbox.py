@@ -119,6 +119,8 @@ class MemoryUse(Struct, kw_only=True):
 
     pss: int
     private: int
+    #: What parking has moved to disk. The other two leave it out.
+    parked: int = 0
 
 
 class Usage(Struct):

@@ -83,6 +83,10 @@ class Status(Struct, kw_only=True):
     placement: str
     density: int
     leased: int
+    #: Of those, the ones whose memory is on disk.
+    parked: int = 0
+    #: The NUMA nodes on which creates and commands wait for free memory.
+    short_of_memory: list[int] = []
     queued: int
     #: Programs of `/run_code` and `run_cases` that wait for their turn, and the longest of those waits.
     backlog: int = 0

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from sandboxd.config import DEFAULT_PATH
-from sandboxd.config.schema import Host, Tokens
+from sandboxd.config.schema import Tokens
 from sandboxd.config.write import to_toml
+from sandboxd.engine.admission.ledger import MEMORY_OVERCOMMIT
 from sandboxd.errors import ConfigError
 from sandboxd.host.files import write_atomically
 from sandboxd.pod.share import Share
@@ -46,7 +47,7 @@ def drop_ins(facts: Facts, mounts: Path = MOUNTS) -> dict[str, str]:
         )
     defaults: dict[str, Any] = {
         "kernel": str(facts.guest / "kernel"),
-        "host": {"memory_overcommit": round(Host.memory_overcommit * facts.share.memory_fraction, 3)},
+        "host": {"memory_overcommit": round(MEMORY_OVERCOMMIT * facts.share.memory_fraction, 3)},
         "fleet": {"node": facts.node},
     }
     if not _at(chart, "templates", "python", "image"):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from sandboxd.model import command
 
 #: The keys of a command's `timing`, after the two parts of a rollout that lie outside its commands.
-CAUSES = ("create", "destroy", *command.CAUSES)
+CAUSES = ("create", "destroy", *command.CAUSES, *command.MEMORY_CAUSES)
 REQUIRED = ("config", "density", "round", "duration_us")
 #: Each whole-numbered column, and its least value.
 WHOLE = {"density": 1, "round": 0, "repeat": 0, "retries": 0}

@@ -34,6 +34,7 @@ AXES = {
     "pool": "templates.{template}.pool",
     "refill": "pool.refill_concurrency",
     "halt_poll_ns": "host.halt_poll_ns",
+    "park_after": "leases.park_after",
 }
 
 

@@ -139,16 +139,18 @@ def save_run(folder: Path, run: Run) -> None:
 
 def add_pass(folder: Path, run: Run, done: Pass, rows: Iterable[Mapping[str, object]]) -> None:
     """The rows go first, so that a pass counts only once they are all there."""
-    text = io.StringIO()
-    if not run.samples_size:
-        print(*columns.WRITTEN, sep=",", file=text)
+    text, names = io.StringIO(), list(columns.WRITTEN)
+    if run.samples_size:  # an earlier release may have begun the file, with fewer columns
+        with (folder / SAMPLES).open(encoding="utf-8") as begun:
+            names = next(csv.reader(begun))
+    else:
+        print(*names, sep=",", file=text)
     for row in rows:
         task = columns.as_cell(str(row["task"]))
         # Left to itself, csv quotes a carriage return only where one ends its lines.
         quoting: Literal[0, 2] = csv.QUOTE_MINIMAL if task.isprintable() else csv.QUOTE_NONNUMERIC
-        csv.DictWriter(text, columns.WRITTEN, lineterminator="\n", quoting=quoting).writerow(
-            {**row, "task": task}
-        )
+        writer = csv.DictWriter(text, names, extrasaction="ignore", lineterminator="\n", quoting=quoting)
+        writer.writerow({**row, "task": task})
     data = text.getvalue().encode()
     with (folder / SAMPLES).open("ab") as file:
         file.write(data)

@@ -28,7 +28,11 @@ _TAKEN = (
     "throttled",
     "page_fault/disk",
     "device_io/queue",
+    "wake",
+    "memory_pressure",
 )
+# Without probes, the most that a byte from swap may cost: a millisecond for a read of eight pages.
+_SLOWEST_SWAP = 0.001 / (8 * 4096)
 
 
 def probe_parts(reading: Sequence[int], window: float, throttled: float | None) -> dict[str, float]:
@@ -84,6 +88,37 @@ def fallback_parts(spent: Stats, window: float) -> dict[str, float]:
     return {"run_queue": (waited - stopped) * scale, "throttled": stopped * scale}
 
 
+def name_wake(parts: dict[str, float]) -> None:
+    """For a sandbox that has been parked. Pages that were read ahead come as faults without the disk."""
+    disk = parts["page_fault/disk"]
+    if disk:
+        parts["wake"] = _take(parts, 2 * disk, "page_fault/disk", "page_fault/cpu")
+
+
+def estimate_wake(parts: dict[str, float], spent: Stats, window: float, read_back: int) -> None:
+    """Without the probes: the time off CPUs and run queues, as far as `read_back` bytes could explain it."""
+    blocked = window - (spent.ran or 0.0) - sum(parts.values())
+    parts["wake"] = max(0.0, min(blocked, read_back * _SLOWEST_SWAP))
+
+
+def name_shortage(parts: dict[str, float], window: float, stalled: float) -> None:
+    """The kernel held the sandbox up for `stalled` seconds while the host was short, or while it woke."""
+    if (stalled := stalled - parts.get("wake", 0.0)) > 0:
+        unmeasured = min(stalled, max(0.0, window - sum(parts.values())))
+        sources = ("page_fault/disk", "page_fault/cpu", "kvm_exit", "device_io/disk", "guest_idle")
+        parts["memory_pressure"] = unmeasured + _take(parts, stalled - unmeasured, *sources)
+
+
+def _take(parts: dict[str, float], seconds: float, *sources: str) -> float:
+    taken = 0.0
+    for source in sources:
+        if source in parts:
+            share = min(parts[source], seconds - taken)
+            parts[source] -= share
+            taken += share
+    return taken
+
+
 def used_by_others(before: Tree, now: Tree, cpus: int) -> float:
     """The CPU time of all else on the host, for each of the sandbox's `cpus`."""
     return max(0.0, now.host_busy - before.host_busy - (now.ran - before.ran)) / cpus
@@ -111,20 +146,22 @@ def add_dispatch(parts: dict[str, float], duration: float, window: float, guest_
     By the guest's own clock it ran for `guest_seconds`. The rest of the window was transport, as far as
     the guest was halted: so a guest that lies can turn only its own idleness into `dispatch`.
     """
-    dispatch = duration - window
-    transport = max(0.0, window - guest_seconds)
-    for part in ("guest_idle", "device_io/cpu"):
-        if part in parts:
-            moved = min(parts[part], transport)
-            parts[part] -= moved
-            transport -= moved
-            dispatch += moved
-    parts["dispatch"] = dispatch
+    transport = _take(parts, max(0.0, window - guest_seconds), "guest_idle", "device_io/cpu")
+    parts["dispatch"] = duration - window + transport
     parts["unattributed"] = max(0.0, duration - sum(parts.values()))
 
 
 def taken_by_host(parts: Mapping[str, float]) -> float:
-    return sum(parts.get(part, 0.0) for part in _TAKEN)
+    return sum(parts.get(part, 0.0) for part in _TAKEN) + _inside_wake(parts)
+
+
+def taken_by_wake(parts: Mapping[str, float]) -> float:
+    return parts.get("wake", 0.0) + _inside_wake(parts)
+
+
+def _inside_wake(parts: Mapping[str, float]) -> float:
+    """Each page that comes back also costs exits and interrupts, which look like the guest's own work."""
+    return min(parts.get("wake", 0.0), parts.get("guest", 0.0) + parts.get("kvm_exit", 0.0))
 
 
 def cause_of(part: str) -> str:

@@ -14,6 +14,7 @@ class Culprit(NamedTuple):
 
 
 _LOWER_DENSITY = "lower `density`; `labsweep run` finds the value that this host can take"
+_MORE_MEMORY = "lower `host.memory_overcommit` or `density`, or add hosts"
 _OWN_IO = "have the workload read and write less, or raise the template's `memory` so that it caches more"
 _PREFETCH = "build it ahead with `sandboxctl template prefetch`"
 _CONFINE = "confine the host's own work to the CPUs of `host.reserved_cpus`"
@@ -40,6 +41,14 @@ _CULPRITS = {
     "page_fault/cpu": Culprit(
         "workload", "memory touched for the first time", "touch it ahead, in the template's `prefault`"
     ),
+    "wake": Culprit(
+        "host",
+        "a parked sandbox's memory, read back from disk",
+        "raise `leases.park_after`, or move `store` to a faster disk",
+    ),
+    "memory_pressure": Culprit("host", "the kernel, short of memory", _MORE_MEMORY),
+    "memory_pressure/turn": Culprit("host", "commands that waited for free memory", _MORE_MEMORY),
+    "memory_pressure/create": Culprit("host", "creates that waited for free memory", _MORE_MEMORY),
     "kvm_exit": Culprit(
         "workload", "the guest's exits", "look for the code that makes them; `sandboxctl trace` counts them"
     ),

@@ -46,6 +46,12 @@ class Watch:
         self.stats = KernelStats(cgroup, pid, vcpu_threads)
         self.meters: set[Meter] = set()
         self.used = False
+        #: Once it has been parked: reads how many of its bytes are in swap.
+        self.swapped: Callable[[], int] | None = None
+        #: The seconds so far in which the kernel held it up while the host was short of memory.
+        self.shortage = 0.0
+        #: How long its next command has waited for memory.
+        self.waited_for_memory = 0.0
         self._tree, self._tree_until = Tree(), 0.0
         self.follow(counters)
 
@@ -126,6 +132,7 @@ class Span:
         self._start = time.monotonic_ns()
         self._reading = self._tracked.read(self._start) if self._tracked else []
         self.start = self._start / 1e9
+        self._swapped, self._shortage = watch.swapped() if watch.swapped else 0, watch.shortage
 
     @property
     def tracked(self) -> Tracked | None:
@@ -134,14 +141,23 @@ class Span:
 
     def read(self) -> tuple[float, dict[str, float]]:
         """The seconds so far, and their parts."""
-        now = time.monotonic_ns()
+        now, watch = time.monotonic_ns(), self._watch
         window = (now - self._start) / 1e9
-        if not (tracked := self.tracked):
-            return window, accounting.fallback_parts(self._watch.stats.read().since(self.stats), window)
-        reading = [a - b if a > b else 0 for a, b in zip(tracked.read(now), self._reading, strict=True)]
-        before, after = self.stats.throttled, self._watch.stats.throttled()
-        throttled = None if before is None or after is None else max(0.0, after - before)
-        return window, accounting.probe_parts(reading, window, throttled)
+        read_back = max(0, self._swapped - watch.swapped()) if watch.swapped else 0
+        if tracked := self.tracked:
+            reading = [a - b if a > b else 0 for a, b in zip(tracked.read(now), self._reading, strict=True)]
+            before, after = self.stats.throttled, watch.stats.throttled()
+            throttled = None if before is None or after is None else max(0.0, after - before)
+            parts = accounting.probe_parts(reading, window, throttled)
+            if read_back:
+                accounting.name_wake(parts)
+        else:
+            parts = accounting.fallback_parts(spent := watch.stats.read().since(self.stats), window)
+            if read_back:
+                accounting.estimate_wake(parts, spent, window, read_back)
+        if watch.shortage:
+            accounting.name_shortage(parts, window, watch.shortage - self._shortage)
+        return window, parts
 
 
 class Meter:
@@ -151,6 +167,7 @@ class Meter:
         self._watch = watch
         self._program = program
         self._received, self._gated = received, gated
+        self._waited_for_memory, watch.waited_for_memory = watch.waited_for_memory, 0.0
         self._first, watch.used = not watch.used, True
         self._overlapped = bool(watch.meters)
         for other in watch.meters:
@@ -180,7 +197,13 @@ class Meter:
             self._tree, now, window, info.vcpus if info else 1, self._cpus()
         )
         self._estimated = max(self._estimated, estimate)  # the processes that showed it may have ended
-        return unsent + self._estimated
+        return unsent + self._estimated + accounting.taken_by_host(parts)
+
+    def wake_seconds(self) -> float:
+        """The part of `host_seconds` that not even a wall-clock time-out counts."""
+        if not self._watch.swapped:
+            return 0.0
+        return accounting.taken_by_wake(self._span.read()[1] if self._window is None else self._parts)
 
     def most_host_seconds(self) -> float:
         """As `host_seconds`, but an estimate gives way to its upper bound."""
@@ -231,6 +254,9 @@ class Meter:
         if self._gated:
             self._parts["dispatch/gate"] = min(self._gated, self._parts["dispatch"])
             self._parts["dispatch"] -= self._parts["dispatch/gate"]
+        if self._waited_for_memory:
+            self._parts["memory_pressure/turn"] = self._waited_for_memory
+            duration += self._waited_for_memory
         if info := self._watch.info:
             self._watch.record(
                 duration,

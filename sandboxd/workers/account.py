@@ -52,6 +52,8 @@ class Account:
     def join(self, grants: Counter[Grant], keys: list[str], images: set[str]) -> None:
         """A new process says what it has taken over. Until then, all that the last one had has counted."""
         before, self._grants = self._grants, grants
+        for node in self._engine.admission.ledger.capacity.nodes:
+            self.discount(node, 0)
         for grant in grants.elements():
             self._supply.enter(grant)
         for grant in before.elements():
@@ -89,6 +91,9 @@ class Account:
         if (left := self._grants.pop(grant) - 1) > 0:
             self._grants[grant] = left
         self._supply.release(grant)
+
+    def discount(self, node: int, unused: int) -> None:
+        self._supply.discount(node, unused, self._number)
 
     def forget_key(self, key: str) -> None:
         if self._keys.owners.get(key) == self._number:

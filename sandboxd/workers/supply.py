@@ -68,6 +68,9 @@ class RemoteSupply:
         else:
             self._inherited[grant] -= 1
 
+    def discount(self, node: int, unused: int) -> None:
+        self._main.tell("discount", node, unused)
+
     def leased_on(self, node: int) -> int:
         return self._leased.get(node, 0)
 

@@ -20,6 +20,15 @@ def causes(parts):
     return {cause: round(seconds, 6) for cause, seconds in a.by_cause(parts).items() if seconds > 1e-9}
 
 
+def test_a_wake_takes_the_disk_and_as_much_again_of_other_faults():
+    parts = {"guest": 1.0, "kvm_exit": 0.5, "page_fault/disk": 2.0, "page_fault/cpu": 3.0, "guest_idle": 1.0}
+    a.name_wake(parts)
+    assert (parts["wake"], parts["page_fault/disk"], parts["page_fault/cpu"]) == (4, 0, 1)
+    assert a.taken_by_host(parts) == a.taken_by_wake(parts) == 5.5
+    a.name_shortage(parts, 7.5, stalled=5.25)
+    assert (parts["memory_pressure"], parts["kvm_exit"], sum(parts.values())) == (1.25, 0.25, 7.5)
+
+
 def test_a_quota_is_taken_out_of_the_run_queue():
     parts = a.probe_parts(reading({a.GUEST: 1, a.QUEUE: 3}, wakeup=2, sandbox=1), 4, throttled=2)
     assert causes(parts) == {"guest": 1, "throttled": 2, "run_queue": 1}

@@ -20,6 +20,8 @@ BOOT_ARGS = (
     " i8042.noaux i8042.nomux i8042.nokbd i8042.dumbkbd swiotlb=noforce"
     # Each of these would wake an idle guest.
     " nowatchdog sysctl.vm.compaction_proactiveness=0"
+    # A huge page takes 2 MiB of the host's memory for one touched byte. A program can still ask for them.
+    " transparent_hugepage=madvise"
 )
 LOAD = request(
     "PUT",

@@ -25,6 +25,7 @@ from sandboxd.cli.labsweep.trainer_options import (
     training_options,
     whole,
 )
+from sandboxd.config.values import duration_or_never
 from sandboxd.errors import DaemonUnavailable, InvalidRequest
 from sandboxd.model.template import MAX_VCPUS, Recipe, check_template
 from sandboxd.model.units import format_duration
@@ -48,6 +49,10 @@ def several(kind: output.Parsed) -> output.Parsed:
         return list(dict.fromkeys(kind.convert(word, None, None) for word in words))
 
     return output.Parsed(f"{kind.name},...", parse)
+
+
+def _park_after(text: str) -> float | str:
+    return duration_or_never(text) or "never"
 
 
 def _option(name: str, kind: Any, text: str, default: object = None) -> Callable[[output.T], output.T]:
@@ -80,6 +85,7 @@ def _option(name: str, kind: Any, text: str, default: object = None) -> Callable
 @_option("--pool", several(whole(0, 4096)), "Clones kept ready on each node.")
 @_option("--refill", several(whole(1, 1024)), "Restores at once on each node.")
 @_option("--halt-poll-ns", several(whole(0, 10_000_000)), "KVM's halt polling.")
+@_option("--park-after", several(output.Parsed("duration", _park_after)), 'Idle time, or "never".')
 @_option(
     "--template", str, f"What the sandboxes start as.  [default: as each task names, or {_DEFAULT.template}]"
 )

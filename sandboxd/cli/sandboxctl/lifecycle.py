@@ -149,6 +149,7 @@ def inspect(sandbox_id: str, as_json: bool) -> None:
                 "Memory used",
                 used and f"{format_size(used.pss)} of the host's, {format_size(used.private)} private",
             ),
+            ("Parked", format_size(used.parked) if used and used.parked else None),
             ("Node", info.node),
             ("Slot", info.slot),
             ("Process", f"{info.pid}, uid {info.uid}"),

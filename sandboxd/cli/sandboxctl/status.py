@@ -64,7 +64,9 @@ def load_line(state: Status) -> str:
     gate = f", {gated} commands at the gate" if gated else ""
     waiting = f"{state.queued} queued{gate}{backlog_clause([state])}"
     workers = f", on {state.workers} workers" if state.workers > 1 else ""
-    return f"{state.leased} leased of {state.density}{auto}, {waiting}{workers}"
+    parked = f", {state.parked} of them parked" if state.parked else ""
+    short = ", short of memory" if state.short_of_memory else ""
+    return f"{state.leased} leased of {state.density}{auto}{parked}, {waiting}{short}{workers}"
 
 
 def limit_table(state: Status) -> str:

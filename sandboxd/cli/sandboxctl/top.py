@@ -23,6 +23,8 @@ _COLUMNS = {
     "FAULT": "page_fault",
     "EXIT": "kvm_exit",
     "IO": "device_io",
+    "WAKE": "wake",
+    "MEM": "memory_pressure",
     "IDLE": "guest_idle",
 }
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"

@@ -11,6 +11,8 @@ from sandboxd.model.template import Recipe
 from sandboxd.model.topology import Topology
 
 _VCPUS_PER_CPU = 16
+#: The default of `host.memory_overcommit`.
+MEMORY_OVERCOMMIT = 1.5
 # The default ceiling of `density = "auto"`. The probes have rows for as many.
 _MOST_PER_CPU = 64
 # A node with no warm clone must be this many vCPUs per CPU less loaded to be chosen.
@@ -90,6 +92,8 @@ class Capacity:
     nodes: Mapping[int, NodeRoom]
     #: The share of everything that is kept for a template.
     reserves: Mapping[str, float] = field(default_factory=dict)
+    #: Whether an idle sandbox counts by what it really holds. A limit that an operator sets is firm.
+    discounts_idle: bool = False
 
     def totals(self) -> dict[str, float]:
         return {
@@ -109,16 +113,17 @@ def host_capacity(config: Config, topology: Topology, store_size: int) -> Capaci
     nodes = {}
     for index, plan in plan_placement(topology, config.placement).items():
         cpus, home = len(usable[index].cpus), usable[index].memory_node
-        nodes[index] = NodeRoom(
-            plan, cpus, cpus * ratio, memory[home] / sharers[home] * host.memory_overcommit
-        )
+        own = memory[home] / sharers[home]
+        nodes[index] = NodeRoom(plan, cpus, cpus * ratio, own * (host.memory_overcommit or MEMORY_OVERCOMMIT))
     if config.density == "auto":
         rule = config.auto_density
         most = _MOST_PER_CPU * sum(node.cpus for node in nodes.values())
         density = rule.ceiling or max(most, rule.floor or 0)
     else:
         density = config.density or max(1, int(sum(node.vcpus for node in nodes.values())))
-    return Capacity(density, store_size * host.disk_overcommit, nodes)
+    return Capacity(
+        density, store_size * host.disk_overcommit, nodes, discounts_idle=not host.memory_overcommit
+    )
 
 
 class Ledger:
@@ -126,6 +131,10 @@ class Ledger:
         self.capacity = capacity
         #: Under `density = "auto"`, the most that each node admits for now. `ceiling` ignores them.
         self.limits: Mapping[int, int] = {}
+        #: On each NUMA node, the memory that idle sandboxes have and do not use. `ceiling` ignores it.
+        self.unused: Counter[int] = Counter()
+        #: The NUMA nodes that are short of memory, whatever is leased there.
+        self.short: frozenset[int] = frozenset()
         self._host: Counter[str] = Counter()
         self._by_node: dict[int, Counter[str]] = defaultdict(Counter)
         self._by_template: dict[str, Counter[str]] = defaultdict(Counter)
@@ -181,7 +190,7 @@ class Ledger:
             left = {
                 "density": self.limits.get(node, math.inf) - used["density"],
                 "vcpus": min(room.vcpus - used["vcpus"], seats),
-                "memory": room.memory - used["memory"],
+                "memory": self._memory_left(node),
             }
             nodes.append(finite(left))
         host = {
@@ -228,6 +237,8 @@ class Ledger:
 
     def _totals(self) -> dict[str, float]:
         totals = self.capacity.totals()
+        if self.capacity.discounts_idle:
+            totals["memory"] += self.unused.total()
         if self.limits:
             totals["density"] = self.density
         return totals
@@ -251,9 +262,15 @@ class Ledger:
         seats = self.capacity.nodes[node].plan.seats or ()
         return [seat.index for seat in seats if not self._seats[node][seat.index]]
 
+    def _memory_left(self, node: int) -> float:
+        if node in self.short:
+            return 0
+        unused = self.unused[node] if self.capacity.discounts_idle else 0
+        return self.capacity.nodes[node].memory - max(0, self._by_node[node]["memory"] - unused)
+
     def _node_room(self, node: int, need: Need) -> tuple[int, str]:
         room, used = self.capacity.nodes[node], self._by_node[node]
-        fits = [(_times(room.memory - used["memory"], need.memory), "memory")]
+        fits = [(_times(self._memory_left(node), need.memory), "memory")]
         if math.isfinite(room.vcpus):
             fits.append((_times(room.vcpus - used["vcpus"], need.vcpus), "vcpus"))
         if node in self.limits:

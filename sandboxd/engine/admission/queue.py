@@ -100,6 +100,16 @@ class Admission:
         self.ledger.limits = limits
         self._serve()
 
+    def discount(self, node: int, more: int) -> None:
+        """Idle sandboxes on a NUMA node leave `more` of their memory unused than before, or less."""
+        self.ledger.unused[node] += more
+        if more > 0:
+            self._serve()
+
+    def set_short(self, nodes: frozenset[int]) -> None:
+        self.ledger.short = nodes
+        self._serve()
+
     def largest_waiting(self) -> int:
         return max(self._by_count, default=0)
 
@@ -162,9 +172,10 @@ class Admission:
         if waiter in self._waiters:
             kind = self.ledger.room(waiter.need)[1]
             limit = "auto_density.slowdown" if self.ledger.limits and kind == "density" else SETTINGS[kind]
+            lacking = "free memory" if kind == "memory" and self.ledger.short else "room"
             error = HostOverloaded(
-                f"the host had no room within {format_duration(timeout)}: {self.ledger.leased()} sandboxes"
-                f" are leased and {self.queued} wait",
+                f"the host had no {lacking} within {format_duration(timeout)}: {self.ledger.leased()}"
+                f" sandboxes are leased and {self.queued} wait",
                 f"try again, allow a longer timeout, or change {limit}",
             )
             self._answer(waiter, error)

@@ -171,6 +171,10 @@ class Commands:
     async def progress(self, command_id: str) -> CommandProgress:
         return await self._lease.ask(self._link.describe(self._find(command_id).id))
 
+    def at_end(self, command_id: str, callback: Callable[[], None]) -> None:
+        if command := self._known.get(command_id):
+            command.task.add_done_callback(lambda _: callback())
+
     def describe_running(self) -> list[RunningCommand]:
         began = (command.began for command in self._known.values() if not command.ended)
         return [RunningCommand(it.id, it.program, time.monotonic() - it.at) for it in began]

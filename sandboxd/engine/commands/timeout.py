@@ -124,5 +124,5 @@ class Timeout:
 
     def _taken(self, measured: float) -> float:
         if self._began.wall_clock:
-            return 0.0
+            return self._meter.wake_seconds()
         return measured - self._gated + (self._taken_earlier or 0.0) + (self._late or 0.0)

@@ -64,6 +64,10 @@ class Lease:
         #: What fronts keep about the sandbox.
         self.front_state: dict[object, object] = {}
         self.ballooning = asyncio.Lock()
+        #: When the daemon last had the guest work for its balloon.
+        self.stirred_at = 0.0
+        #: The bytes that were put on disk since its last call.
+        self.parked = 0
         self._record, self._transcript, self._backend = record, transcript, backend
         self._networks, self._disk, self._renewable = networks, disk, renewable
         self._explain_silence, self._on_overdue, self._on_end = explain_silence, on_overdue, on_end
@@ -74,6 +78,11 @@ class Lease:
         self._expiry: asyncio.TimerHandle | None = None
         self.expire_at(terms.info.ttl, terms.expires)
         clone.on_death = lambda _, error: self.end(error)
+
+    def note_call(self) -> None:
+        """A caller wants something of the guest, which wakes by touching its memory."""
+        self.parked = 0
+        self.commands.note_activity()
 
     def renew(self, ttl: float | None) -> None:
         ttl = ttl or self.info.ttl

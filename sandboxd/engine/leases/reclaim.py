@@ -55,6 +55,7 @@ class Reclaim:
             with suppress(SandboxdError, OSError, TimeoutError):
                 await self._squeeze(lease)
         finally:
+            lease.stirred_at = time.monotonic()
             self._turns.release()
 
     def _undisturbed(self, lease: Lease) -> bool:

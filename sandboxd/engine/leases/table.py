@@ -13,6 +13,7 @@ from sandboxd.backends.base import Backend, Site
 from sandboxd.background import Background, Listeners
 from sandboxd.engine import records
 from sandboxd.engine.admission.ledger import Grant, Need
+from sandboxd.engine.admission.memory_turns import MemoryTurns
 from sandboxd.engine.commands.recorder import Recorder
 from sandboxd.engine.commands.table import Commands
 from sandboxd.engine.density.contention import Contention
@@ -69,6 +70,9 @@ class Leases:
         self.overdue: Listeners[[Lease]] = Listeners()
         #: The last lease that was made with this idempotency key has ended.
         self.key_ended: Listeners[[str]] = Listeners()
+        #: A lease is about to give its room back.
+        self.ending: Listeners[[Lease]] = Listeners()
+        self.turns = MemoryTurns()
         self._live_labels, self._paused_labels = LabelIndex(), LabelIndex()
         for info in paused:
             self.add_paused(info)
@@ -259,6 +263,7 @@ class Leases:
 
     def _retire(self, lease: Lease, reason: SandboxdError, event: str | None) -> None:
         del self.live[lease.id]
+        self.ending.notify(lease)
         self._live_labels.remove(lease.info)
         if key := lease.terms.idempotency_key:
             del self._by_key[key][lease.id]

@@ -220,9 +220,10 @@ class _Doctor:
         ):
             on = self._read(path) in ("1", "3")
             yield _setting(check, not on, "on" if on else "off", effect, path, off)
-        swap = len(self._read("proc/swaps").splitlines()) > 1
-        effect = "the daemon can be paged out, and stall every call"
-        yield _finding("swap", not swap, "warning", "on" if swap else "off", effect, "swapoff --all")
+        swap = any("sandboxd-parked" not in line for line in self._read("proc/swaps").splitlines()[1:])
+        effect = "parked sandboxes' memory goes to the host's own swap, and stays there until overwritten"
+        fix = "swapoff --all, or encrypt the swap"
+        yield _finding("swap", not swap, "warning", "on" if swap else "off", effect, fix)
         smt = self._read("sys/devices/system/cpu/smt/active") == "1"
         effect = "sandboxes on sibling threads can observe and slow each other"
         yield _finding("SMT", not smt, "note", "on" if smt else "off", effect, 'set placement = "core"')

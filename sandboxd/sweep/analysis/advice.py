@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal
 
+from sandboxd.model.command import MEMORY_CAUSES
 from sandboxd.sweep.analysis.findings import Cell, ConfigFindings
 from sandboxd.sweep.analysis.statistics import ENOUGH_FOR_P99
 from sandboxd.sweep.plan import Training
@@ -38,8 +39,11 @@ def binding(
     if cliff:
         tail = next(cell for cell in cells if cell.density == cliff).tail_causes_ms
         usual = cells[0].tail_causes_ms
-        if tail and max(tail, key=lambda cause: tail[cause] - usual.get(cause, 0)) == "page_fault":
+        grown = max(tail, key=lambda cause: tail[cause] - usual.get(cause, 0), default="")
+        if grown == "page_fault":
             return "memory", "memory binds: page faults grow most at the cliff"
+        if grown in MEMORY_CAUSES:
+            return "memory", f"memory binds: {grown} grows most at the cliff"
         if fits and fits * 0.8 <= cliff:
             return "memory", f"memory binds: the host has room for about {fits} working sandboxes"
         return "cpu", "CPU binds" + (f": memory would hold about {fits:,} working sandboxes" if fits else "")

@@ -37,6 +37,8 @@ _CAUSE_COLOURS = {
     "device_io": "#d8cb2a",
     "guest_idle": "#56b4e9",
     "dispatch": "#5d6b7d",
+    "wake": "#f2a58e",
+    "memory_pressure": "#8b1a3a",
     "unattributed": "#b4bcc7",
 }
 
