@@ -63,10 +63,10 @@ def test_undecodable_bytes_can_be_quoted():
 
 
 def test_the_next_daemon_knows_whose_doing_a_sandbox_s_end_was(tmp_path):
-    path = tmp_path / "reasons"
+    path = tmp_path / ".fates"
     path.write_bytes(b'["old","sandbox_crashed","cause",null]\n[]\n["torn","sandb\n')
-    ExitReasons(path).add("new", errors.SandboxLost("cause", origin="sandbox"))
-    reasons = ExitReasons(path)
+    ExitReasons(tmp_path).add("new", errors.SandboxLost("cause", origin="sandbox"))
+    reasons = ExitReasons(tmp_path)
     assert [(type(it), it.origin, it.retryable) for it in map(reasons.get, ("old", "new"))] == [
         (errors.SandboxCrashed, "sandbox", False),
         (errors.SandboxLost, "sandbox", False),
