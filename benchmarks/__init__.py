@@ -23,6 +23,8 @@ BENCHMARKS = {
     "fork": "fork",
     "parking": "parking",
     "guest-memory": "guest_memory",
+    "fork-pause": "fork_pause",
+    "fork-tracking": "fork_tracking",
     "docker": "docker_api",
     "test-cases": "cases",
     "labsweep-advice": "labsweep_advice",

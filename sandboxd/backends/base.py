@@ -147,6 +147,16 @@ class Build:
     progress: Callable[[str], None]
 
 
+class Capture(Protocol):
+    """The two steps of saving a sandbox. `Backend.thaw` follows, whether they succeed or not."""
+
+    async def prepare(self) -> None:
+        """What can be done while it runs."""
+
+    async def take(self) -> None:
+        """Stop it, and do the rest."""
+
+
 class Backend(Protocol):
     """A sandbox's process bears its id as its name in the launcher.
 
@@ -197,8 +207,8 @@ class Backend(Protocol):
     def crashed_itself(self, console: str) -> bool:
         """Whether the console proves that the guest's own code brought it down."""
 
-    async def capture(self, machine: Machine, image: Image, slot: Slot, folder: Path) -> None:
-        """Stop a sandbox that came from `image`, and fill `folder` with an image of it. `thaw` follows."""
+    def capture(self, machine: Machine, slot: Slot, folder: Path) -> Capture:
+        """To fill `folder` with an image of a sandbox."""
 
     async def saved_by(self, folder: Path) -> str:
         """The version of the VMM that `capture` left in `folder`."""

@@ -24,6 +24,7 @@ KEYS = (
     "host.halt_poll_ns",
     "host.memory_overcommit",
     "leases.park_after",
+    "host.track_dirty_pages",
     "trace.probes",
 )
 _TEMPLATE_KEY = re.compile(r"templates\.(.+)\.(vcpus|memory|pool)")

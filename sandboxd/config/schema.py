@@ -74,6 +74,7 @@ class Host:
     disk_overcommit: Annotated[float, v.number(0.001, 10_000)] = 50.0
     first_uid: Annotated[int, v.whole(1000, 2_000_000_000)] = 1_900_000_000
     halt_poll_ns: Annotated[int | None, v.whole(0, 10_000_000)] = None
+    track_dirty_pages: Annotated[bool, v.flag] = True
 
 
 @dataclass(frozen=True)

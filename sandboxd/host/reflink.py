@@ -3,11 +3,18 @@
 import errno
 import fcntl
 import os
+import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 _FICLONE = 0x40049409
 _COPY_CHUNK = 1 << 20
+# struct fsxattr: flags, the extent hint, two fields of no concern, and the hint for copies on write.
+_FSXATTR = struct.Struct("5I8x")
+_GET_FSXATTR, _SET_FSXATTR = 0x801C581F, 0x401C5820
+_HAS_COW_HINT = 0x10000
+_PAGE = 4096
 
 
 def clone_file(source: str | Path, target: str | Path, *, owner: int) -> None:
@@ -20,6 +27,13 @@ def clone_file(source: str | Path, target: str | Path, *, owner: int) -> None:
             if error.errno not in (errno.EOPNOTSUPP, errno.ENOTTY, errno.EXDEV, errno.EINVAL):
                 raise
             _copy_sparse(reader.fileno(), writer.fileno())
+
+
+def copy_single_pages(path: Path) -> None:
+    """XFS would set 128 KiB aside around each write to a reflink, and hold the rest for minutes."""
+    with path.open("rb") as file, suppress(OSError):  # other file systems have no such hint
+        flags, *others, _ = _FSXATTR.unpack(fcntl.ioctl(file, _GET_FSXATTR, bytes(_FSXATTR.size)))
+        fcntl.ioctl(file, _SET_FSXATTR, _FSXATTR.pack(flags | _HAS_COW_HINT, *others, _PAGE))
 
 
 def data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:

@@ -79,7 +79,8 @@ def _restore(firecracker: Path, jail: Jail, namespace: Path, cpus: set[int]) -> 
     with vmm:
         try:
             os.sched_setaffinity(vmm.pid, cpus)
-            if not (loaded := finish(load(jail.folder, vmm.pid, snapshot.LOAD))):
+            request = snapshot.load_request(track_dirty_pages=False)
+            if not (loaded := finish(load(jail.folder, vmm.pid, request))):
                 raise Failed(f"bare Firecracker exited with {vmm.wait()}")
             check(loaded[1], "the snapshot")
             return asyncio.run(_ask(jail))

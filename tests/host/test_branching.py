@@ -79,7 +79,8 @@ def test_paused_sandboxes_and_checkpoints_outlive_a_stop_and_an_upgrade(testhost
     manifest["needs"]["CPU"] = "GenuineIntel family 6 model 173"
     testhost.run(
         "systemctl stop sandboxd; rm -r /run/sandboxd; cd /var/lib/sandboxd/checkpoints;"
-        "mkdir foreign; cat >foreign/saved.json; printf upgraded >>first/firecracker;"
+        "mkdir foreign; cat >foreign/saved.json;"
+        "cp first/firecracker own; printf upgraded >>own; mv own first/firecracker;"
         "systemctl start sandboxd",
         stdin=json.dumps(manifest),
     )

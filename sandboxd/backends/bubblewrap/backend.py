@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from pathlib import Path
 
-from sandboxd.backends.base import Build, Capabilities, Image, Machine, Root, Site, Stages
+from sandboxd.backends.base import Build, Capabilities, Capture, Image, Machine, Root, Site, Stages
 from sandboxd.backends.bubblewrap.command import SOCKET_NAME, bubblewrap_command
 from sandboxd.backends.bubblewrap.ids import choose_first_id
 from sandboxd.backends.bubblewrap.init import Init
@@ -118,7 +118,7 @@ class BubblewrapBackend:
         """PID 1 takes no signal from its own namespace, but code can lower an old agent's limits."""
         return "sandboxd-agent: cannot allocate" in console
 
-    async def capture(self, machine: Machine, image: Image, slot: Slot, folder: Path) -> None:
+    def capture(self, machine: Machine, slot: Slot, folder: Path) -> Capture:
         raise InvalidRequest("bubblewrap cannot save a sandbox")
 
     async def saved_by(self, folder: Path) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sandboxd.backends.base import Build, Capabilities, Image, Machine, Root, Site, Stages
 from sandboxd.backends.firecracker import capture, disks, snapshot
-from sandboxd.backends.firecracker.api import Refused, Vmm, check
+from sandboxd.backends.firecracker.api import Vmm, check
 from sandboxd.backends.firecracker.guest_kernel import GuestKernel
 from sandboxd.backends.firecracker.own_copy import OwnCopy
 from sandboxd.background import to_its_end
@@ -135,7 +135,8 @@ class FirecrackerBackend:
             "populate", jail.folder, shared, f"{image.path}/{SCRATCH_DISK}", slot.uid
         )
         process = await self._spawn(sandbox_id, slot, binary)
-        if not (loaded := await restorer.call("load", jail.folder, process.pid, snapshot.LOAD)):
+        load = snapshot.load_request(track_dirty_pages=self._site.config.host.track_dirty_pages)
+        if not (loaded := await restorer.call("load", jail.folder, process.pid, load)):
             raise SandboxLost(f"Firecracker {await process.stop()}")
         listening, answer, threads = loaded
         check(answer, "the snapshot")
@@ -179,15 +180,8 @@ class FirecrackerBackend:
     def crashed_itself(self, console: str) -> bool:
         return bool(_SELF_INFLICTED.search(console))
 
-    async def capture(self, machine: Machine, image: Image, slot: Slot, folder: Path) -> None:
-        process, jail = machine.process, self._jail(machine.process.name)
-        try:
-            await snapshot.save(Vmm(jail, process), capture.NEW_STATE, capture.NEW_MEMORY)
-            await to_its_end(capture.collect, jail, process.pid, slot.node, folder)
-        except Refused as error:
-            raise HostError(
-                f"cannot save the sandbox: {error.message}", "check the store's free space"
-            ) from None
+    def capture(self, machine: Machine, slot: Slot, folder: Path) -> capture.Capture:
+        return capture.Capture(self._jail(machine.process.name), machine.process, slot, folder)
 
     async def saved_by(self, folder: Path) -> str:
         return await asyncio.to_thread(firecracker_version, folder / BINARY, str(folder / BINARY))
@@ -280,7 +274,7 @@ class FirecrackerBackend:
                 await run("sync", str(partial))
                 partial.chmod(0o444)
                 partial.replace(path)
-        if not image.captured:  # a capture is not sparse, and its few clones touch little of it
+        if not image.captured:  # a capture's few clones touch little of it
             await run("dd", f"if={path}", "of=/dev/null", "bs=1M", f"count={_READ_AHEAD_MIB}", "status=none")
         return path
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+from functools import cache
 from pathlib import Path
 
 from sandboxd.backends.firecracker.api import Vmm, request
@@ -22,15 +23,6 @@ BOOT_ARGS = (
     " nowatchdog sysctl.vm.compaction_proactiveness=0"
     # A huge page takes 2 MiB of the host's memory for one touched byte. A program can still ask for them.
     " transparent_hugepage=madvise"
-)
-LOAD = request(
-    "PUT",
-    "/snapshot/load",
-    {
-        "snapshot_path": VM_STATE,
-        "mem_backend": {"backend_type": "File", "backend_path": MEMORY},
-        "resume_vm": True,
-    },
 )
 _GUEST_MAC = "06:00:00:00:00:02"
 _GUEST_CID = 3
@@ -76,11 +68,27 @@ async def boot(vmm: Vmm, recipe: Recipe, config: Config, layers: int) -> None:
     await vmm.put("/actions", {"action_type": "InstanceStart"})
 
 
-async def save(vmm: Vmm, state: str = VM_STATE, memory: str = MEMORY) -> None:
+async def pause(vmm: Vmm) -> None:
     await vmm.patch("/vm", {"state": "Paused"})
+
+
+async def save(vmm: Vmm) -> None:
+    await pause(vmm)
     await vmm.put(
-        "/snapshot/create", {"snapshot_type": "Full", "snapshot_path": state, "mem_file_path": memory}
+        "/snapshot/create", {"snapshot_type": "Full", "snapshot_path": VM_STATE, "mem_file_path": MEMORY}
     )
+
+
+@cache
+def load_request(*, track_dirty_pages: bool) -> str:
+    body = {
+        "snapshot_path": VM_STATE,
+        "mem_backend": {"backend_type": "File", "backend_path": MEMORY},
+        # The one name for it that every supported version knows.
+        "enable_diff_snapshots": track_dirty_pages,
+        "resume_vm": True,
+    }
+    return request("PUT", "/snapshot/load", body)
 
 
 def collect(jail: Jail, image: Path) -> None:

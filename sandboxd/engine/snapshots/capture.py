@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -79,17 +79,13 @@ class Captures:
     async def save(self, lease: Lease, folder: Path, memory: bool) -> Saved:
         if not memory:
             return await self._files.save(lease, folder)
+        clone = lease.clone
+        capture = self._backend.capture(clone.machine, clone.slot, folder)
+        await self._in_time(lease, capture.prepare())
         # What is on its way to the agent must be in the copy too, or output that was read would come again.
-        await lease.ask(lease.clone.machine.link.ping())
-        began, clone = time.monotonic(), lease.clone
-        commands = lease.commands.inherited_state()
-        patience = self._patience(lease)
-        try:
-            async with asyncio.timeout(patience):
-                await lease.ask(self._backend.capture(clone.machine, clone.image, clone.slot, folder))
-        except TimeoutError:
-            lease.end(error := SandboxLost(f"saving the sandbox took over {format_duration(patience)}"))
-            raise error from None
+        await lease.ask(clone.machine.link.ping())
+        began, commands = time.monotonic(), lease.commands.inherited_state()
+        await self._in_time(lease, capture.take())
         spent = time.monotonic() - began
         message = f"stood still for {format_duration(spent)} to be saved"
         journal.log("info", "captured", message, sandbox_id=lease.id, duration=f"{spent:.6f}")
@@ -104,3 +100,11 @@ class Captures:
             needs=self._backend.traits(),
             disk_was_full=lease.disk_was_full(),
         )
+
+    async def _in_time(self, lease: Lease, step: Awaitable[None]) -> None:
+        try:
+            async with asyncio.timeout(patience := self._patience(lease)):
+                await lease.ask(step)
+        except TimeoutError:
+            lease.end(error := SandboxLost(f"saving the sandbox took over {format_duration(patience)}"))
+            raise error from None

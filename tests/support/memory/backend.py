@@ -2,6 +2,7 @@
 
 import os
 from contextlib import asynccontextmanager, suppress
+from types import SimpleNamespace
 
 from sandboxd.backends.base import Capabilities, Machine, Site
 from sandboxd.engine.wiring import run_engine
@@ -129,9 +130,14 @@ class MemoryBackend:
     def crashed_itself(self, console):
         return PANIC in console
 
-    async def capture(self, machine, image, slot, folder):
-        await self._ask(machine.process, "capture", path=str(folder / "memory"))
-        await self._steps.at("capture", machine.process.name)
+    def capture(self, machine, slot, folder):
+        async def take():
+            await self._ask(machine.process, "capture", path=str(folder / "memory"))
+            await self._steps.at("capture", machine.process.name)
+
+        return SimpleNamespace(
+            prepare=lambda: self._steps.at("prepare_capture", machine.process.name), take=take
+        )
 
     async def saved_by(self, folder):
         return self.version

@@ -1,7 +1,7 @@
 """The points at which a test can delay, hold or fail the host.
 
 In the backend: `slot`, `build`, `launch` (before the spawn), `load` (after it), `insert` (of layers), `dial`,
-`capture`, `thaw`, `balloon` and `clean`.
+`prepare_capture`, `capture`, `thaw`, `balloon` and `clean`.
 In the holder: `spawn`, and `exit` (from a kill to the process's end).
 In a guest, before the agent acts on a request: `agent.PREPARE`, `agent.START` and so on, by `wire.Kind`.
 There, a ConnectionError drops the connection, and any other error kills the VMM.
