@@ -44,7 +44,7 @@ _CULPRITS = {
     "wake": Culprit(
         "host",
         "a parked sandbox's memory, read back from disk",
-        "raise `leases.park_after`, or move `store` to a faster disk",
+        "raise `leases.park_after`, lower `density` if memory is tight, or move `store` to a faster disk",
     ),
     "memory_pressure": Culprit("host", "the kernel, short of memory", _MORE_MEMORY),
     "memory_pressure/turn": Culprit("host", "commands that waited for free memory", _MORE_MEMORY),

@@ -1,11 +1,12 @@
 """Fork, checkpoint, pause and resume."""
 
 import asyncio
+from unittest.mock import AsyncMock
 
 import pytest
 
 from sandboxd.errors import Conflict, HostError, HostOverloaded, SandboxNotFound, SandboxPaused
-from sandboxd.model.checkpoint import CheckpointRequest, ForkRequest, ResumeRequest
+from sandboxd.model.checkpoint import CheckpointRequest, ExportRequest, ForkRequest, ResumeRequest
 from sandboxd.model.command import StartRequest
 
 
@@ -139,3 +140,13 @@ async def test_what_has_an_expiry_goes_at_it_even_after_a_restart(memory):
     assert {info.id for info in await memory.engine.describe_all({})} == {extended.id, resumed.id, lasting.id}
     with pytest.raises(SandboxNotFound, match="expired"):
         await memory.engine.sandbox(brief.id).resume(ResumeRequest())
+
+
+async def test_the_only_copy_that_has_its_old_firecracker_is_not_removed_by_an_export(memory, monkeypatch):
+    await memory.engine.checkpoint((await memory.create()).id, CheckpointRequest(name="old"))
+    monkeypatch.setattr(memory.backend, "saved_by", AsyncMock(return_value="1.12.1"))
+    with pytest.raises(Conflict, match=r"needs Firecracker 1\.12\.1"):
+        await memory.engine.transfers.export_checkpoint(
+            "old", ExportRequest(reference="127.0.0.1:1/a:b", remove=True)
+        )
+    assert len(await memory.engine.checkpoints()) == 1

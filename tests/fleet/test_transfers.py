@@ -122,6 +122,7 @@ async def test_names_and_ids_stay_unique_and_a_resend_is_harmless(hosts, clients
                     client.import_saved(exported.reference)
         arrivals = [await other.import_saved(checkpoint.reference, name="two") for _ in range(2)]
     assert arrivals[0] == arrivals[1] and second.saved_here().checkpoints == ["two"]
+    assert second.import_saved(checkpoint.reference, name="two", keep_for=1000).checkpoint.kept_until
     box.resume()
 
 

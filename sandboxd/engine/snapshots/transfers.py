@@ -41,7 +41,7 @@ class Transfers:
 
     async def export_checkpoint(self, name: str, request: ExportRequest) -> Exported:
         reference, entry = parse_destination(request.reference), self._snapshots.find_checkpoint(name)
-        exported = await self._export("checkpoint", self._checkpoints, name, entry, reference)
+        exported = await self._export("checkpoint", self._checkpoints, name, entry, reference, request.remove)
         if request.remove and self._checkpoints.entries.get(name) is entry:
             self._checkpoints.remove(name)
         return exported
@@ -53,7 +53,9 @@ class Transfers:
                 raise Conflict(f"sandbox {sandbox_id} is running", "pause it, or export a checkpoint of it")
             entry = self._paused.entries[sandbox_id]
             try:
-                exported = await self._export("paused", self._paused, sandbox_id, entry, reference)
+                exported = await self._export(
+                    "paused", self._paused, sandbox_id, entry, reference, request.remove
+                )
             finally:
                 if sandbox_id not in self._leases.paused:  # it was destroyed meanwhile
                     self._snapshots.discard_paused(sandbox_id)
@@ -87,26 +89,38 @@ class Transfers:
                 finally:  # a caller may hang up just after it is published
                     if kind == "paused" and store.entries.get(name) is entry:
                         self._leases.add_paused(entry.info)
+            elif request.keep_for:
+                await store.keep_until(name, until := kept_until(request.keep_for))
+                if kind == "paused":
+                    self._leases.describe(name).kept_until = until
         if kind == "paused":
             return Arrived(sandbox=self._leases.describe(name))
         return Arrived(checkpoint=self._snapshots.describe_checkpoint(name))
 
     async def _export(
-        self, kind: Kind, store: SavedStore, name: str, entry: Saved, reference: Reference
+        self, kind: Kind, store: SavedStore, name: str, entry: Saved, reference: Reference, remove: bool
     ) -> Exported:
         async with store.reading(name, entry) as folder, self._turns:
             vmm = None if entry.info.without_memory else await self._backend.saved_by(folder)
+            if remove and not self._can_read(vmm):
+                raise Conflict(
+                    f"{name} needs Firecracker {vmm}, so a host with {self._backend.version} cannot import it",
+                    "export it without removing it, since only the copy here has that binary",
+                )
             description = artifacts.describe(kind, name, entry, vmm)
             exported = await self._artifacts.push(reference, description, folder)
         journal.log("info", "exported", f"{name} is at {exported.reference}", sandbox_id=entry.info.id)
         return exported
 
+    def _can_read(self, vmm: str | None) -> bool:
+        """Only the series that wrote a snapshot is sure to read it."""
+        return not vmm or numbers(vmm)[:2] == numbers(self._backend.version)[:2]
+
     def _accept(self, found: Found, keep_for: float | None) -> Saved:
         """What to store. Raises before any file is fetched, if this host could not load it."""
         entry, vmm = found.description.saved, found.description.vmm
         problem = entry.problem(self._backend.traits())
-        # Only the series that wrote a snapshot is sure to read it.
-        if not problem and vmm and numbers(vmm)[:2] != numbers(self._backend.version)[:2]:
+        if not problem and not self._can_read(vmm):
             problem = f"it needs the series of Firecracker {vmm}, and this host has {self._backend.version}"
         if problem:
             raise Conflict(f"{found.reference} cannot be loaded here: {problem}", "import it on such a host")

@@ -44,7 +44,8 @@ def binding(
             return "memory", "memory binds: page faults grow most at the cliff"
         if grown in MEMORY_CAUSES:
             return "memory", f"memory binds: {grown} grows most at the cliff"
-        if fits and fits * 0.8 <= cliff:
+        # Parked sandboxes hold little, so more fit than their peaks suggest.
+        if fits and fits * 0.8 <= cliff and not tail.get("wake"):
             return "memory", f"memory binds: the host has room for about {fits} working sandboxes"
         return "cpu", "CPU binds" + (f": memory would hold about {fits:,} working sandboxes" if fits else "")
     if ceiling and ceiling.density <= cells[-1].density * 2:
