@@ -71,6 +71,7 @@ async def serve(path: Path, config: Config) -> AsyncIterator[Engine]:
         if dealt:
             stack.enter_context(closing(Dealer(dealt, [crew.workers[it].handover for it in roster.active])))
         engine.leases.open_for_renewal()
+        crew.open_for_renewal()
         yield engine
 
 

@@ -35,6 +35,8 @@ async def draw_up_roster(config: Config, holder: Launcher) -> Roster:
     for name in [name for name in holder.children if name.startswith(WORKER_LAUNCHER)]:
         if (number := int(name.removeprefix(WORKER_LAUNCHER))) not in workers:
             await _end_launcher(config, holder, number)
+            records = records_folder(config.runtime_dir)
+            ExitReasons(records).take_over(ExitReasons(Roster(me=number).own(records)))
     if not workers:
         remove_tree(_claims_folder(config))
         return Roster()

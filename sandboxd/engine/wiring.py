@@ -106,7 +106,7 @@ def make_machinery(site: Site, backend: Backend, topology: Topology, observer: O
     config, roster = site.config, site.roster
     counters, work = Counter(dict.fromkeys(_COUNTERS, 0)), Background()
     store = Store(config.store, None if roster.me == MAIN else site.jails / "work")
-    disk = Disk(config.store, guests_write=backend.capabilities.snapshots)
+    disk = Disk(config.store, guests_write=backend.capabilities.snapshots, share=roster.share)
     reaper, watch = Reaper(site, backend), ImageWatch()
     clones = Clones(site, backend, observer, disk, reaper, watch, plan_placement(topology, config.placement))
     saved = partial(SavedStore, scratch=store.work, backend=backend, watch=watch, work=work)

@@ -110,6 +110,8 @@ class SandboxInfo(Struct, kw_only=True):
     auto_resume: bool = False
     #: It is paused, and only its files were kept.
     without_memory: bool = False
+    #: 0 for a sandbox that an earlier release made.
+    disk: int = 0
     #: It is paused, and is destroyed at this Unix time.
     kept_until: float | None = None
 

@@ -26,6 +26,7 @@ class Crew(Others):
         self.keys = Keys()
         #: What the main process's fronts call, once they serve.
         self.sandboxes: object = None
+        self._renewable = False
         self._stocked: dict[str, tuple[Image, float | None]] = {}
 
     @asynccontextmanager
@@ -50,6 +51,11 @@ class Crew(Others):
             yield
         finally:
             await self.stop()
+
+    def open_for_renewal(self) -> None:
+        """Until the API listens, no worker's leases expire."""
+        self._renewable = True
+        self.tell_all("open_for_renewal")
 
     async def stop(self) -> None:
         await asyncio.gather(*(worker.stop() for worker in self.workers.values()))
@@ -78,6 +84,8 @@ class Crew(Others):
         for stock in self._stocked.values():
             worker.tell("stock", *stock)
         self._lend_probes(worker)
+        if self._renewable:
+            worker.tell("open_for_renewal")
 
     def tell_all(self, name: str, *arguments: object) -> None:
         for worker in self.workers.values():

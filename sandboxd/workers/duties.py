@@ -42,7 +42,7 @@ class Duties:
         self.run_in, self.describe_all = leasing.run_in, leasing.describe_all
         self.destroy, self.destroy_labelled = leasing.destroy, leasing.destroy_labelled
         self.destroy_keyed, self.drop = leasing.destroy_keyed, self.parts.pool.drop
-        self.lose_image = self.parts.clones.lose_image
+        self.lose_image, self.open_for_renewal = self.parts.clones.lose_image, leasing.leases.open_for_renewal
         self._own, self._supply, self._main, self._operations = leasing, supply, main, operations
 
     def join(self) -> None:
@@ -50,7 +50,6 @@ class Duties:
         keys = [key for lease in leases.live.values() if (key := lease.terms.idempotency_key)]
         self._main.tell("join", self._supply.hand_in_inherited(), keys, set(reaper.image_users))
         reaper.use_changed.add(lambda key, used: self._main.tell("use_image", key, used))
-        leases.open_for_renewal()
 
     def reconfigure(self, config: Config) -> None:
         plans = plan_placement(self.parts.topology, config.placement)

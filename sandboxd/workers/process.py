@@ -26,6 +26,7 @@ from sandboxd.workers.messages import Orders, Start
 _REPORT_EVERY = 1.0
 # As systemd's watchdog does for the main process.
 _HUNG_AFTER = 60.0
+_SECONDS_TO_JOIN = 240.0
 _SECONDS_TO_STOP = 30.0
 # For one that ends before it has joined.
 _BETWEEN_STARTS = 1.0
@@ -136,7 +137,12 @@ class WorkerProcess:
             )
 
     async def _watch(self, process: "subprocess.Popen[bytes]") -> None:
-        await self.account.joined.wait()
+        try:
+            await asyncio.wait_for(self.account.joined.wait(), _SECONDS_TO_JOIN)
+        except TimeoutError:
+            journal.log("error", "worker_hung", f"worker {self.number} did not take over its leases")
+            process.kill()
+            return
         self._up.set()
         self._on_join(self)
         self.handover.open = True

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sandboxd.engine.engine import Engine
+from sandboxd.engine.leases.creates import key_is_taken
 from sandboxd.engine.snapshots.artifacts import Kind
 from sandboxd.engine.snapshots.transfers import CheckOthers
 from sandboxd.errors import Conflict
@@ -30,6 +31,8 @@ class Supervisor(Engine):
 
     async def create(self, request: CreateRequest, count: int, new_key: bool = False) -> list[SandboxInfo]:
         if (number := self.crew.keys.owners.get(request.idempotency_key or "")) is not None:
+            if request.checkpoint is not None:  # no worker makes those, so it would send this one back
+                raise key_is_taken(request.idempotency_key)
             return await self._create_in(number, request, count)
         return await super().create(request, count)
 
@@ -80,9 +83,15 @@ class Supervisor(Engine):
                 raise Conflict(f"{name!r} exists already", "remove it first")
             if check_others:
                 await check_others(kind, name)
+            checked.add(name)
 
-        if (arrived := await super().import_saved(request, check)).sandbox:
-            self.answer_for(arrived.sandbox.id)
+        checked: set[str] = set()
+        try:
+            arrived = await super().import_saved(request, check)
+        finally:  # a caller may hang up just after it is published
+            for sandbox_id in checked & self.leases.paused.keys():
+                self.answer_for(sandbox_id)
+        if arrived.sandbox:
             await self.crew.catch_up()
         return arrived
 

@@ -93,6 +93,14 @@ def test_a_resend_finds_its_sandbox_from_any_worker(daemon):
         assert clients[1]._send(create).id != sandbox_id
 
 
+def test_a_workers_key_cannot_be_used_again_for_a_checkpoints_copy(daemon):
+    with daemon.client() as client:
+        client.get(client._send(keyed("taken")).id).checkpoint("any")
+        with pytest.raises(Conflict, match="different request"):
+            client._send(keyed("taken", checkpoint="any"))
+        client.remove_checkpoint("any")
+
+
 def test_saved_sandboxes_are_the_hosts(daemon):
     with one_on_each(daemon) as (one, other):
         box = one.create("python")

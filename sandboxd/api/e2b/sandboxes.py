@@ -238,8 +238,8 @@ def describe(
 
 
 def _summary(sandboxes: Sandboxes, info: SandboxInfo) -> dict[str, object]:
-    box, name, disk = sandboxes.sandbox(info.id), their_name(info.template), 0
-    with suppress(SandboxdError):  # only a running sandbox of this host tells these
+    box, name, disk = sandboxes.sandbox(info.id), their_name(info.template), info.disk
+    with suppress(SandboxdError):  # only a running sandbox of this process tells these
         name, disk = box.env.get(TEMPLATE_VARIABLE) or name, box.recipe.disk
     return {
         "sandboxID": info.id,

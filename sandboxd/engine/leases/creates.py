@@ -74,6 +74,10 @@ def digest_of(*asked: object) -> str:
     return hashlib.sha256(msgspec.json.encode(asked, order="sorted")).hexdigest()
 
 
+def key_is_taken(key: str | None) -> Conflict:
+    return Conflict(f"idempotency key {key!r} belongs to a different request", "use a new key")
+
+
 def _is_resend(earlier: Leased, digest: str) -> bool:
     # The first release's digest of a copy took in the state of its source, which may be gone.
     released_copy = earlier.image_key.startswith(SAVED_KEY) and not earlier.request_digest.startswith(COPY)
@@ -113,7 +117,7 @@ class Creates:
             await self._under_way[key].wait()
         earlier = self._leases.made_with(key)
         if earlier and not _is_resend(earlier[0].terms, digest):
-            raise Conflict(f"idempotency key {key!r} belongs to a different request", "use a new key")
+            raise key_is_taken(key)
         if any(lease.terms.partial for lease in earlier):  # the daemon died before it could answer
             for lease in earlier:
                 self._leases.destroy(lease.id)

@@ -36,6 +36,10 @@ class ExitReasons:
     def failed(self) -> list[str]:
         return list(self._failed)
 
+    def take_over(self, other: "ExitReasons") -> None:
+        for sandbox_id, reason in other._failed.items():
+            self.add(sandbox_id, reason)
+
     def get(self, sandbox_id: str) -> SandboxdError | None:
         return self._failed.get(sandbox_id) or self._destroyed.get(sandbox_id)
 

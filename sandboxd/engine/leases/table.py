@@ -175,6 +175,7 @@ class Leases:
             ttl=ttl,
             vcpus=recipe.vcpus,
             memory=recipe.memory,
+            disk=recipe.disk,
             node=grant.node,
             slot=slot.index,
             pid=clone.machine.process.pid,

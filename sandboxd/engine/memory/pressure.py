@@ -12,6 +12,8 @@ from sandboxd.engine.memory.idle import Idle
 from sandboxd.engine.memory.parking import Parking
 from sandboxd.errors import SandboxLost
 from sandboxd.host import journal
+from sandboxd.host.files import own_folder
+from sandboxd.host.locks import exclusive
 from sandboxd.host.memory import HostMemory, Room
 from sandboxd.model.units import MIB, format_size
 
@@ -82,7 +84,7 @@ class Pressure:
         self._excuse_stalls()
         level = _FLOOR if self._parking.is_under_way() else _OUT
         if _below(level, rooms) and (self._ending is None or self._ending.done()):
-            self._ending = self._parts.work.start(self._end_largest(level))
+            self._ending = self._parts.work.start(self._end_in_turn(level))
 
     def _note_short(self, short: frozenset[int]) -> None:
         if short != self._short and self._set_short:
@@ -101,8 +103,12 @@ class Pressure:
                 lease.clone.watch.shortage += total - self._stalls.get(lease, total)
         self._stalls = stalls
 
+    async def _end_in_turn(self, level: float) -> None:
+        """One at a time on the whole host, each by a reading from after the last one's memory was freed."""
+        async with exclusive(own_folder(self._parts.site.config.runtime_dir / "ending")):
+            await self._end_largest(level)
+
     async def _end_largest(self, level: float) -> None:
-        """By a reading from after the last one's memory was freed."""
         rooms = await asyncio.to_thread(self._rooms)
         nodes = _below(level, rooms)
         everyones = await asyncio.to_thread(self._memory.slot_sizes, nodes)
@@ -116,7 +122,7 @@ class Pressure:
         least = _WORTH_ENDING if _below(_FLOOR / 2, rooms) else max(_WORTH_ENDING, max(everyones) // 2)
         if sizes[largest] >= least:
             self._parts.counters["lost_for_memory"] += 1
-            cause = f"the host ran out of memory, and this sandbox held most: {format_size(sizes[largest])}"
+            cause = f"the host ran out of memory, and this sandbox held {format_size(sizes[largest])} of it"
             largest.end(SandboxLost(cause, "run it again; if this recurs, lower host.memory_overcommit"))
             await asyncio.wait([largest.clone.machine.process.ended], timeout=_LONGEST_EXIT)
 

@@ -19,11 +19,15 @@ _MOST_KEPT_FREE = 50 * GIB
 
 
 class Disk:
-    def __init__(self, store: Path, *, guests_write: bool) -> None:
-        """`guests_write` is false where sandboxes keep what they write in memory."""
+    def __init__(self, store: Path, *, guests_write: bool, share: float = 1.0) -> None:
+        """`guests_write` is false where sandboxes keep what they write in memory.
+
+        `share` is how much of the spare space this process may promise, beside the other workers.
+        """
         #: Told each time that the disk has filled up under the guests.
         self.filled: Listeners[[]] = Listeners()
         self._store, self._guests_write = store, guests_write
+        self._share = share
         self._full = False
         self._full_at = -math.inf
         self._promised = 0
@@ -72,7 +76,7 @@ class Disk:
     def room_for(self, size: int) -> Iterator[None]:
         usage = shutil.disk_usage(self._store)
         kept = max(2 * _FULL, min(usage.total * _SHARE_KEPT_FREE, _MOST_KEPT_FREE))
-        if usage.free - self._promised - size < kept:
+        if self._promised + size > (usage.free - kept) * self._share:
             raise HostOverloaded(
                 f"the disk of {self._store} is too full to save a sandbox of {format_size(size)}",
                 "remove checkpoints or paused sandboxes, and try again",

@@ -104,7 +104,7 @@ class Transfers:
             vmm = None if entry.info.without_memory else await self._backend.saved_by(folder)
             if remove and not self._can_read(vmm):
                 raise Conflict(
-                    f"{name} needs Firecracker {vmm}, so a host with {self._backend.version} cannot import it",
+                    f"{name} needs Firecracker {vmm}, so no host with {self._backend.version} imports it",
                     "export it without removing it, since only the copy here has that binary",
                 )
             description = artifacts.describe(kind, name, entry, vmm)
