@@ -12,8 +12,9 @@ from tests.support.local import free_port
 from tests.support.waiting import wait_for
 from tools.devtools import conda
 
-NODE = "testhost"
+NODES = NODE, SECOND_NODE = "testhost", "second-testhost"
 NAMESPACE = "rl"
+PATIENCE = 900
 _CONTROLLERS = "daemonset,job,garbagecollector,serviceaccount,root-ca-cert-publisher,nodelifecycle"
 
 
@@ -21,7 +22,7 @@ class ControlPlane:
     def __init__(self, folder):
         self.folder, self.port = folder, free_port()
         self.certificate, self.key = folder / "server.crt", folder / "server.key"
-        self.tokens = {"admin": secrets.token_hex(16), "node": secrets.token_hex(16)}
+        self.tokens = {user: secrets.token_hex(16) for user in ("admin", *NODES)}
         self.env = {**os.environ, "KUBECONFIG": str(folder / "kubeconfig"), "HOME": str(folder)}
 
     def kubeconfig(self, user):
@@ -49,6 +50,17 @@ class ControlPlane:
     def helm(self, *arguments, values=None):
         return helm(*arguments, "--namespace", NAMESPACE, values=values, env=self.env)
 
+    def ready_pod(self, node, other_than=None):
+        def find():
+            for pod in self.get("pods", "--field-selector", f"spec.nodeName={node}")["items"]:
+                for state in pod["status"].get("containerStatuses", []):
+                    assert not state["restartCount"], state["lastState"]
+                    if state["ready"] and pod["metadata"]["name"] != other_than:
+                        return pod["metadata"]["name"]
+            return None
+
+        return wait_for(find, f"a ready pod on {node}", PATIENCE, step=3)
+
     def token(self, scope):
         return base64.b64decode(self.get("secret", "sandboxd-tokens")["data"][scope]).decode()
 
@@ -65,9 +77,8 @@ def control_plane(folder):
         check=True,
         capture_output=True,
     )
-    (folder / "tokens").write_text(
-        f"{plane.tokens['admin']},admin,1,system:masters\n{plane.tokens['node']},system:node:{NODE},2,system:nodes\n"
-    )
+    users = [f"{plane.tokens[node]},system:node:{node},{node},system:nodes\n" for node in NODES]
+    (folder / "tokens").write_text("".join([f"{plane.tokens['admin']},admin,1,system:masters\n", *users]))
     (folder / "kubeconfig").write_text(plane.kubeconfig("admin"))
     clients, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
 

@@ -4,14 +4,21 @@ import json
 import subprocess
 import tarfile
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tests.k8s.control_plane import NODE
-from tools.devtools import conda, container, deb, machine, ssh
+from sandboxd.host.install.versions import firecracker_version
+from sandboxd.version import __version__
+from tests.k8s.control_plane import NODE, PATIENCE
+from tests.support.local import CHECKOUT
+from tests.support.releases import mirror, write_release
+from tests.support.waiting import wait_for
+from tools.devtools import conda, container, deb, install, machine, ssh
 from tools.devtools.cache import digest
 from tools.devtools.debian import recipe_output
+from tools.devtools.image import firecracker
 
+IMAGE = CHECKOUT / f"dist/sandboxd-{__version__}.oci.tar"
 HOME = "/opt/k8s"
 PAUSE = "localhost/pause:1"
 RESERVED_CPU = 0
@@ -72,9 +79,37 @@ def write_pause_image(target):
         container.write_image(target, PAUSE, [container.read_layer(Path(scratch))], sleep)
 
 
+@contextmanager
+def chart_values(plane, *hosts):
+    """For emulated nodes. Meanwhile they reach a mirror that has the test host's Firecracker."""
+    binaries = {path.name: path for path in firecracker()}
+    version = firecracker_version(binaries["firecracker"], "the test host's Firecracker")
+    contents = {name: path.read_bytes() for name, path in binaries.items()}
+    _, sha256 = write_release(plane.folder / "mirror", version, contents)
+    with mirror(plane.folder / "mirror") as port, ExitStack() as forwards:
+        for host in hosts:
+            forwards.enter_context(ssh.forwarded(host, port))
+        yield {
+            "firecracker": {"version": version, "from": f"http://127.0.0.1:{port}", "sha256": sha256},
+            # There is no kube-proxy.
+            "env": {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(plane.port)},
+            "resources": {"requests": {"cpu": "500m"}},
+            "probeTimeoutSeconds": 60,
+            "uninstallTimeout": "10m",
+            "autoscalers": {"releaseAfter": "10m"},
+            "config": {
+                "pool": {"size": 1},
+                "timeouts": {"boot": "10m", "restore": "2m", "guest": "2m"},
+                "firecracker": {"extra_boot_args": install.GUEST_BOOT_ARGS},
+            },
+        }
+
+
 class Node:
-    def __init__(self, scratch):
-        self._scratch, self._machine = scratch, machine.recorded()
+    def __init__(self, scratch, host, name=NODE, address="10.0.2.15"):
+        self._scratch, self._machine = scratch / name, host
+        self.name, self._address = name, address
+        self._scratch.mkdir()
 
     def run(self, script, **stdin):
         return ssh.script(self._machine, script, doing=f"run {script.strip()[:60]!r}", **stdin)
@@ -127,7 +162,7 @@ class Node:
         writes = "".join(f"cat >{HOME}/{name} <<'END'\n{text}\nEND\n" for name, text in files.items())
         self.run(f"mkdir -p {HOME}/cni\n{writes}")
 
-    def start_containerd(self, image):
+    def start_containerd(self):
         self._send_programs()
         self._write({"containerd.toml": _CONTAINERD, "cni/none.conflist": json.dumps(_CNI)})
         self.run(f"modprobe overlay; sysctl {_SYSCTLS} >{HOME}/sysctls")
@@ -137,26 +172,33 @@ class Node:
         self._start("containerd", f"--config {HOME}/containerd.toml", *properties)
         write_pause_image(pause := self._scratch / "pause.tar")
         self.load(pause)
-        self.load(image)
+        self.load(IMAGE)
 
     @contextmanager
-    def joined(self, plane, image):
+    def joined(self, plane):
+        """Meanwhile it is a node with the chart's label, and the package's daemon is stopped."""
         self._leave()
-        self.run("systemctl stop sandboxd")
+        packaged = "loaded" in self.run("systemctl show -P LoadState sandboxd").split()
+        if packaged:
+            self.run("systemctl stop sandboxd")
         try:
-            self.start_containerd(image)
+            self.start_containerd()
             self._write(
                 {
                     "kubelet.json": json.dumps(_KUBELET),
-                    "kubeconfig": plane.kubeconfig("node"),
+                    "kubeconfig": plane.kubeconfig(self.name),
                     "server.crt": plane.certificate.read_text(),
                     "server.key": plane.key.read_text(),
                 }
             )
             with ssh.forwarded(self._machine, plane.port):
                 flags = f"--config {HOME}/kubelet.json --kubeconfig {HOME}/kubeconfig"
-                self._start("kubelet", f"{flags} --hostname-override {NODE} --node-ip 10.0.2.15")
+                self._start("kubelet", f"{flags} --hostname-override {self.name} --node-ip {self._address}")
+                label = ("label", "node", self.name, "sandboxd/enabled=true")
+                wait_for(lambda: plane.kubectl(*label, check=False), "the kubelet", PATIENCE, step=3)
                 yield self
         finally:
-            self._leave()
-            self.run("systemctl start sandboxd")
+            if machine.recorded(self._machine.folder):  # or a test has cut its power
+                self._leave()
+                if packaged:
+                    self.run("systemctl start sandboxd")

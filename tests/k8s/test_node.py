@@ -10,18 +10,14 @@ from sandboxd.model.units import parse_cpu_list
 from sandboxd.pod.holds import HOLDS
 from sandboxd.pod.node import UNIT
 from sandboxd.pod.share import quantity
-from sandboxd.version import __version__
-from tests.k8s.control_plane import NODE
-from tests.k8s.node import RESERVED_CPU, Node
+from tests.k8s.control_plane import NODE, PATIENCE
+from tests.k8s.node import RESERVED_CPU, Node, chart_values
 from tests.support.helm import CHART
-from tests.support.local import CHECKOUT
-from tests.support.releases import mirror, write_release
 from tests.support.waiting import wait_for
-from tools.devtools import image, machine, ssh
+from tools.devtools import machine
 
 pytestmark = [pytest.mark.host, pytest.mark.long]
 
-PATIENCE = 900
 STARTED = time.monotonic()
 
 
@@ -30,54 +26,25 @@ def say(what):
 
 
 @pytest.fixture
-def values(plane, tmp_path):
-    programs = {path.name: path.read_bytes() for path in image.firecracker()}
-    _, sha256 = write_release(tmp_path / "mirror", "1.12.1", programs)
-    with mirror(tmp_path / "mirror") as port, ssh.forwarded(machine.recorded(), port):
-        yield {
-            "firecracker": {"version": "1.12.1", "from": f"http://127.0.0.1:{port}", "sha256": sha256},
-            # There is no kube-proxy.
-            "env": {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(plane.port)},
-            "resources": {"requests": {"cpu": "500m"}},
-            "probeTimeoutSeconds": 60,
-            "uninstallTimeout": "10m",
-            "autoscalers": {"releaseAfter": "10m"},
-            "config": {
-                "pool": {"size": 1},
-                "timeouts": {"boot": "10m", "restore": "2m", "guest": "2m"},
-                "firecracker": {"extra_boot_args": "mitigations=off tsc=reliable init_on_alloc=0"},
-            },
-        }
+def values(plane):
+    with chart_values(plane, machine.recorded()) as values:
+        yield values
 
 
 @pytest.fixture
 def node(plane):
-    with Node(plane.folder).joined(plane, CHECKOUT / f"dist/sandboxd-{__version__}.oci.tar") as node:
-        say("the node has the image")
+    with Node(plane.folder, machine.recorded()).joined(plane) as node:
+        say("the node has joined")
         yield node
         print(plane.kubectl("get", "events"), node.logs())
-
-
-def ready_pod(plane, other_than=None):
-    def find():
-        for pod in plane.get("pods")["items"]:
-            for state in pod["status"].get("containerStatuses", []):
-                assert not state["restartCount"], state["lastState"]
-                if state["ready"] and pod["metadata"]["name"] != other_than:
-                    return pod["metadata"]["name"]
-        return None
-
-    return wait_for(find, "a ready pod", PATIENCE, step=3)
 
 
 def test_a_pod_serves_is_replaced_under_a_live_sandbox_and_leaves_a_clean_node(plane, values, node, testhost):
     def held():
         return [plane.get("node", NODE)["metadata"]["annotations"].get(key) for key in HOLDS]
 
-    wait_for(lambda: plane.get("nodes")["items"], "the kubelet", PATIENCE, step=3)
-    plane.kubectl("label", "node", NODE, "sandboxd/enabled=true")
     plane.helm("install", "sandboxd", CHART, values=values)
-    first = ready_pod(plane)
+    first = plane.ready_pod(NODE)
     say("the pod is ready")
     assert held() == [None, None]
 
@@ -113,7 +80,7 @@ def test_a_pod_serves_is_replaced_under_a_live_sandbox_and_leaves_a_clean_node(p
         wait_for(lambda: box.exec("test -e count").ok)
         values["config"]["density"] = 5
         plane.helm("upgrade", "sandboxd", CHART, values=values)
-        ready_pod(plane, other_than=first)
+        plane.ready_pod(NODE, other_than=first)
         say("the pod is replaced")
         assert client.status().started_at > status.started_at and client.status().density == 5
         assert client.get(box.id).info.pid == box.info.pid
