@@ -21,10 +21,11 @@ _LIB = Path("/usr/lib/sandboxd")
 _GUEST = Path("/usr/share/sandboxd")
 # The rest of the packaged unit's keys name paths on the node, or depend on sandboxd.service.
 _UNIT_KEYS = ("Slice", "Delegate", "KillMode", "MemorySwapMax", "OOM", "TasksMax", "Limit")
-# These paths are over half of the image, and of no use to the holder.
-_NOT_COPIED = (
+# These paths are over half of the image, and of no use to the holder or the programs that it starts.
+# The bundled wheels must stay: the converter of layers decompresses with them.
+NOT_COPIED = (
     *("usr/share/sandboxd", "usr/share/doc", "usr/lib/python3", "usr/lib/llvm-*", "etc/sandboxd/*"),
-    *("usr/lib/sandboxd/site/[!s]*", "usr/lib/python3.*/dist-packages"),
+    "usr/lib/python3.*/dist-packages",
     *(f"usr/lib/x86_64-linux-gnu/{name}*" for name in ("libLLVM", "libclang", "libicu", "libz3", "lapack")),
 )
 
@@ -73,7 +74,7 @@ def _copy_root(root: Path) -> None:
     journal.log("info", "pod", "copying the holder's programs to the node")
     pack = 'tar --create --one-file-system --anchored --directory / "${@:2}"'
     unpack = 'tar --extract --directory "$1"'
-    parts = (*(f"--exclude={part}" for part in _NOT_COPIED), "bin", "etc", "lib", "lib64", "sbin", "usr")
+    parts = (*(f"--exclude={part}" for part in NOT_COPIED), "bin", "etc", "lib", "lib64", "sbin", "usr")
     run("bash", "-o", "pipefail", "-c", f"{pack} | {unpack}", "copy", root, *parts)
 
 
