@@ -4,7 +4,7 @@ AT_TESTHOST := exports=$$(tools/testhost env) && eval "$$exports" &&
 COVERAGE_DATA := $(CURDIR)/build/coverage
 COVERAGE := COVERAGE_FILE=$(COVERAGE_DATA)/data $(BIN)/coverage
 
-.PHONY: help demo check coverage test test-fleet test-host test-network test-selftest test-placements test-trainers test-docker test-packages test-upgrade test-k8s test-layers test-oracle soak bench deb rpm image lock deps agent guest-assets clean
+.PHONY: help demo check coverage test test-fleet test-host test-network test-selftest test-placements test-trainers test-docker test-packages test-upgrade test-k8s test-two-hosts test-layers test-oracle soak bench deb rpm image lock deps agent guest-assets clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-17s%s\n", $$1, $$2 }' Makefile
@@ -122,6 +122,9 @@ image: deps ## Build the container image into dist/, as an OCI archive
 
 test-k8s: image ## Install the chart on a real control plane, with the test host as its node
 	tools/testhost watch -- $(BIN)/pytest -x -s --timeout 3600 tests/k8s
+
+test-two-hosts: image ## A fleet on Firecracker across two test hosts, from the deb and the chart, losing one; TESTS="-k deb" picks a part
+	tools/testhost watch -- $(BIN)/pytest -x -s tests/two_hosts $(TESTS)
 
 test-oracle: deps agent guest-assets ## Compare sandboxes and the Docker front with a Docker engine, in the test host
 	tools/testhost watch -- $(BIN)/pytest tests/oracle
