@@ -35,8 +35,8 @@ async def reaches(probes, state):
 async def start():
     started = []
 
-    def start(command, changed=lambda: None):
-        started.append(probes := Probes(command, changed, first_retry=0.2))
+    def start(command, changed=lambda: None, **options):
+        started.append(probes := Probes(command, changed, first_retry=0.2, **options))
         probes.want(True)
         return probes
 
@@ -98,3 +98,21 @@ async def test_a_missing_interpreter_is_a_failure_like_any_other(start):
     probes = start(["/nowhere/python3"])
     await reaches(probes, "failed")
     assert "/nowhere/python3" in probes.status().reason
+
+
+async def test_workers_share_the_maps_and_a_new_one_clears_only_its_own_rows(start, tmp_path):
+    lender = start(stand_in(tmp_path / "pid"), part=(0, 3))
+    await reaches(lender, "on")
+
+    def worker(position):
+        probes = Probes([], lambda: None, part=(position, 3))
+        probes.borrow(list(map(os.dup, lender.descriptors())))
+        return probes.counters
+
+    threads = [101, 201, 301]
+    for counters, thread in zip((lender.counters, worker(1), worker(2)), threads, strict=True):
+        counters.track(thread - 1, [thread], 0)
+    assert [lender.counters.ids[thread] for thread in threads] == [1, 2, 3]
+    worker(1)
+    assert [lender.counters.ids[thread] for thread in threads] == [1, 0, 3]
+    assert [bool(lender.counters.ids[thread - 1]) for thread in threads] == [True, False, True]
