@@ -180,7 +180,7 @@ class Meter:
         stats = self._span.stats
         measured = watch.tracked or stats.waited is not None or stats.cpu_stall is not None
         self._tree = None if measured else watch.tree()
-        self._estimated = 0.0
+        self._estimated = self._at_least = 0.0
         self._window: float | None = None
         self._parts: dict[str, float] = {}
         self._partial = True
@@ -234,6 +234,11 @@ class Meter:
             if parts["kvm_exit"] > max(_WORTH_NAMING * window, _MANY_EXITS * parts["guest"]):
                 self._exit_reason = tracked.costliest_exit(self._latency)
 
+    def began_earlier(self, seconds: float) -> None:
+        """It ran for `seconds` in all, partly before this process began to measure it."""
+        self.answered()
+        self._at_least, self._partial = seconds, True
+
     def finish(self, result: ExecResult, guest_seconds: float) -> None:
         outcome = "timed_out" if result.timed_out else "crashed" if result.crashed else ""
         # A guest that has crashed reports no time.
@@ -254,6 +259,9 @@ class Meter:
         if self._gated:
             self._parts["dispatch/gate"] = min(self._gated, self._parts["dispatch"])
             self._parts["dispatch"] -= self._parts["dispatch/gate"]
+        if self._at_least > duration:
+            self._parts["unattributed"] += self._at_least - duration
+            duration = self._at_least
         if self._waited_for_memory:
             self._parts["memory_pressure/turn"] = self._waited_for_memory
             duration += self._waited_for_memory

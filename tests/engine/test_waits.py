@@ -9,6 +9,7 @@ from sandboxd.cli.sandboxctl.status import load_line
 from sandboxd.engine.density.gate import Gate
 from sandboxd.errors import HostOverloaded, TemplateError
 from sandboxd.model.checkpoint import CheckpointRequest
+from sandboxd.model.command import StartRequest
 from sandboxd.model.diagnosis import Selection
 from sandboxd.model.program import Program
 from sandboxd.model.template import Recipe
@@ -188,3 +189,12 @@ async def test_the_metrics_follow_builds_the_cache_the_store_and_a_drain(memory)
     assert metric(memory, "cache_images") == 2 and metric(memory, "cache_bytes", of="used") > 0
     assert (metric(memory, "store_bytes", of="free"), metric(memory, "draining")) == (5 << 30, 1)
     memory.engine.host.drain(False)
+
+
+async def test_a_command_that_outlives_a_restart_has_its_whole_time_in_the_history(memory):
+    box = await memory.create()
+    job = await box.start(StartRequest(command="sleep 10"))
+    await memory.restart(crash=True, after=6)
+    result = await memory.engine.sandbox(box.id).wait(job)
+    recorded = (await memory.engine.host.operations(Selection(sandbox=box.id))).operations
+    assert result.duration == max(it.duration for it in recorded) == pytest.approx(10, abs=0.1)

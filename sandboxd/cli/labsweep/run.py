@@ -224,6 +224,8 @@ def _plan(options: Mapping[str, Any], workload: Workload, host: Provenance | Non
     idle = workload.think or any(t.think for task in workloads.workload_tasks(workload) for t in task.turns)
     densities = options["densities"] or density_grid(max(1, cpus // 8), cpus * (64 if idle else 16))
     usual = str(host.settings["placement"]) if host else "shared"
+    if options["park_after"] and host and host.backend != "firecracker":
+        raise click.UsageError(f"the {host.backend} backend parks nothing; leave out --park-after")
     axes = {axis: options[axis] for axis in AXES if options[axis]}
     return Plan(
         workload=workload,

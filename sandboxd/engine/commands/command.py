@@ -241,11 +241,9 @@ class Command:
         else:
             self._output, self._truncated = (outcome.stdout, outcome.stderr), outcome.truncated
             self.output_size = len(outcome.stdout) + len(outcome.stderr)
+        if self._inherited:
+            self._meter.began_earlier(min(time.monotonic() - self.began.at, ended.seconds))
         self._meter.finish(result, ended.seconds)
-        if self._inherited:  # the time before this daemon's start was not measured
-            whole = min(time.monotonic() - self.began.at, max(ended.seconds, result.duration))
-            result.timing["unattributed"] = result.timing.get("unattributed", 0.0) + whole - result.duration
-            result.duration, result.timing_partial = whole, True
         if not result.ok:
             self._lease.check_disk()
         if verdict is Verdict.OVERLOADED:

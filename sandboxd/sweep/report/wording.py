@@ -150,7 +150,8 @@ def explanation(findings: Findings) -> list[str]:
     ):
         lines.append(
             f"A sandbox was seen to hold up to {format_size(peak)} of its own, "
-            f"so allow {format_size(peak * cell.density)} a host for {cell.density} of them."
+            f"so allow {format_size(peak * cell.density)} a host for {cell.density} of them, "
+            "beside the daemon, the pools and the page cache."
         )
     return lines
 
