@@ -131,8 +131,8 @@ def empty_pool(bench: Bench) -> Iterator[None]:
 
 
 def park(bench: Bench, box: Sandbox) -> None:
-    """Parking passes over a sandbox that holds little, so this one first reads and writes files."""
-    assert box.exec("python3 -c ''; head -c 16M /dev/zero >/dev/shm/held").ok
+    """It holds a file in memory, which its next command reads."""
+    assert box.exec("head -c 32M /dev/zero >/dev/shm/held").ok
     wait_until(lambda: (use := bench.client.memory(box.id)).parked > 8 * use.private, "it to be parked")
 
 
@@ -181,7 +181,13 @@ INJECTIONS = {
     "guest sleeps": Injection("guest_idle", "sleeps", code="time.sleep(1)"),
     "guest computes": Injection("guest", "computes", code="compute(300_000)"),
     "empty pool": Injection("pool", "empty pool", empty_pool),
-    "wake": Injection("wake", "parked", lambda bench: bench.overriding({"leases.park_after": 1}), park),
+    "wake": Injection(
+        "wake",
+        "parked",
+        lambda bench: bench.overriding({"leases.park_after": 1}),
+        park,
+        code="held = open('/dev/shm/held', 'rb', 0)\nwhile held.read(1 << 20): pass",
+    ),
     "memory pressure": Injection("memory_pressure", "free memory", short_of_memory),
 }
 

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
+import click
+
 from benchmarks.frame import Bench, Report, Row, Table, Target, wait_until
 from benchmarks.injections import empty_pool
 from sandboxd import HostOverloaded, Sandbox, SandboxLost
@@ -55,8 +57,9 @@ def _held(bench: Bench, most: int) -> int:
             while len(heaps) < most and not any(agent.done() for agent in agents):
                 heaps.append(_agent(bench, stack, len(heaps)))
                 agents.append(threads.submit(take_turns, heaps[-1]))
-        except (HostOverloaded, SandboxLost):
-            pass
+                click.echo(f"{len(heaps)} held", err=True)
+        except (HostOverloaded, SandboxLost) as full:
+            click.echo(full, err=True)
         finally:
             done.set()
         for error in (errors := [agent.exception() for agent in agents]):
@@ -102,7 +105,9 @@ def _park_and_wake(bench: Bench) -> Row:
 def run(bench: Bench) -> Report:
     budget, most = bench.option("budget_mib", 768) * MIB, bench.option("most", 30)
     bench.enter_context(bench.overriding({"pool.size": 1, "density": 2 * most}))
+    bench.client.create("python", memory=GIB).destroy()  # the first of its size is booted
     row = _park_and_wake(bench)
+    click.echo(f"one sandbox: {row}", err=True)
     with _budget(bench, budget):
         row["with parking"] = _held(bench, most)
     # Without parking each keeps all that it has touched, as in the first release.
