@@ -17,6 +17,13 @@ _PYTHON_WARMUP = (
     "import bisect, collections, copy, dataclasses, datetime, decimal, fractions, functools, hashlib, heapq,"
     " itertools, json, math, random, re, statistics, string, subprocess, traceback, typing, unittest"
 )
+# The same for the tools that agents use most. The template's root may lack any of them.
+_TOOLS_WARMUP = (
+    "for tool in bash cat chmod cp env find grep head ls mkdir mv rm sed tail timeout;"
+    " do $tool --version; done >/dev/null 2>&1"
+)
+# A pipeline of programs that are still on the disk, so that a clone has forked, piped and read its disk.
+_PREFAULT = "{ uname | wc; } >/dev/null 2>&1; python3 -c pass"
 
 
 def parse_config(table: dict[str, Any]) -> Config:
@@ -65,7 +72,7 @@ def _python(backend: str | None) -> dict[str, Any]:
     if backend == "bubblewrap":  # bubblewrap has no snapshot to warm
         return {}
     # Both are shell lines, so that they warm the shell too.
-    return {"warmup": shlex.join(["python3", "-c", _PYTHON_WARMUP]), "prefault": "python3 -c pass"}
+    return {"warmup": f"{_TOOLS_WARMUP}; python3 -c {shlex.quote(_PYTHON_WARMUP)}", "prefault": _PREFAULT}
 
 
 def _recipe(name: str, table: object) -> Recipe | None:
