@@ -1,6 +1,6 @@
 """How many mostly idle sandboxes of 1 GiB a fixed memory budget holds, and what parking and waking cost.
 
-Each holds a heap of 100 MiB and has read 100 MB of files. It changes a tenth of its heap in each turn, and
+Each holds a heap of 100 MiB and has read 100 MiB of its image. It changes a tenth of its heap in each turn, and
 is idle for 19 times as long. Sandboxes are added until one is lost or must wait a minute, or `most` are held.
 """
 
@@ -20,14 +20,15 @@ from sandboxd.model.units import GIB, MIB
 from tests.support.heap import Heap
 
 _HEAP_MIB = 100
-_READ = "find /usr -xdev -type f -size +20k -print0 | xargs -0 cat 2>/dev/null | head -c 100000000 | wc -c"
+# From its image's drive in one piece: file by file, an emulator takes over a minute to fill the same cache.
+_READ = "dd if=/dev/vdb of=/dev/null bs=4M count=25 2>/dev/null && grep Buffers /proc/meminfo"
 _IDLE = 19
 _WAKES = 5
 
 
 def _agent(bench: Bench, stack: ExitStack, seed: int) -> Heap:
     box = stack.enter_context(bench.client.create("python", memory=GIB, timeout=60))
-    assert box.exec(_READ).stdout == b"100000000\n"
+    assert int(box.exec(_READ).stdout.split()[1]) >= 100 * 1024, "the guest caches what it has read"
     return Heap(box, _HEAP_MIB, seed)
 
 
