@@ -48,7 +48,8 @@ def run(bench: Bench) -> Report:
 def run_trials(bench: Bench, injections: Mapping[str, Injection], play: Rollout) -> Report:
     # Seeded, so that a resumed run has the same plan.
     shuffler = random.Random(0)
-    names = [*injections] * _TRIALS_EACH + [_CONTROL] * _CONTROLS
+    each, controls = bench.option("trials", _TRIALS_EACH), bench.option("controls", _CONTROLS)
+    names = [*injections] * each + [_CONTROL] * controls
     shuffler.shuffle(names)
 
     def take(step: tuple[str, int]) -> Row:
@@ -77,11 +78,15 @@ def _report(injections: Mapping[str, Injection], rows: list[Row]) -> Report:
         ],
     )
     right = [counts[name, name] for name in injections]
-    trials = _TRIALS_EACH * len(injections)
+    controls = sum(row["injected"] == _CONTROL for row in rows)
+    trials = len(rows) - controls
+    each = trials // len(injections)
     blamed = sum(row["injected"] == _CONTROL and row["verdict"] == "host" for row in rows)
     targets = [
         Target("right in 95% of trials", f"{sum(right)} of {trials}", sum(right) >= 0.95 * trials),
-        Target("right in 4 of 5 for each cause", f"{min(right)} at worst", min(right) >= 4),
-        Target("the host blamed in no control", f"{blamed} of {_CONTROLS}", not blamed),
+        Target(
+            "right in 4 of 5 for each cause", f"{min(right)} of {each} at worst", min(right) >= 0.8 * each
+        ),
+        Target("the host blamed in no control", f"{blamed} of {controls}", not blamed),
     ]
     return Report([confusion], targets, rows)

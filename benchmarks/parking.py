@@ -1,7 +1,8 @@
 """How many mostly idle sandboxes of 1 GiB a fixed memory budget holds, and what parking and waking cost.
 
-Each holds a heap of 100 MiB and has read 100 MiB of its image. It changes a tenth of its heap in each turn, and
-is idle for 19 times as long. Sandboxes are added until one is lost or must wait a minute, or `most` are held.
+Each holds a heap of 100 MiB and has read 100 MiB of its image. In each turn it changes a tenth of its
+heap, and is then idle for 19 times as long. Sandboxes are added until one is lost or must wait a minute, or
+`most` are held.
 """
 
 import statistics
