@@ -33,6 +33,8 @@ _TAKEN = (
 )
 # Without probes, the most that a byte from swap may cost: a millisecond for a read of eight pages.
 _SLOWEST_SWAP = 0.001 / (8 * 4096)
+# The most that a fault on such a byte may cost, which only an emulator comes near.
+_SLOWEST_FAULT = 0.0005 / 4096
 
 
 def probe_parts(reading: Sequence[int], window: float, throttled: float | None) -> dict[str, float]:
@@ -88,11 +90,10 @@ def fallback_parts(spent: Stats, window: float) -> dict[str, float]:
     return {"run_queue": (waited - stopped) * scale, "throttled": stopped * scale}
 
 
-def name_wake(parts: dict[str, float]) -> None:
-    """For a sandbox that has been parked. Pages that were read ahead come as faults without the disk."""
-    disk = parts["page_fault/disk"]
-    if disk:
-        parts["wake"] = _take(parts, 2 * disk, "page_fault/disk", "page_fault/cpu")
+def name_wake(parts: dict[str, float], read_back: int) -> None:
+    """`read_back` bytes came from swap. Most were read ahead, and so came as faults without the disk."""
+    most = parts["page_fault/disk"] + read_back * _SLOWEST_FAULT
+    parts["wake"] = _take(parts, most, "page_fault/disk", "page_fault/cpu")
 
 
 def estimate_wake(parts: dict[str, float], spent: Stats, window: float, read_back: int) -> None:

@@ -150,7 +150,7 @@ class Span:
             throttled = None if before is None or after is None else max(0.0, after - before)
             parts = accounting.probe_parts(reading, window, throttled)
             if read_back:
-                accounting.name_wake(parts)
+                accounting.name_wake(parts, read_back)
         else:
             parts = accounting.fallback_parts(spent := watch.stats.read().since(self.stats), window)
             if read_back:

@@ -20,9 +20,9 @@ def causes(parts):
     return {cause: round(seconds, 6) for cause, seconds in a.by_cause(parts).items() if seconds > 1e-9}
 
 
-def test_a_wake_takes_the_disk_and_as_much_again_of_other_faults():
+def test_a_wake_takes_the_disk_and_the_faults_that_its_pages_could_explain():
     parts = {"guest": 1.0, "kvm_exit": 0.5, "page_fault/disk": 2.0, "page_fault/cpu": 3.0, "guest_idle": 1.0}
-    a.name_wake(parts)
+    a.name_wake(parts, read_back=4000 * 4096)
     assert (parts["wake"], parts["page_fault/disk"], parts["page_fault/cpu"]) == (4, 0, 1)
     assert a.taken_by_host(parts) == a.taken_by_wake(parts) == 5.5
     a.name_shortage(parts, 7.5, stalled=5.25)
