@@ -185,7 +185,7 @@ class LocalSandbox:
         """A sandbox that is at work already goes on, since its commands may wait for each other."""
         turns, node, turn = self._leases.turns, lease.info.node, None
         if (lease.parked or turns.is_short(node)) and not lease.commands.timed():
-            turn = await turns.enter(node, lease.parked)
+            turn = await turns.enter(node, lease.parked, self._leases.longest_wait)
             lease.clone.watch.waited_for_memory = turn.waited
         lease.note_call()
         return turn

@@ -186,8 +186,8 @@ async def test_wakes_that_would_not_fit_together_take_turns(memory, kernel):
     await asyncio.sleep(40)
     kernel.free = 0.17  # five GiB above the level at which all wait
     await asyncio.sleep(1)
-    results = await asyncio.gather(*(memory.exec(box.id, "sleep 1") for box in boxes))
-    assert [result.duration for result in results] == pytest.approx([1, 1, 2], abs=0.2)
+    results = await asyncio.gather(*(memory.exec(box.id, "sleep 40") for box in boxes))
+    assert [result.duration for result in results] == pytest.approx([40, 40, 80], abs=0.2)
 
 
 async def test_out_of_memory_the_largest_is_lost_and_no_result_says_oom(memory, kernel):

@@ -6,10 +6,12 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-# By then a command has read back what it needs, and that shows in the node's real use.
-_PROMISED_FOR = 5.0
-# Commands may wait for each other, so none waits here for ever.
-_LONGEST_WAIT = 30.0
+from sandboxd.model.units import MIB
+
+# Commands may wait for each other, so a turn ends by itself: after this, and the time to read its memory
+# back from a slow disk. By then what it needs shows in the node's real use.
+_SHORTEST_TURN, _LONGEST_TURN = 5.0, 60.0
+_SLOWEST_WAKE = 4 * MIB
 
 
 @dataclass(eq=False)
@@ -43,13 +45,13 @@ class MemoryTurns:
     def has_waiters(self, node: int) -> bool:
         return bool(self._lines[node].waiting)
 
-    async def enter(self, node: int, size: int) -> Turn:
+    async def enter(self, node: int, size: int, longest_wait: float) -> Turn:
         """The turn ends with `leave`, or by itself."""
         line, turn, asked = self._lines[node], Turn(node, size), time.monotonic()
         line.waiting[turn] = None
         self._serve(line)
         if not turn.come.is_set():
-            timer = asyncio.get_running_loop().call_later(_LONGEST_WAIT, self._let_in, line, turn)
+            timer = asyncio.get_running_loop().call_later(longest_wait, self._let_in, line, turn)
             try:
                 await turn.come.wait()
             except asyncio.CancelledError:
@@ -82,4 +84,5 @@ class MemoryTurns:
             line.running.add(turn)
             line.promised += turn.size
             turn.come.set()
-            asyncio.get_running_loop().call_later(_PROMISED_FOR, self.leave, turn)
+            seconds = min(_SHORTEST_TURN + turn.size / _SLOWEST_WAKE, _LONGEST_TURN)
+            asyncio.get_running_loop().call_later(seconds, self.leave, turn)

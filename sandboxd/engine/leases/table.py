@@ -98,6 +98,11 @@ class Leases:
         )
         disk.filled.add(self._mark_full_disk)
 
+    @property
+    def longest_wait(self) -> float:
+        """Of a command, for its turn at memory."""
+        return self._site.config.commands.max_host_delay
+
     def open_for_renewal(self) -> None:
         """Until the API listens, nothing expires."""
         self._renewable.set()
