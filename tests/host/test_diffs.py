@@ -119,7 +119,8 @@ def test_a_guest_that_tracks_nothing_is_saved_whole(testhost, client):
 def test_pages_that_the_balloon_took_are_right_once_they_are_used_again(testhost, client):
     with client.create("python") as box:
         fork_size(testhost, box, change(box, "a", 100 * MIB))
-        assert box.exec("rm /dev/shm/a").ok
+        # The balloon is used only once the host holds more than the guest uses, with its kernel and cache.
+        assert box.exec("rm /dev/shm/a; dd if=/dev/zero of=/dev/null bs=160M count=1").ok
         wait_for(lambda: testhost.run(f"journalctl -q EVENT=reclaimed SANDBOX_ID={box.id}"), step=2)
         child, _ = fork(testhost, box, change(box, "b", 16 * MIB))
         with child:
