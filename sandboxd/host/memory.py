@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sandboxd.errors import HostError
 from sandboxd.host.cgroups import Cgroup
+from sandboxd.host.pressure import stall_seconds
 from sandboxd.host.threads import private_memory, read_proc
 from sandboxd.model.units import GIB, KIB, MIB
 
@@ -33,8 +34,8 @@ class Room:
 class HostMemory:
     """`root` is the holder's cgroup."""
 
-    def __init__(self, root: Path, nodes: Path = _NODES) -> None:
-        self._root, self._nodes = root, nodes
+    def __init__(self, root: Path) -> None:
+        self._root = root
         self._brakes: dict[int, int] = {}
 
     def rooms(self, mems: Mapping[int, Set[int]]) -> dict[int, Room]:
@@ -89,9 +90,7 @@ class HostMemory:
 
     def stalled(self, cgroup: Cgroup) -> float:
         """The seconds so far in which the kernel held the slot up for lack of memory."""
-        with suppress(OSError):
-            return int(read_proc(f"{cgroup.path}/memory.pressure").split()[4].removeprefix(b"total=")) / 1e6
-        return 0.0
+        return stall_seconds(f"{cgroup.path}/memory.pressure")
 
     def push_out(self, cgroup: Cgroup, size: int) -> int:
         """Drop a slot's page cache, and swap out its memory, up to `size`. Returns what that freed."""
@@ -105,7 +104,7 @@ class HostMemory:
         return before - int(read_proc(f"{cgroup.path}/memory.current"))
 
     def _node(self, memory_node: int) -> tuple[int, int]:
-        text = (self._nodes / f"node{memory_node}/meminfo").read_text()
+        text = (_NODES / f"node{memory_node}/meminfo").read_text()
         sizes = {name: int(size) * KIB for name, size in re.findall(r"(\S+): +(\d+) kB", text)}
         free = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
         return sizes["MemTotal"], sum(sizes[name] for name in free)

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import psutil
 
+from sandboxd.host.threads import read_proc
 
-def stall_seconds(resource: str) -> float:
-    """The time so far in which some task waited for `cpu` or `memory`. 0 on a kernel without PSI."""
+
+def stall_seconds(file: str) -> float:
+    """The time so far in which some task waited, by a PSI file of the host's or a cgroup's. 0 without PSI."""
     try:
-        return int(Path("/proc/pressure", resource).read_bytes().split()[4].removeprefix(b"total=")) / 1e6
+        return int(read_proc(file).split()[4].removeprefix(b"total=")) / 1e6
     except OSError:
         return 0.0
 
@@ -43,7 +45,9 @@ class Usage:
             spent = list(map(int, columns[:8]))
             ticks[int(name[3:])] = spent[3] + spent[4], sum(spent)
         memory = psutil.virtual_memory()
-        return cls(time.monotonic(), ticks, stall_seconds("memory"), memory.available / memory.total)
+        return cls(
+            time.monotonic(), ticks, stall_seconds("/proc/pressure/memory"), memory.available / memory.total
+        )
 
     def busy_since(self, before: "Usage", cpus: Iterable[int]) -> float:
         known = [cpu for cpu in cpus if cpu in self.ticks and cpu in before.ticks]

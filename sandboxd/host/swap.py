@@ -61,7 +61,7 @@ class SwapFiles:
         if not self._files():
             return
         async with exclusive(self._folder):
-            used = swap_in_use()
+            used = _in_use()
             for path in self._files():
                 is_new = time.time() - path.stat().st_mtime < _FIRST_USE_WITHIN
                 if not is_new and (all_of_them or not used.get(path.name)):
@@ -94,9 +94,10 @@ class SwapFiles:
             raise HostError(f"{name} {ending}", "put `store` on XFS or ext4, or give the host swap")
 
 
-def swap_in_use(swaps: Path = Path("/proc/swaps")) -> dict[str, int]:
+def _in_use() -> dict[str, int]:
     """The KiB in each of these files that is on, by its name."""
-    found = re.findall(rf"/({re.escape(_PREFIX)}\d+)\s+file\s+\d+\s+(\d+)", swaps.read_text(errors="replace"))
+    swaps = Path("/proc/swaps").read_text(errors="replace")
+    found = re.findall(rf"/({re.escape(_PREFIX)}\d+)\s+file\s+\d+\s+(\d+)", swaps)
     return {name: int(used) for name, used in found}
 
 

@@ -97,14 +97,14 @@ class _Crowd:
             self._sampling, self._rate = True, 0.0
             self._at, self._stall, self._runnable = (
                 time.monotonic(),
-                stall_seconds("cpu"),
+                stall_seconds("/proc/pressure/cpu"),
                 longest_run_queue(),
             )
             asyncio.get_running_loop().call_later(_SAMPLE, self._sample)
         return self._total + self._rate * (time.monotonic() - self._at)
 
     def _sample(self) -> None:
-        now, stall, runnable = time.monotonic(), stall_seconds("cpu"), longest_run_queue()
+        now, stall, runnable = time.monotonic(), stall_seconds("/proc/pressure/cpu"), longest_run_queue()
         seconds = max(now - self._at, 1e-6)
         crowd = max(1 + min(1.0, (stall - self._stall) / seconds), (runnable + self._runnable) / 2)
         self._rate = 1 - 1 / crowd
