@@ -20,6 +20,11 @@ def pytest_configure(config):
     config.pluginmanager.register(HostRuns())
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Archives hold the time of their making, and xdist's workers must agree on every test's name."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(scope="session")
 def testhost():
     """With a small pool: every leak audit waits for it to fill."""
