@@ -18,6 +18,7 @@ from sandboxd.engine.pool.clones import Clones
 from sandboxd.engine.programs.choice import language_of, memory_of
 from sandboxd.engine.programs.turns import Turns
 from sandboxd.engine.supply import Room, Wanted
+from sandboxd.host import journal
 from sandboxd.model.program import Source
 from sandboxd.model.roster import MAIN
 from sandboxd.model.sandbox import Size
@@ -37,7 +38,6 @@ class LocalSupply:
 
     def __post_init__(self) -> None:
         self._unused: Counter[tuple[int, int]] = Counter()
-        self.set_short = self._admission.set_short
         self._turns = Turns(lambda: self._site.config.run_code.concurrency or _RUNS_PER_CPU * self._cpus)
 
     @asynccontextmanager
@@ -82,6 +82,12 @@ class LocalSupply:
     def discount(self, node: int, unused: int, process: int = MAIN) -> None:
         before, self._unused[process, node] = self._unused[process, node], unused
         self._admission.discount(node, unused - before)
+
+    def set_short(self, nodes: frozenset[int]) -> None:
+        for node in nodes - self._admission.ledger.short:
+            message = f"NUMA node {node} is short of memory, so creates and commands wait"
+            journal.log("warning", "memory_short", message, numa_node=node)
+        self._admission.set_short(nodes)
 
     def leased_on(self, node: int) -> int:
         return self._admission.ledger.leased(node=node)

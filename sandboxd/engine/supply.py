@@ -46,6 +46,9 @@ class Supply(Protocol):
     def discount(self, node: int, unused: int) -> None:
         """The memory that this process's idle sandboxes on a NUMA node have, and do not use."""
 
+    def set_short(self, nodes: frozenset[int]) -> None:
+        """These NUMA nodes are short of memory, and must admit nothing."""
+
     def leased_on(self, node: int) -> int: ...
     async def image(self, template: str, size: Size, waits: Stopwatch) -> Image: ...
     def blank(self, sized: Recipe) -> AbstractAsyncContextManager[Image]: ...

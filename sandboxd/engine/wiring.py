@@ -194,11 +194,7 @@ def watch_memory(leasing: Leasing, supply: Supply, memory: HostMemory, swap: Swa
     parking = Parking(parts.site, idle, memory, swap, parts.work, parts.counters)
     for lease in leases.live.values():
         parking.inherit(lease)
-    set_short = supply.set_short if isinstance(supply, LocalSupply) else None
-    pressure = Pressure(leasing, idle, parking, memory, set_short)
-    parts.work.start(pressure.run())
-    if set_short:
-        parts.work.start(pressure.keep_brakes())
+    parts.work.start(Pressure(leasing, supply, idle, parking, memory).run())
     parts.work.start(parking.tidy())
 
 

@@ -71,6 +71,9 @@ class RemoteSupply:
     def discount(self, node: int, unused: int) -> None:
         self._main.tell("discount", node, unused)
 
+    def set_short(self, nodes: frozenset[int]) -> None:
+        """The main process watches the same memory."""
+
     def leased_on(self, node: int) -> int:
         return self._leased.get(node, 0)
 

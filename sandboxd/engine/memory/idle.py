@@ -62,15 +62,15 @@ class Idle:
                 if not lease.commands.timed():
                     self.rests[lease] = Rest(lease.commands.quiet_since, now, _ran(lease))
 
-    def measure(self, lease: Lease, rest: Rest) -> None:
-        rest.resident = self._memory.resident(lease.info.pid)
-        unused = 0 if rest.since is None else max(0, lease.info.memory - int(_GROWTH * rest.resident))
+    def note_size(self, lease: Lease, rest: Rest, resident: int) -> None:
+        rest.resident = resident
+        unused = 0 if rest.since is None else max(0, lease.info.memory - int(_GROWTH * resident))
         self._count(lease, rest, unused)
 
     def _judge(self, lease: Lease, rest: Rest, now: float) -> None:
-        before, began = rest.ran, rest.looked_at
+        before, began, resident = rest.ran, rest.looked_at, self._memory.resident(lease.info.pid)
         # One that waits for its pages to come back uses little CPU.
-        grows = 0 < rest.resident < self._memory.resident(lease.info.pid) - _GROWING * (now - began)
+        grows = 0 < rest.resident < resident - _GROWING * (now - began)
         rest.ran, rest.looked_at = _ran(lease), now
         if lease.ballooning.locked() or lease.stirred_at > began:  # that work was the daemon's doing
             pass
@@ -78,7 +78,7 @@ class Idle:
             rest.since = None
         elif rest.since is None:
             rest.since = began
-        self.measure(lease, rest)
+        self.note_size(lease, rest, resident)
 
     def _forget(self, lease: Lease) -> None:
         if rest := self.rests.pop(lease, None):

@@ -58,11 +58,14 @@ class Parking:
         """While a NUMA node is pressed, its idle sandboxes are parked at once."""
         (self._pressed.add if on else self._pressed.discard)(node)
 
-    def is_under_way(self) -> bool:
-        """Here, or in another worker."""
+    def note_progress(self) -> None:
+        """Another worker's parking shows as growth of the swap."""
         before, self._swapped = self._swapped, self._memory.swapped()
         if self._under_way or self._swapped > before:
             self._worked_at = time.monotonic()
+
+    @property
+    def is_under_way(self) -> bool:
         return time.monotonic() - self._worked_at < _BETWEEN_STEPS
 
     def start_due(self) -> None:
@@ -118,7 +121,7 @@ class Parking:
             if not self._is_undisturbed(lease, rest):
                 return
             lease.parked = self._memory.swapped(slot.cgroup)
-            self._idle.measure(lease, rest)
+            self._idle.note_size(lease, rest, self._memory.resident(lease.info.pid))
             stalled = stalled + 1 if freed < MIB else 0
         rest.since, rest.parks, self._failure = time.monotonic(), min(rest.parks + 1, 16), ""
         given = f"gave {format_size(held - rest.resident)} back in {format_duration(rest.since - began)}"

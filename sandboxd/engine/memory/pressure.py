@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
 from sandboxd.background import as_error
@@ -10,11 +10,13 @@ from sandboxd.engine.leases.lease import Lease
 from sandboxd.engine.leasing import Leasing
 from sandboxd.engine.memory.idle import Idle
 from sandboxd.engine.memory.parking import Parking
+from sandboxd.engine.supply import Supply
 from sandboxd.errors import SandboxLost
 from sandboxd.host import journal
 from sandboxd.host.files import own_folder
 from sandboxd.host.locks import exclusive
 from sandboxd.host.memory import HostMemory, Room
+from sandboxd.model.roster import MAIN
 from sandboxd.model.units import MIB, format_size
 
 # The share of the memory that is still free when idle sandboxes are parked at once; when creates and commands
@@ -28,19 +30,14 @@ _LONGEST_EXIT = 10.0
 
 class Pressure:
     def __init__(
-        self,
-        leasing: Leasing,
-        idle: Idle,
-        parking: Parking,
-        memory: HostMemory,
-        set_short: Callable[[frozenset[int]], None] | None,
+        self, leasing: Leasing, supply: Supply, idle: Idle, parking: Parking, memory: HostMemory
     ) -> None:
-        """`set_short` is told which NUMA nodes must admit nothing. Only the process that admits has it."""
-        self._leases, self._parts = leasing.leases, leasing.machinery
-        self._idle, self._parking, self._memory, self._set_short = idle, parking, memory, set_short
+        self._leases, self._parts, self._supply = leasing.leases, leasing.machinery, supply
+        self._idle, self._parking, self._memory = idle, parking, memory
         self._stalls: dict[Lease, float] = {}
         self._short: frozenset[int] = frozenset()
         self._looked_at = 0.0
+        self._braking: asyncio.Task[None] | None = None
         self._ending: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
@@ -48,24 +45,10 @@ class Pressure:
             try:
                 rooms = await asyncio.to_thread(self._rooms)
                 self._act(rooms)
-                pause = _pause(rooms)
+                pause = _LOOK_WHEN_TIGHT if _below(_TIGHT, rooms) else _LOOK
             except Exception as error:
                 journal.log("error", "memory_unwatched", str(as_error(error)))
                 pause = _PAUSE_AFTER_FAILURE
-            await asyncio.sleep(pause)
-
-    async def keep_brakes(self) -> None:
-        """Apart from `run`, since setting one waits while the kernel drops page cache."""
-
-        def set_all() -> float:
-            for node, room in (rooms := self._rooms()).items():
-                self._memory.brake(node, room.above(_FLOOR))
-            return 2 * _pause(rooms)
-
-        while True:
-            pause = _PAUSE_AFTER_FAILURE
-            with suppress(OSError):  # `run` reports it
-                pause = await asyncio.to_thread(set_all)
             await asyncio.sleep(pause)
 
     def _rooms(self) -> dict[int, Room]:
@@ -76,23 +59,26 @@ class Pressure:
         for node, room in rooms.items():
             turns.set_spare(node, room.above(_SHORT) * self._parts.site.roster.share)
             self._parking.press(node, room.above(_TIGHT) < 0 or turns.has_waiters(node))
-        self._note_short(frozenset(filter(turns.is_short, rooms)))
+        if (short := frozenset(_below(_SHORT, rooms))) != self._short:
+            self._short = short
+            self._supply.set_short(short)
         if time.monotonic() - self._looked_at >= _LOOK - _LOOK_WHEN_TIGHT:
             self._looked_at = time.monotonic()
             self._idle.look()
             self._parking.start_due()
         self._excuse_stalls()
-        level = _FLOOR if self._parking.is_under_way() else _OUT
+        self._parking.note_progress()
+        level = _FLOOR if self._parking.is_under_way else _OUT
         if _below(level, rooms) and (self._ending is None or self._ending.done()):
             self._ending = self._parts.work.start(self._end_in_turn(level))
+        if self._parts.site.roster.me == MAIN and (self._braking is None or self._braking.done()):
+            self._braking = self._parts.work.start(asyncio.to_thread(self._brake, rooms))
 
-    def _note_short(self, short: frozenset[int]) -> None:
-        if short != self._short and self._set_short:
-            self._set_short(short)
-            for node in short - self._short:
-                message = f"NUMA node {node} is short of memory, so creates and commands wait"
-                journal.log("warning", "memory_short", message, numa_node=node)
-        self._short = short
+    def _brake(self, rooms: Mapping[int, Room]) -> None:
+        """Blocks while the kernel drops page cache."""
+        with suppress(OSError):  # `run` reads the same files, and reports it
+            for node, room in rooms.items():
+                self._memory.brake(node, room.above(_FLOOR))
 
     def _excuse_stalls(self) -> None:
         """On other nodes a stall comes from a sandbox's own limit, which its code can reach at will."""
@@ -129,7 +115,3 @@ class Pressure:
 
 def _below(level: float, rooms: Mapping[int, Room]) -> set[int]:
     return {node for node, room in rooms.items() if room.above(level) < 0}
-
-
-def _pause(rooms: Mapping[int, Room]) -> float:
-    return _LOOK_WHEN_TIGHT if _below(_TIGHT, rooms) else _LOOK
