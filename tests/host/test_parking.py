@@ -70,7 +70,7 @@ def test_the_wake_is_excused_without_the_probes_too(testhost, client, parks_soon
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("settings", ["", "leases.park_space = 0"])
+@pytest.mark.parametrize("settings", ["", "leases.park_space = 0", "workers = 2"])
 def test_guests_that_all_grow_at_once_never_meet_the_oom_killer(testhost, client, settings):
     def grow(seed):
         try:
@@ -82,16 +82,16 @@ def test_guests_that_all_grow_at_once_never_meet_the_oom_killer(testhost, client
 
     limit = "systemctl set-property --runtime sandboxd-holder MemoryMax="
     kills = f"grep -w oom_kill {HOLDER}/memory.events"
+    testhost.restart(settings)
     wait_for_full_pool(client)
     before = testhost.run(kills)
-    testhost.configure(settings)
     testhost.run(f"{limit}500M")
     try:
         with ThreadPoolExecutor(4) as threads:
             outcomes = list(threads.map(grow, range(4)))
     finally:
         testhost.run(f"{limit}90%")
-        testhost.configure("")
+        testhost.restart("")
     lost = [outcome for outcome in outcomes if isinstance(outcome, SandboxLost)]
     assert 0 < len(lost) < 4, outcomes
     assert all("ran out of memory" in error.message and error.retryable for error in lost), lost

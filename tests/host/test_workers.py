@@ -12,24 +12,19 @@ from tests.support.workers import one_on_each
 pytestmark = pytest.mark.long
 
 
-def restart(testhost, drop_in):
-    testhost.configure(drop_in)
-    testhost.run("systemctl restart sandboxd")
-
-
 @pytest.fixture
 def workers(testhost):
     yield
     with testhost.client() as client:
         for box in client.list():
             box.destroy()
-    restart(testhost, "")
+    testhost.restart("")
 
 
 def test_two_workers_are_one_daemon_through_deaths_and_changes(testhost, workers):
     with testhost.client() as client:
         ids = [client.create("python", ttl=3600).id]
-    restart(testhost, "workers = 2")
+    testhost.restart("workers = 2")
     with one_on_each(testhost) as (one, other), ThreadPoolExecutor() as pool:
         made = [client.create("python", ttl=3600, network=["192.0.2.2:80"]) for client in (one, other)]
         assert {worker_of(box.id) for box in made} == {1, 2}
@@ -58,7 +53,7 @@ def test_two_workers_are_one_daemon_through_deaths_and_changes(testhost, workers
         for box in made:
             wait_for(lambda box=box: not box.exec("true").timing_partial, "the probes to reach its worker")
 
-    restart(testhost, "workers = 1")
+    testhost.restart("workers = 1")
     with testhost.client() as client:
         assert (client.status().workers, client.status().leased) == (1, len(ids))
         assert all(client.get(it).exec("true").ok for it in ids)

@@ -16,8 +16,9 @@ pytestmark = [pytest.mark.host, pytest.mark.long]
 MOST_ALIVE = 4
 
 
-def test_no_byte_of_any_heap_is_lost(testhost):
-    dice, done = random.Random(int(os.environ.get("SOAK_SEED", "1"))), Counter()
+@pytest.mark.parametrize("workers", [1, 2])
+def test_no_byte_of_any_heap_is_lost(testhost, workers):
+    dice, done = random.Random(int(os.environ.get("SOAK_SEED", workers))), Counter()
 
     def park(heap):
         heap.check(20 << 20, change=True)  # enough of its own to be parked
@@ -40,7 +41,7 @@ def test_no_byte_of_any_heap_is_lost(testhost):
     def touch(heap):
         heap.check(1 << 20, change=True)
 
-    testhost.configure('leases.park_after = "1s"')
+    testhost.restart(f'leases.park_after = "1s"\nworkers = {workers}')
     with testhost.client() as client:
         heaps = [Heap(client.create("python", ttl=86400), 24, seed=0)]
         try:
@@ -54,6 +55,6 @@ def test_no_byte_of_any_heap_is_lost(testhost):
         finally:
             for heap in heaps:
                 heap.box.destroy()
-            testhost.configure("")
+            testhost.restart("")
     print(done)
     testhost.audit()

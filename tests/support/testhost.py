@@ -62,6 +62,11 @@ class Host:
         with self.client() as client:
             client.reload()
 
+    def restart(self, drop_in):
+        """As `configure`, for the settings that a reload leaves."""
+        self.configure(drop_in)
+        self.run("systemctl restart sandboxd")
+
     def audit(self):
         """Wait until the host holds nothing but its full pool."""
         seen = {}
