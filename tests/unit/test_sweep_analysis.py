@@ -178,6 +178,12 @@ def test_one_bad_rollout_rules_out_its_density_and_all_above(analyzed, verdict, 
     assert "1, at density 64" in findings.caveats[0]
 
 
+def test_a_flaky_task_rules_out_every_density_and_is_named(analyzed):
+    findings = analyzed({"B": FLAT}, "B,8,1,10000,t3,fail\n")
+    assert findings.configs["B"].recommended_density is None
+    assert any("those of 't3'." in caveat for caveat in findings.caveats)
+
+
 def test_a_task_that_always_fails_changes_nothing(analyzed):
     extra = "".join(f"B,{density},1,10000,bad,fail\n" for density in FLAT)
     assert analyzed({"B": FLAT}, extra).configs["B"].recommended_density == 128

@@ -75,6 +75,11 @@ def caveats(configs: Mapping[str, ConfigFindings], run: Run | None, training: Tr
     if places := where(lambda cell: cell.few_samples):
         yield f"Under {ENOUGH_FOR_P99} samples {places}: p99 is the slowest one, and steps look too short."
     for name, config in configs.items():
+        if flaky := [task for task in config.cells[0].changed_tasks if task]:
+            yield (
+                f"Verdicts vary even at the lowest density{f' of {name}' * (len(configs) > 1)}, most often "
+                f"those of {', '.join(map(repr, flaky))}. If those are flaky, sweep without them."
+            )
         if config.contended and not config.governed:
             lowest = config.cells[0].density
             fix = "Measure lower ones too" if lowest > 1 else "Look for other work on the host"

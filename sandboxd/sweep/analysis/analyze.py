@@ -25,6 +25,7 @@ from sandboxd.sweep.run_folder import Pass, Run
 # Past these, labsweep's one thread delayed the rollouts that it was timing.
 _GENERATOR_CPU = 0.8
 _GENERATOR_LAG_SHARE, _GENERATOR_LAG_FLOOR = 0.25, 0.01
+_NAMED_TASKS = 5
 
 
 def run_at(path: Path) -> Run | None:
@@ -110,12 +111,12 @@ def _pace(means: dict[int, float], density: int, think: float) -> Pace:
     return pace
 
 
-def _changed(verdicts: Counter[tuple[str, str]], usual: dict[str, str]) -> int:
-    """`usual` gains the commonest verdict of each task that no lower density ran."""
-    changed = 0
+def _changed(verdicts: Counter[tuple[str, str]], usual: dict[str, str]) -> Counter[str]:
+    """By task. `usual` gains the commonest verdict of each task that no lower density ran."""
+    changed: Counter[str] = Counter()
     for (task, verdict), count in verdicts.most_common():
         if not verdict.startswith(columns.ERROR) and usual.setdefault(task, verdict) != verdict:
-            changed += count
+            changed[task] += count
     return changed
 
 
@@ -132,6 +133,7 @@ def _cell(
     repeats = int(cell.numbering()[1].max()) + 1
     parts = steps_of_parts(predict, rounds, repeats, training)
     verdicts = cell.verdicts()
+    changed = _changed(verdicts, usual)
     seconds = sum(done.seconds for done in passes)
     # Without the clock, Little's law gives the rate of a host that is kept full.
     rate = (
@@ -154,7 +156,8 @@ def _cell(
         errors=len(cell.failed),
         timeouts=sum(count for (_, verdict), count in verdicts.items() if "timeout" in verdict),
         retries=int(cell.column("retries").sum()),
-        changed_verdicts=_changed(verdicts, usual),
+        changed_verdicts=changed.total(),
+        changed_tasks=[task for task, _ in changed.most_common(_NAMED_TASKS)],
         few_samples=level.samples < ENOUGH_FOR_P99,
         generator_bound=any(
             p.generator_cpu > _GENERATOR_CPU or p.generator_lag > tolerable_lag for p in passes

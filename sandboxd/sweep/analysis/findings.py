@@ -42,6 +42,8 @@ class Cell(OnHosts, kw_only=True):
     timeouts: int
     retries: int
     changed_verdicts: int
+    #: The few whose verdicts changed most often.
+    changed_tasks: list[str] = []
     few_samples: bool
     generator_bound: bool
     #: A step's time and cost lie within this factor, either way.
