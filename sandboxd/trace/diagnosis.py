@@ -20,6 +20,8 @@ _LEAST_EXCESS = 0.001
 # Fewer operations than this say nothing of what is typical.
 _FEWEST_TO_COMPARE = 3
 _EXAMPLES = 5
+# Seconds from which a cause is listed among one sandbox's waits.
+_LISTED = 0.05
 # The most that a switch out of the guest and back is taken to cost, as a multiple of the exit's handling.
 _SWITCH_COST = 3
 
@@ -263,6 +265,11 @@ def _notes(selected: Sequence[Operation], peers: Sequence[_Typical]) -> list[str
         (outcomes["failed"], "ended without a result"),
     )
     notes = [f"{number} of {len(selected)} operations {what}." for number, what in counted if number]
+    if len(selected) > 1 and len({operation.sandbox for operation in selected}) == 1:
+        waits = Counter(by_cause(host_parts(_sum(operation.parts for operation in selected))))
+        listed = [f"{cause} {format_duration(it)}" for cause, it in waits.most_common() if it >= _LISTED]
+        if listed:
+            notes.append(f"The host's part in all {len(selected)} operations: {', '.join(listed)}.")
     if any(peer.host_delayed for peer in peers):
         notes.append("Even typical ones waited long for the host, so all such waiting counts as excess.")
     return notes

@@ -47,6 +47,13 @@ def test_a_tail_is_put_down_to_its_cause(part, verdict, culprit, setting):
     assert {example.sandbox for example in found.slowest} == {op.sandbox for op in slow}
 
 
+def test_one_sandboxs_waits_are_all_told_though_another_command_was_slower():
+    parts = [{"guest": 0.1}, {"guest": 0.1, "wake": 0.6}, {"guest": 9.0, "run_queue/sandbox": 0.2}]
+    found = diagnose([operation(it, sandbox="sb-one") for it in parts])
+    assert found.causes[0].cause == "guest"
+    assert "The host's part in all 3 operations: wake 600 ms, run_queue 200 ms." in found.notes
+
+
 def test_a_storms_switching_is_not_taken_for_computing():
     found = diagnose(usual(95) + usual(5, {"guest": 1.1, "kvm_exit": 0.4}, exit_reason="cpuid"))
     assert (found.causes[0].cause, found.causes[0].excess) == ("kvm_exit", pytest.approx(1.4, rel=0.02))
