@@ -1,6 +1,5 @@
 """`density = "auto"` and the gate in a running daemon."""
 
-import subprocess
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -9,16 +8,12 @@ import pytest
 
 from sandboxd import CommandNotFound, Conflict, HostOverloaded, LimitExceeded
 from sandboxd.client import calls
-from tests.support.local import ADMIN_TOKEN, BIN
+from tests.support.local import ADMIN_TOKEN
 from tests.support.waiting import wait_for
 
 # It outlasts the test, so only a free seat lets a command through.
 GATE = '[gate]\nenabled = true\nper_cpu = 0.01\nmax_wait = "1h"\n'
 SPIN = "touch spinning; until test -e go; do :; done"
-
-
-def sandboxctl(daemon, *arguments):
-    return subprocess.check_output([BIN / "sandboxctl", *arguments], env=daemon.env, text=True)
 
 
 def test_the_floor_admits_a_group_and_every_change_is_shown(start_daemon):
@@ -32,9 +27,9 @@ def test_the_floor_admits_a_group_and_every_change_is_shown(start_daemon):
         group = client.create_group("python", 5, timeout=60)
         with pytest.raises(HostOverloaded, match=r"auto_density\.slowdown"):
             client.create(timeout=0.01)
-        shown = sandboxctl(daemon, "status")
+        shown = daemon.sandboxctl("status")
         assert "5 leased of 5 (auto)" in shown
-        for text in (shown, sandboxctl(daemon, "top", "-i", "10ms"), daemon.log.read_text()):
+        for text in (shown, daemon.sandboxctl("top", "-i", "10ms"), daemon.log.read_text()):
             assert "a group of 5 must fit" in text
         request = urllib.request.Request(
             f"{daemon.tcp_url}/metrics", None, {"Authorization": f"Bearer {ADMIN_TOKEN}"}

@@ -131,7 +131,7 @@ def test_a_workers_death_loses_no_lease_no_key_and_no_room(daemon):
             assert [client._send(it).id for it in creates] == [box.id for box in boxes]
             with pytest.raises(HostOverloaded):
                 client.create("python", timeout=0)
-        assert clients[0].status().counters["worker_restarts"] == 2
+        assert "2 worker_restarts" in daemon.sandboxctl("status")
         wait_for_full_pool(clients[0])
 
 

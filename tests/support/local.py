@@ -82,6 +82,9 @@ class LocalDaemon:
     def run(self, script):
         return subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True).stdout
 
+    def sandboxctl(self, *arguments):
+        return subprocess.check_output([BIN / "sandboxctl", *arguments], env=self.env, text=True)
+
     def pids(self):
         """Of the daemon and the holder."""
         return self.process.pid, self.holder.pid

@@ -13,6 +13,8 @@ from sandboxd.model.status import Status
 from sandboxd.model.topology import Node, Topology
 from sandboxd.model.units import format_cpu_list, format_duration, format_size
 
+_MISHAPS = ("worker_restarts", "lost_for_memory", "park_failures")
+
 
 @output.command(
     examples="""
@@ -95,6 +97,7 @@ def _summary(state: Status) -> list[tuple[str, str]]:
         ("Host", f"{host.hostname} ({host.virtualisation}), Linux {host.kernel}"),
         ("Hardware", f"{host.cpus} CPUs of {host.cpu_model}, {format_size(host.memory)}"),
         ("Sandboxes", load_line(state)),
+        ("Mishaps", ", ".join(f"{n} {name}" for name in _MISHAPS if (n := state.counters.get(name)))),
         ("Cache", f"{format_size(state.cache_used)} of {format_size(state.cache_size)}"),
         ("Placement", state.placement),
         ("Probes", f"{probes.state}: {probes.reason}" if probes.reason else probes.state),
