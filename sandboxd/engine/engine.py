@@ -13,7 +13,7 @@ from sandboxd.engine.images.library import ImageLibrary
 from sandboxd.engine.leasing import Leasing
 from sandboxd.engine.local_supply import LocalSupply
 from sandboxd.engine.pool.pool import Pool
-from sandboxd.engine.snapshots.transfers import CheckOthers
+from sandboxd.engine.snapshots.transfers import CheckOthers, no_others
 from sandboxd.engine.templates import LocalTemplates
 from sandboxd.errors import Conflict, HostOverloaded
 from sandboxd.model.checkpoint import Arrived, CheckpointInfo, Exported, ExportRequest, ImportSavedRequest
@@ -73,7 +73,7 @@ class Engine(Leasing):
         return await self.transfers.export_checkpoint(name, request)
 
     async def import_saved(
-        self, request: ImportSavedRequest, check_others: CheckOthers | None = None
+        self, request: ImportSavedRequest, check_others: CheckOthers = no_others
     ) -> Arrived:
         if self.admission.draining:
             raise HostOverloaded("this host is draining", "import it on another")

@@ -29,7 +29,6 @@ from sandboxd.model.checkpoint import (
 from sandboxd.model.command import ExecResult, RunRequest
 from sandboxd.model.diagnosis import Diagnosis, Selection
 from sandboxd.model.fleet import FleetDiagnosis, FleetStatus, Member, NodeDiagnosis
-from sandboxd.model.ids import tag_of
 from sandboxd.model.program import ProgramResult
 from sandboxd.model.sandbox import CreateRequest, SandboxInfo
 from sandboxd.service import Sink, Submission
@@ -47,13 +46,12 @@ class Fleet:
         self.images = ImageLibrary(self, engine.drafts)
 
     async def owner(self, sandbox_id: str) -> Peer | None:
-        leases, tag = self._engine.leases, tag_of(sandbox_id)
+        leases = self._engine.leases
         # A sandbox may be from before this host had its present name.
         if self._alone or sandbox_id in leases.live or sandbox_id in leases.paused:
             return None
         await self._member.joined()
-        if adopter := self._peers.adopter(sandbox_id):
-            return adopter
+        tag = self._peers.tag_for(sandbox_id)
         return await self._peers.find(tag) if tag and tag != self._peers.tag else None
 
     async def tagged(self, tag: str) -> Peer | None:
@@ -104,7 +102,6 @@ class Fleet:
     async def import_saved(self, request: ImportSavedRequest) -> Arrived:
         arrived = await self._engine.import_saved(request, self._check_others)
         if arrived.sandbox:
-            self._member.adopted.add(arrived.sandbox.id)
             await self._peers.until_heard()  # the caller's next request may come to any host
         return arrived
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 from sandboxd.background import Background
 from sandboxd.client.calls import Call
 from sandboxd.engine.engine import Engine
-from sandboxd.errors import DaemonUnavailable, NodeLost, NotFound
+from sandboxd.errors import DaemonUnavailable, NotFound, SandboxCrashed, SandboxLost
 from sandboxd.fleet.creates import Creates
 from sandboxd.fleet.link import Link
 from sandboxd.fleet.load import Load
@@ -38,8 +38,12 @@ class Membership:
         self._builds: Counter[str] = Counter()
         self._link = Link(lambda: engine.host.config)
         self.peers = Peers(engine.host.config, self._link, self.instance)
-        #: The sandboxes here whose ids name another host.
-        self.adopted = {it.id for it in engine.leases.describe_all({}) if tag_of(it.id) != self.peers.tag}
+        #: The sandboxes here that were imported, or whose ids name another host.
+        self._adopted: set[str] = set()
+        for info in engine.leases.describe_all({}):
+            if tag_of(info.id) != self.peers.tag:
+                self._adopt(info.id)
+        engine.transfers.arrived.add(self._adopt)
         self.recipes = RecipeSync(engine, self.peers, self.instance)
         self.stores = Stores(engine, self.peers, self.recipes, self._work)
         self.load = Load(engine, self.peers, self.stores)
@@ -64,7 +68,7 @@ class Membership:
     def report(self) -> Report:
         self.recipes.note_soon()
         leases = self._engine.leases
-        self.adopted = {it for it in self.adopted if it in leases.live or it in leases.paused}
+        self._adopted = {it for it in self._adopted if it in leases.live or it in leases.paused}
         return Report(
             name=self.peers.name,
             instance=self.instance,
@@ -80,7 +84,7 @@ class Membership:
             builds=self._engine.catalog.builds(),
             space=self.load.space(),
             reads_manifests=True,
-            adopted=frozenset(self.adopted),
+            adopted=frozenset(self._adopted),
         )
 
     def home(self, template: str) -> Peer | None:
@@ -115,18 +119,22 @@ class Membership:
         self._work.start(stay())
 
     async def ask_all(self, call: Call[T], *, wait: bool = True) -> list[T]:
-        """The peers' answers, but for "not found". It can `wait` for one that is down, until that is lost."""
+        """The peers' answers, but for "gone". It can `wait` for one that is down, until that is lost."""
         await self.joined()
         answers: list[T] = []
 
         async def ask(peer: Peer) -> None:
-            with suppress(NodeLost, NotFound, *(() if wait else (DaemonUnavailable,))):
+            with suppress(SandboxLost, SandboxCrashed, NotFound, *(() if wait else (DaemonUnavailable,))):
                 answers.append(await peer.send(call, patient=wait))
 
         for outcome in await asyncio.gather(*map(ask, self.peers), return_exceptions=True):
             if outcome:
                 raise outcome
         return answers
+
+    def _adopt(self, sandbox_id: str) -> None:
+        self._adopted.add(sandbox_id)
+        self.peers.adopters.put(sandbox_id, self.peers.tag)
 
     async def _join(self) -> None:
         async def catch_up() -> None:

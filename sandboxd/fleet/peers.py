@@ -15,7 +15,8 @@ from sandboxd.fleet.peer import Peer
 from sandboxd.fleet.wire import PATH, Report
 from sandboxd.host import journal
 from sandboxd.model.fleet import Member
-from sandboxd.model.ids import node_tag
+from sandboxd.model.ids import node_tag, tag_of
+from sandboxd.recent import Recent
 
 _REPORT = Call("GET", f"{PATH}/report", Report)
 _POLL_EVERY = 0.5
@@ -26,6 +27,7 @@ _STEP = 0.1
 # Of a lost host that DNS no longer lists.
 _REMEMBERED_FOR = 3600.0
 _MOST_STRANGERS = 1024
+_MOST_MOVED = 65536
 
 
 @dataclass(eq=False)
@@ -44,6 +46,8 @@ class Peers:
         self.url: str | None = None
         self.dns_problem: str | None = None
         self.reported: Listeners[Peer] = Listeners()
+        #: For sandboxes that have moved, the tag of the host that was last heard to have each.
+        self.adopters: Recent[str, str] = Recent(_MOST_MOVED)
         self._config = config
         self._link = link
         self._instance = instance
@@ -63,10 +67,10 @@ class Peers:
     def named(self, name: str) -> Peer | None:
         return self._by_tag.get(node_tag(name))
 
-    def adopter(self, sandbox_id: str) -> Peer | None:
-        """The host that has a sandbox from another."""
-        peers = self._by_tag.values()
-        return next((it for it in peers if sandbox_id in it.report.adopted and it.state != "lost"), None)
+    def tag_for(self, sandbox_id: str) -> str | None:
+        """Of the host that has the sandbox, or had it last and so knows what became of it."""
+        claims = (it.tag for it in self if sandbox_id in it.report.adopted and it.state != "lost")
+        return next(claims, None) or self.adopters.get(sandbox_id) or tag_of(sandbox_id)
 
     async def until_heard(self) -> None:
         """Long enough for each host that is up to have read this one's report again."""
@@ -187,5 +191,7 @@ class Peers:
                 self._by_tag[tag] = peer
                 journal.log("info", "peer_up", f"host {peer.name} is at {peer.url}")
             peer.answered(address.url, report)
+            for sandbox_id in report.adopted:
+                self.adopters.put(sandbox_id, tag)
             self.reported.notify(peer)
         address.known, address.problem = True, None

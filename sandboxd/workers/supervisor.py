@@ -9,7 +9,7 @@ from functools import cached_property
 from sandboxd.engine.engine import Engine
 from sandboxd.engine.leases.creates import key_is_taken
 from sandboxd.engine.snapshots.artifacts import Kind
-from sandboxd.engine.snapshots.transfers import CheckOthers
+from sandboxd.engine.snapshots.transfers import CheckOthers, no_others
 from sandboxd.errors import Conflict
 from sandboxd.model.cases import CasesRequest, CasesResult
 from sandboxd.model.checkpoint import Arrived, CheckpointInfo, CheckpointRequest, ImportSavedRequest
@@ -28,6 +28,9 @@ class Supervisor(Engine):
     """Its own sandboxes are containers, builds' steps, checkpoints' copies, and inherited leases."""
 
     crew: Crew
+
+    def __post_init__(self) -> None:
+        self.transfers.arrived.add(self.answer_for)
 
     async def create(self, request: CreateRequest, count: int, new_key: bool = False) -> list[SandboxInfo]:
         if (number := self.crew.keys.owners.get(request.idempotency_key or "")) is not None:
@@ -76,21 +79,14 @@ class Supervisor(Engine):
         return info
 
     async def import_saved(
-        self, request: ImportSavedRequest, check_others: CheckOthers | None = None
+        self, request: ImportSavedRequest, check_others: CheckOthers = no_others
     ) -> Arrived:
         async def check(kind: Kind, name: str) -> None:
             if kind == "paused" and (worker := self._owner(name)) and await worker.call("has", name):
                 raise Conflict(f"{name!r} exists already", "remove it first")
-            if check_others:
-                await check_others(kind, name)
-            checked.add(name)
+            await check_others(kind, name)
 
-        checked: set[str] = set()
-        try:
-            arrived = await super().import_saved(request, check)
-        finally:  # a caller may hang up just after it is published
-            for sandbox_id in checked & self.leases.paused.keys():
-                self.answer_for(sandbox_id)
+        arrived = await super().import_saved(request, check)
         if arrived.sandbox:
             await self.crew.catch_up()
         return arrived

@@ -1,13 +1,17 @@
 """Fork, checkpoint, pause and resume."""
 
 import asyncio
-from unittest.mock import AsyncMock
+import errno
+from unittest.mock import AsyncMock, patch
 
 import pytest
 
+from sandboxd.engine.pool.disk import Disk
 from sandboxd.errors import Conflict, HostError, HostOverloaded, SandboxNotFound, SandboxPaused
 from sandboxd.model.checkpoint import CheckpointRequest, ExportRequest, ForkRequest, ResumeRequest
 from sandboxd.model.command import StartRequest
+from sandboxd.model.units import GIB
+from tests.support.memory.disk import pretended_disk
 
 
 async def test_children_have_the_parents_files_and_commands_and_go_their_own_ways(memory):
@@ -140,6 +144,38 @@ async def test_what_has_an_expiry_goes_at_it_even_after_a_restart(memory):
     assert {info.id for info in await memory.engine.describe_all({})} == {extended.id, resumed.id, lasting.id}
     with pytest.raises(SandboxNotFound, match="expired"):
         await memory.engine.sandbox(brief.id).resume(ResumeRequest())
+
+
+async def test_a_destroy_during_an_export_outlasts_a_crash(memory, monkeypatch):
+    await (box := await memory.create()).pause()
+    monkeypatch.setattr(memory.engine.machinery.artifacts, "push", lambda *_, **__: asyncio.sleep(1000))
+    export = asyncio.create_task(
+        memory.engine.export_paused(box.id, ExportRequest(reference="127.0.0.1:1/a:b"))
+    )
+    await asyncio.sleep(1)
+    await memory.engine.destroy(box.id)
+    await memory.crash(export)
+    await memory.start()
+    assert not await memory.engine.describe_all({})
+    await asyncio.sleep(3)
+    assert not any((memory.store / "paused").iterdir())
+
+
+async def test_a_saved_folder_that_will_not_move_fails_no_call_and_goes_later(memory):
+    resumed, expired = [await memory.create(ttl=1000) for _ in range(2)]
+    await resumed.pause()
+    await expired.pause(keep_for=5)
+    with patch.object(memory.engine.store.work, "take", side_effect=OSError(errno.ENOSPC, "full")):
+        await resumed.resume(ResumeRequest())
+        await asyncio.sleep(10)
+    assert (await resumed.pause()).state == "paused"
+    assert [folder.name for folder in (memory.store / "paused").iterdir()] == [resumed.id]
+
+
+def test_each_worker_may_make_one_save_that_fits_and_more_within_its_share(tmp_path):
+    disk = Disk(tmp_path, guests_write=True, share=1 / 6)
+    with pretended_disk(lambda: 70 * GIB), disk.room_for(4 * GIB), pytest.raises(HostOverloaded):
+        disk.room_for(GIB).__enter__()
 
 
 async def test_the_only_copy_that_has_its_old_firecracker_is_not_removed_by_an_export(memory, monkeypatch):

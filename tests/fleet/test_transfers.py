@@ -8,7 +8,15 @@ from contextlib import ExitStack
 
 import pytest
 
-from sandboxd import AsyncClient, Client, Conflict, InvalidRequest, SandboxNotFound, TemplateError
+from sandboxd import (
+    AsyncClient,
+    Client,
+    Conflict,
+    InvalidRequest,
+    SandboxCrashed,
+    SandboxNotFound,
+    TemplateError,
+)
 from sandboxd.errors import Forbidden, HostOverloaded
 from tests.support.images import digest, tiny
 from tests.support.local import BIN, SANDBOXES_TOKEN, free_port
@@ -33,10 +41,15 @@ def hosts(registry, tmp_path_factory):
     (folder / "registries.conf").write_text(
         f'[[registry]]\nlocation = "{registry.address}/blocked"\nblocked = true'
     )
+    signed = {"docker": {f"{registry.address}/signed": [{"type": "signedBy"}]}}
+    (settings := folder / ".config/containers").mkdir(parents=True)
+    (settings / "policy.json").write_text(
+        json.dumps({"default": [{"type": "insecureAcceptAnything"}], "transports": signed})
+    )
     with ExitStack() as stack, ThreadPoolExecutor() as threads:
-        stack.enter_context(pytest.MonkeyPatch.context()).setenv(
-            "CONTAINERS_REGISTRIES_CONF", f"{folder}/registries.conf"
-        )
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        patch.setenv("CONTAINERS_REGISTRIES_CONF", f"{folder}/registries.conf")
+        patch.setenv("HOME", str(folder))
         daemons = [
             MemoryDaemon(f"""
                 api.listen = "127.0.0.1:{port}"
@@ -126,6 +139,49 @@ async def test_names_and_ids_stay_unique_and_a_resend_is_harmless(hosts, clients
     box.resume()
 
 
+def test_the_backup_of_a_crashed_sandbox_is_imported_and_its_own_end_is_told(hosts, clients, registry):
+    first, second = clients
+    (box := first.create("python")).pause()
+    backup = box.export(f"{registry.address}/backup:1").reference
+    box.resume()
+    box.exec("reboot")
+    second.import_saved(backup)
+    box = second.get(box.id)
+    moved = box.export(f"{registry.address}/backup:2", remove=True).reference
+    with hosts[0].client() as entry:
+        entry.import_saved(moved)
+        box.export(f"{registry.address}/backup:3", remove=True)
+        second.import_saved(moved)
+        box.resume()
+        box.exec("reboot")
+        time.sleep(1.2)  # until no report lists it
+        for client in (entry, second):
+            with pytest.raises(SandboxCrashed):
+                client.get(box.id)
+        entry.import_saved(moved)
+        box.destroy()
+        time.sleep(1.2)
+        for client in (entry, second):
+            with pytest.raises(SandboxNotFound, match="destroyed"):
+                client.get(box.id)
+
+
+def test_of_two_imports_at_once_the_later_is_refused(clients, registry):
+    first, second = clients
+    (box := first.create("python")).pause()
+    reference = box.export(f"{registry.address}/twice:1", remove=True).reference
+    (layer,) = json.loads(registry.blobs[registry.tags["twice:1"]])["layers"]
+
+    def let_the_other_overtake(handler, data):
+        second.import_saved(reference)
+        handler.reply(200, data)
+
+    registry.faults[layer["digest"]].append(let_the_other_overtake)
+    with pytest.raises(Conflict, match="another host has"):
+        first.import_saved(reference)
+    assert (first.saved_here().paused, second.saved_here().paused) == ([], [box.id])
+
+
 def rewritten(registry, change):
     """The tag `bad:1`, for `bad:good` with another description."""
     manifest = json.loads(registry.blobs[registry.tags["bad:good"]])
@@ -174,6 +230,7 @@ def test_a_refused_export_removes_nothing(hosts, clients, registry):
     for reference, error, words in (
         (f"{registry.address}/full:1", TemplateError, "cannot push .* over quota"),
         (f"{registry.address}/blocked:1", TemplateError, "cannot push .* blocks"),
+        (f"{registry.address}/signed:1", Conflict, "wants .* signed"),
         (f"{registry.address}/saved@{digest(b'')}", InvalidRequest, "cannot export"),
     ):
         with pytest.raises(error, match=words):

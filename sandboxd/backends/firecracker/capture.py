@@ -45,7 +45,7 @@ class Capture:
         self._jail, self._pid, self._slot, self._folder = jail, process.pid, slot, folder
         self._id = process.name
         self._vmm, self._base = Vmm(jail, process), diffs.Base(jail)
-        self._version = self._why_full = ""
+        self._version = self._obstacle = self._why_full = ""
 
     async def prepare(self) -> None:
         """All that can be done while the guest runs."""
@@ -55,7 +55,9 @@ class Capture:
             machine = await self._vmm.get("/machine-config", _Machine)
         size = machine.mem_size_mib * MIB
         await to_its_end(discard_leftovers, self._jail)
-        self._why_full = diffs.obstacle(self._version, size, tracked=machine.track_dirty_pages)
+        self._why_full = self._obstacle = diffs.obstacle(
+            self._version, size, tracked=machine.track_dirty_pages
+        )
         if not self._why_full and not await to_its_end(self._copy_base, size):
             self._why_full = "its last save was cut short, or has been damaged"
         await to_its_end(self._take_constants)
@@ -119,8 +121,9 @@ class Capture:
             _check(image / name)
             os.chown(image / name, 0, 0)
             (image / name).chmod(0o444)
-        frames = diffs.frames_sent(self._pid) if diffs.misses_frames(self._version) else None
-        self._base.keep(image / MEMORY, frames)
+        if not self._obstacle:
+            frames = diffs.frames_sent(self._pid) if diffs.misses_frames(self._version) else None
+            self._base.keep(image / MEMORY, frames)
         # Its pages were written from this node, so children there can share them as they lie.
         os.link(image / MEMORY, image / f"{MEMORY}.node{self._slot.node}")
         clone_file(image / "live", image / SCRATCH_DISK, owner=0)

@@ -49,6 +49,7 @@ class ExitReasons:
         if len(reasons) > _REMEMBERED:
             reasons.popitem(last=False)
         if reason is DESTROYED:
+            self._failed.pop(sandbox_id, None)  # it had been exported, and came back
             return
         self._lines += 1
         with suppress(OSError):

@@ -30,9 +30,9 @@ from sandboxd.model.checkpoint import CheckpointName, Exported
 from sandboxd.model.layout import BadImage, Descriptor, ImageManifest, digest_of
 from sandboxd.model.reference import Reference, parse_reference
 from sandboxd.model.units import TIB
+from sandboxd.recent import Recent
 from sandboxd.templates.sources.pulls import Artifact, Pulls
 from sandboxd.templates.sources.pushes import Pushes
-from sandboxd.templates.sources.recent import Recent
 from sandboxd.templates.sources.registries import Body
 from sandboxd.templates.work import WorkFolder
 
@@ -98,8 +98,10 @@ class Artifacts:
         await self._pulls.close()
         await self._pushes.close()
 
-    async def push(self, reference: Reference, description: Description, folder: Path) -> Exported:
-        place = await self._pushes.destination(reference)
+    async def push(
+        self, reference: Reference, description: Description, folder: Path, *, only_copy: bool
+    ) -> Exported:
+        place = await self._pushes.destination(reference, only_copy=only_copy)
         blobs: list[tuple[Descriptor, Body]] = []
         for name in sorted(filter(_travels, os.listdir(folder))):
             packed = await self._measure(folder / name)

@@ -32,6 +32,8 @@ from sandboxd.templates.work import WorkFolder
 
 VERSION = 2
 _MANIFEST = "saved.json"
+# In a folder that is to go, should the daemon die first.
+_DISCARDED = "discarded"
 # A damaged VMM fails to start, and a NUMA node's copy of the memory is made again.
 _UNSTAMPED = (BINARY, f"{MEMORY}.node")
 
@@ -93,6 +95,7 @@ class SavedStore:
         self._folder, self._scratch, self._backend = folder, scratch, backend
         self._watch, self._work = watch, work
         self._readers: Counter[str] = Counter()
+        self._discarded: set[str] = set()
         for name in filter(is_ours, sorted(names_in(own_folder(folder)))):
             self.read(name)
 
@@ -101,6 +104,9 @@ class SavedStore:
         path = self.path(name)
         if not os.path.lexists(path):
             self.entries.pop(name, None)
+            return
+        if os.path.lexists(path / _DISCARDED):
+            self._discarded.add(name)
             return
         try:
             saved = msgspec.json.decode((path / _MANIFEST).read_bytes(), type=Saved)
@@ -125,6 +131,7 @@ class SavedStore:
         saved.files = {file: it for file, it in stamp(image).items() if not file.startswith(_UNSTAMPED)}
         (image / _MANIFEST).write_bytes(msgspec.json.encode(saved))
         await asyncio.to_thread(sync_files, image)
+        self.sweep()
         if name in self.entries or self.path(name).exists():
             raise Conflict(f"{name!r} exists already", "remove it, or choose another name")
         image.rename(own_folder(self._folder) / name)
@@ -192,6 +199,7 @@ class SavedStore:
             yield self.path(name)
         finally:
             self._readers -= Counter([name])
+            self.sweep()
 
     def in_use(self, name: str) -> bool:
         return bool(self._readers[name])
@@ -205,6 +213,21 @@ class SavedStore:
             self._work.start(self._scratch.delete(self._scratch.take(self.path(name))))
         self.entries.pop(name, None)
         self.unreadable.pop(name, None)
+        self._discarded.discard(name)
+
+    def discard(self, name: str) -> None:
+        """Cannot fail. A folder that is being read, or will not move, goes in a later `sweep`."""
+        self.entries.pop(name, None)
+        self._discarded.add(name)
+        self.sweep()
+        if name in self._discarded:
+            with suppress(OSError):
+                (self.path(name) / _DISCARDED).touch()
+
+    def sweep(self) -> None:
+        for name in list(self._discarded):
+            with suppress(Conflict, OSError):
+                self.remove(name)
 
     def size(self, name: str) -> int:
         """Without its image's layers, which it may share."""

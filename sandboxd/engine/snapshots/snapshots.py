@@ -170,15 +170,11 @@ class Snapshots:
             origin = replace(
                 self._origin(self._paused, sandbox_id), resumes=entry.info, parent=entry.info.parent
             )
-            try:
-                (lease,) = await self._creates.make(again, 1, origin)
-            finally:
-                if destroyed := sandbox_id not in self._leases.paused:
-                    self.discard_paused(sandbox_id)
-            if destroyed:
-                lease.end(DESTROYED, "destroyed")
-            else:
+            (lease,) = await self._creates.make(again, 1, origin)
+            if sandbox_id in self._leases.paused:
                 self._drop_paused(sandbox_id)
+            else:  # it was destroyed meanwhile
+                lease.end(DESTROYED, "destroyed")
             return self._leases.describe(sandbox_id)
 
     async def wake(self, sandbox_id: str) -> None:
@@ -208,14 +204,15 @@ class Snapshots:
     async def _expire(self) -> None:
         while self._captures.possible:
             await asyncio.sleep(_BETWEEN_EXPIRIES)
-            with suppress(OSError):  # the next round tries again
-                for name in self._checkpoints.expired():
-                    self._checkpoints.remove(name)
-                    journal.log("info", "checkpoint_expired", f"checkpoint {name} has expired")
-                for sandbox_id in self._paused.expired():
-                    # Whoever has its turn may be waiting for room to resume it.
-                    if sandbox_id in self._leases.paused and not self.turn(sandbox_id).locked():
-                        self.end_paused(sandbox_id, _EXPIRED, "expired")
+            self._checkpoints.sweep()
+            self._paused.sweep()
+            for name in self._checkpoints.expired():
+                self._checkpoints.discard(name)
+                journal.log("info", "checkpoint_expired", f"checkpoint {name} has expired")
+            for sandbox_id in self._paused.expired():
+                # Whoever has its turn may be waiting for room to resume it.
+                if sandbox_id in self._leases.paused and not self.turn(sandbox_id).locked():
+                    self.end_paused(sandbox_id, _EXPIRED, "expired")
 
     async def _pause(self, sandbox_id: str, memory: bool, keep_for: float | None) -> SandboxInfo:
         async with self.turn(sandbox_id):
@@ -247,7 +244,7 @@ class Snapshots:
             entry.info = structs.replace(entry.info, kept_until=kept_until(keep_for))
             await self._paused.publish(lease.id, entry, folder)
             if lease.exit_reason:
-                self._paused.remove(lease.id)
+                self._paused.discard(lease.id)
             else:
                 self._leases.pause(lease, entry.info)
 
@@ -267,12 +264,7 @@ class Snapshots:
 
     def _drop_paused(self, sandbox_id: str) -> None:
         self._leases.forget_paused(sandbox_id)
-        self.discard_paused(sandbox_id)
-
-    def discard_paused(self, sandbox_id: str) -> None:
-        # A resume or an export that is reading it comes here again afterwards.
-        if sandbox_id in self._paused.entries and not self._paused.in_use(sandbox_id):
-            self._paused.remove(sandbox_id)
+        self._paused.discard(sandbox_id)
 
     def find_checkpoint(self, name: str) -> Saved:
         entries = self._checkpoints.entries

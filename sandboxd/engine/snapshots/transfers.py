@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from sandboxd.backends.base import Backend
+from sandboxd.background import Listeners
 from sandboxd.engine.leases.table import Leases
 from sandboxd.engine.snapshots import artifacts
 from sandboxd.engine.snapshots.artifacts import Artifacts, Found, Kind, parse_destination
@@ -27,6 +28,10 @@ _AT_ONCE = 4
 CheckOthers = Callable[[Kind, str], Awaitable[None]]
 
 
+async def no_others(kind: Kind, name: str) -> None:
+    """For a host that is in no fleet."""
+
+
 @dataclass(eq=False)
 class Transfers:
     _backend: Backend
@@ -37,6 +42,8 @@ class Transfers:
     _paused: SavedStore
 
     def __post_init__(self) -> None:
+        #: The id of a paused sandbox that has been imported.
+        self.arrived: Listeners[[str]] = Listeners()
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
     async def export_checkpoint(self, name: str, request: ExportRequest) -> Exported:
@@ -52,19 +59,15 @@ class Transfers:
             if self._leases.describe(sandbox_id).state != "paused":
                 raise Conflict(f"sandbox {sandbox_id} is running", "pause it, or export a checkpoint of it")
             entry = self._paused.entries[sandbox_id]
-            try:
-                exported = await self._export(
-                    "paused", self._paused, sandbox_id, entry, reference, request.remove
-                )
-            finally:
-                if sandbox_id not in self._leases.paused:  # it was destroyed meanwhile
-                    self._snapshots.discard_paused(sandbox_id)
+            exported = await self._export(
+                "paused", self._paused, sandbox_id, entry, reference, request.remove
+            )
             if request.remove and sandbox_id in self._leases.paused:
                 reason = SandboxNotFound(f"the sandbox was exported to {exported.reference}", "import it")
                 self._snapshots.end_paused(sandbox_id, reason, "destroyed")
         return exported
 
-    async def import_saved(self, request: ImportSavedRequest, check_others: CheckOthers | None) -> Arrived:
+    async def import_saved(self, request: ImportSavedRequest, check_others: CheckOthers) -> Arrived:
         """A resend finds what the first try brought."""
         reference = parse_reference(request.reference)
         if not self._backend.capabilities.snapshots:
@@ -82,13 +85,12 @@ class Transfers:
                 if earlier or (kind == "paused" and name in self._leases.live):
                     raise Conflict(f"{name!r} exists already", "remove it first")
                 entry = self._accept(found, request.keep_for)
-                if check_others:
-                    await check_others(kind, name)
                 try:
-                    await self._import(found, store, name, entry)
+                    await self._import(found, store, name, entry, check_others)
                 finally:  # a caller may hang up just after it is published
                     if kind == "paused" and store.entries.get(name) is entry:
                         self._leases.add_paused(entry.info)
+                        self.arrived.notify(name)
             elif request.keep_for:
                 await store.keep_until(name, until := kept_until(request.keep_for))
                 if kind == "paused":
@@ -108,7 +110,7 @@ class Transfers:
                     "export it without removing it, since only the copy here has that binary",
                 )
             description = artifacts.describe(kind, name, entry, vmm)
-            exported = await self._artifacts.push(reference, description, folder)
+            exported = await self._artifacts.push(reference, description, folder, only_copy=remove)
         journal.log("info", "exported", f"{name} is at {exported.reference}", sandbox_id=entry.info.id)
         return exported
 
@@ -130,11 +132,15 @@ class Transfers:
         info = replace(entry.info, kept_until=until)
         return replace(entry, info=info, idempotency_key=None, imported_from=found.artifact.digest)
 
-    async def _import(self, found: Found, store: SavedStore, name: str, entry: Saved) -> None:
+    async def _import(
+        self, found: Found, store: SavedStore, name: str, entry: Saved, check_others: CheckOthers
+    ) -> None:
+        await check_others(found.description.kind, name)
         async with self._turns, store.workspace() as folder:
             entry.layers = await self._artifacts.fetch(found, folder, self._imported_layer)
             if not entry.info.without_memory:
                 self._backend.lend_vmm(folder)
+            await check_others(found.description.kind, name)  # the fetch may have taken minutes
             await store.publish(name, entry, folder)
         journal.log("info", "imported", f"{name} came from {found.reference}", sandbox_id=entry.info.id)
 

@@ -22,6 +22,7 @@ from sandboxd.model.layout import (
 )
 from sandboxd.model.reference import Reference
 from sandboxd.model.units import format_duration
+from sandboxd.recent import Recent
 from sandboxd.templates.blobs import Blob
 from sandboxd.templates.images import Defaults
 from sandboxd.templates.sources import policy
@@ -36,7 +37,6 @@ from sandboxd.templates.sources.contents import (
 )
 from sandboxd.templates.sources.failures import Failure, read_body
 from sandboxd.templates.sources.locations import Location, locations
-from sandboxd.templates.sources.recent import Recent
 from sandboxd.templates.sources.registries import Registries
 from sandboxd.templates.work import WorkFolder
 

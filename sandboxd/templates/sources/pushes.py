@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from sandboxd.backends.base import Site
-from sandboxd.errors import HostOverloaded
+from sandboxd.errors import Conflict, HostOverloaded
 from sandboxd.model.layout import MANIFEST_TYPE, Descriptor
 from sandboxd.model.reference import Reference
 from sandboxd.model.units import format_duration
@@ -26,9 +26,13 @@ class Pushes:
     async def close(self) -> None:
         await self._registries.close()
 
-    async def destination(self, reference: Reference) -> Location:
-        """Never a mirror. Raises if this host could not pull from there."""
-        await asyncio.to_thread(policy.required_signatures, reference, None, "push")
+    async def destination(self, reference: Reference, *, only_copy: bool) -> Location:
+        """Never a mirror. Raises if this host could not pull from there, or not its `only_copy` as pushed."""
+        if await asyncio.to_thread(policy.required_signatures, reference, None, "push") and only_copy:
+            raise Conflict(
+                f"this host's policy.json wants {reference} signed, so it could not be imported as it is",
+                "export it without removing it, and sign it",
+            )
         return replace((await asyncio.to_thread(locations, reference, "push"))[-1], to_push=True)
 
     async def push(

@@ -15,10 +15,10 @@ from yarl import URL
 
 from sandboxd.backends.base import Site
 from sandboxd.model.units import MIB
+from sandboxd.recent import Recent
 from sandboxd.templates.sources.credentials import find_credentials
 from sandboxd.templates.sources.failures import Failure, broken, read_body, refusal
 from sandboxd.templates.sources.locations import Location, proxy, tls
-from sandboxd.templates.sources.recent import Recent
 from sandboxd.version import __version__
 
 _HOSTS = {"docker.io": "registry-1.docker.io"}

@@ -1,4 +1,4 @@
-"""A mapping that forgets, since a host may meet any number of images."""
+"""A mapping that forgets, since a host may meet any number of images or sandboxes."""
 
 from collections import OrderedDict
 from typing import Generic, TypeVar
