@@ -93,7 +93,7 @@ class Leasing:
         nodes, backlog = parts.site.slots.nodes, parts.observer.backlog
         return Figures(
             leased=len(self.leases.live),
-            parked=sum(bool(lease.parked) for lease in self.leases.live.values()),
+            parked=sum(lease.parked for lease in self.leases.live.values()),
             backlog=len(backlog),
             backlog_seconds=backlog.longest_wait(),
             slots={node: parts.site.slots.count(node) for node in nodes},

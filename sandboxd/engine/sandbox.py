@@ -184,8 +184,10 @@ class LocalSandbox:
     async def _take_turn(self, lease: Lease) -> Turn | None:
         """A sandbox that is at work already goes on, since its commands may wait for each other."""
         turns, node, turn = self._leases.turns, lease.info.node, None
-        if (lease.parked or turns.is_short(node)) and not lease.commands.timed():
-            turn = await turns.enter(node, lease.parked, self._leases.longest_wait)
+        # A call reads back only what it touches, so any later one may be the large wake.
+        on_disk = swapped() if (swapped := lease.clone.watch.swapped) else 0
+        if (on_disk or turns.is_short(node)) and not lease.commands.timed():
+            turn = await turns.enter(node, on_disk, self._leases.longest_wait)
             lease.clone.watch.waited_for_memory = turn.waited
         lease.note_call()
         return turn

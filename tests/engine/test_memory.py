@@ -118,6 +118,17 @@ async def test_a_guest_that_reads_its_memory_back_by_itself_is_parked_ever_more_
     assert memory.counters["parks"] == 4  # after 30, 60, 120 and 240 s
 
 
+async def test_a_guest_that_stirs_as_its_last_pages_go_counts_as_parked(memory, kernel):
+    def push_out(cgroup, size):
+        if not (freed := Kernel.push_out(kernel, cgroup, size)):
+            memory.engine.leases.live[box.id].ballooning = SimpleNamespace(locked=lambda: True)
+        return freed
+
+    box, kernel.push_out = await kernel.create(), push_out
+    await asyncio.sleep(35)
+    assert memory.counters["parks"] == 1
+
+
 async def test_pressure_parks_at_once(memory, kernel):
     await kernel.create()
     kernel.free = 0.2
@@ -181,9 +192,12 @@ async def test_the_kernels_stalls_on_a_short_host_do_not_count_against_a_time_ou
     assert (await memory.exec(box.id, "sleep 10", timeout=2)).timed_out
 
 
-async def test_wakes_that_would_not_fit_together_take_turns(memory, kernel):
+@pytest.mark.parametrize("small_calls", [0, 1])
+async def test_wakes_that_would_not_fit_together_take_turns(memory, kernel, small_calls):
     boxes = [await kernel.create(held=2 * GIB) for _ in range(7)][::3]
     await asyncio.sleep(40)
+    for box in boxes * small_calls:
+        await memory.exec(box.id, "true")
     kernel.free = 0.17  # five GiB above the level at which all wait
     await asyncio.sleep(1)
     results = await asyncio.gather(*(memory.exec(box.id, "sleep 40") for box in boxes))

@@ -66,8 +66,8 @@ class Lease:
         self.ballooning = asyncio.Lock()
         #: When the daemon last had the guest work for its balloon.
         self.stirred_at = 0.0
-        #: The bytes that were put on disk since its last call.
-        self.parked = 0
+        #: Whether memory was put on disk since its last call.
+        self.parked = False
         self._record, self._transcript, self._backend = record, transcript, backend
         self._networks, self._disk, self._renewable = networks, disk, renewable
         self._explain_silence, self._on_overdue, self._on_end = explain_silence, on_overdue, on_end
@@ -81,7 +81,7 @@ class Lease:
 
     def note_call(self) -> None:
         """A caller wants something of the guest, which wakes by touching its memory."""
-        self.parked = 0
+        self.parked = False
         self.commands.note_activity()
 
     def renew(self, ttl: float | None) -> None:

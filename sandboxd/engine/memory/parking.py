@@ -50,7 +50,7 @@ class Parking:
         """An earlier daemon may have parked it, or died while it did."""
         if cgroup := lease.clone.slot.cgroup:
             cgroup.forbid_swap()
-            lease.parked = self._memory.swapped(cgroup)
+            lease.parked = self._memory.swapped(cgroup) > 0
             if lease.parked:
                 lease.clone.watch.swapped = partial(self._memory.swapped, cgroup)
 
@@ -115,14 +115,16 @@ class Parking:
         while slot.cgroup and stalled < _STEPS_WITHOUT_PROGRESS:
             async with slot.wiring:  # keeps the slot from its next sandbox
                 if not self._is_undisturbed(lease, rest):
-                    return
+                    break
                 lease.clone.watch.swapped = partial(self._memory.swapped, slot.cgroup)
                 freed = await to_its_end(self._memory.push_out, slot.cgroup, _STEP)
-            if not self._is_undisturbed(lease, rest):
+            if self._idle.rest_of(lease) is not rest:  # a call has come
                 return
-            lease.parked = self._memory.swapped(slot.cgroup)
+            lease.parked = self._memory.swapped(slot.cgroup) > 0
             self._idle.note_size(lease, rest, self._memory.resident(lease.info.pid))
             stalled = stalled + 1 if freed < MIB else 0
+        if rest.resident >= _LEAST and stalled < _STEPS_WITHOUT_PROGRESS:  # cut short, with much to go
+            return
         rest.since, rest.parks, self._failure = time.monotonic(), min(rest.parks + 1, 16), ""
         given = f"gave {format_size(held - rest.resident)} back in {format_duration(rest.since - began)}"
         if rest.resident >= _LEAST:
