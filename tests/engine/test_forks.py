@@ -2,16 +2,14 @@
 
 import asyncio
 import errno
+import shutil
 from unittest.mock import AsyncMock, patch
 
 import pytest
 
-from sandboxd.engine.pool.disk import Disk
 from sandboxd.errors import Conflict, HostError, HostOverloaded, SandboxNotFound, SandboxPaused
 from sandboxd.model.checkpoint import CheckpointRequest, ExportRequest, ForkRequest, ResumeRequest
 from sandboxd.model.command import StartRequest
-from sandboxd.model.units import GIB
-from tests.support.memory.disk import pretended_disk
 
 
 async def test_children_have_the_parents_files_and_commands_and_go_their_own_ways(memory):
@@ -172,10 +170,17 @@ async def test_a_saved_folder_that_will_not_move_fails_no_call_and_goes_later(me
     assert [folder.name for folder in (memory.store / "paused").iterdir()] == [resumed.id]
 
 
-def test_each_worker_may_make_one_save_that_fits_and_more_within_its_share(tmp_path):
-    disk = Disk(tmp_path, guests_write=True, share=1 / 6)
-    with pretended_disk(lambda: 70 * GIB), disk.room_for(4 * GIB), pytest.raises(HostOverloaded):
-        disk.room_for(GIB).__enter__()
+async def test_a_late_sweep_spares_what_another_worker_has_saved_under_the_name(memory):
+    await memory.engine.checkpoint((await memory.create()).id, CheckpointRequest(name="c", keep_for=5))
+    folder = memory.store / "checkpoints/c"
+    theirs = shutil.copytree(folder, memory.folder / "theirs")
+    with patch.object(memory.engine.store.work, "take", side_effect=OSError(errno.ENOSPC, "full")):
+        await asyncio.sleep(10)
+    shutil.rmtree(folder)
+    theirs.rename(folder)
+    await asyncio.sleep(10)
+    memory.engine.machinery.checkpoints.read("c")
+    assert memory.engine.snapshots.has_checkpoint("c")
 
 
 async def test_the_only_copy_that_has_its_old_firecracker_is_not_removed_by_an_export(memory, monkeypatch):

@@ -12,6 +12,8 @@ from sandboxd.model.units import MIB
 # back from a slow disk. By then what it needs shows in the node's real use.
 _SHORTEST_TURN, _LONGEST_TURN = 5.0, 60.0
 _SLOWEST_WAKE = 4 * MIB
+#: A smaller one takes no turn, unless its node is short.
+LEAST_WAKE = 16 * MIB
 
 
 @dataclass(eq=False)

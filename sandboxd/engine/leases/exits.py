@@ -49,18 +49,19 @@ class ExitReasons:
         if len(reasons) > _REMEMBERED:
             reasons.popitem(last=False)
         if reason is DESTROYED:
-            self._failed.pop(sandbox_id, None)  # it had been exported, and came back
-            return
-        self._lines += 1
+            if self._failed.pop(sandbox_id, None):  # it had been exported, and came back
+                self._rewrite()
+        elif self._lines >= 2 * _REMEMBERED:
+            self._rewrite()
+        else:
+            self._lines += 1
+            with suppress(OSError), self._path.open("ab") as file:
+                file.write(_line(sandbox_id, reason))
+
+    def _rewrite(self) -> None:
+        self._lines = len(self._failed)
         with suppress(OSError):
-            if self._lines > 2 * _REMEMBERED:
-                self._lines = len(reasons)
-                write_atomically(
-                    self._path, b"".join(_line(*item) for item in reasons.items()), durable=False
-                )
-            else:
-                with self._path.open("ab") as file:
-                    file.write(_line(sandbox_id, reason))
+            write_atomically(self._path, b"".join(_line(*it) for it in self._failed.items()), durable=False)
 
 
 def _line(sandbox_id: str, reason: SandboxdError) -> bytes:

@@ -123,10 +123,12 @@ class Parking:
             lease.parked = self._memory.swapped(slot.cgroup) > 0
             self._idle.note_size(lease, rest, self._memory.resident(lease.info.pid))
             stalled = stalled + 1 if freed < MIB else 0
-        if rest.resident >= _LEAST and stalled < _STEPS_WITHOUT_PROGRESS:  # cut short, with much to go
+        cut_short = rest.resident >= _LEAST and stalled < _STEPS_WITHOUT_PROGRESS
+        if cut_short or self._idle.rest_of(lease) is not rest:
             return
-        rest.since, rest.parks, self._failure = time.monotonic(), min(rest.parks + 1, 16), ""
-        given = f"gave {format_size(held - rest.resident)} back in {format_duration(rest.since - began)}"
+        now = time.monotonic()
+        rest.since, rest.parks, self._failure = rest.since and now, min(rest.parks + 1, 16), ""
+        given = f"gave {format_size(held - rest.resident)} back in {format_duration(now - began)}"
         if rest.resident >= _LEAST:
             self._counters["park_failures"] += 1
             message = f"{given}, but the kernel would not swap out {format_size(rest.resident)}"

@@ -55,6 +55,8 @@ class Pressure:
         return self._memory.rooms({node: plan.mems for node, plan in self._parts.clones.plans.items()})
 
     def _act(self, rooms: Mapping[int, Room]) -> None:
+        if self._parts.site.roster.me == MAIN and (self._braking is None or self._braking.done()):
+            self._braking = self._parts.work.start(asyncio.to_thread(self._brake, rooms))
         turns = self._leases.turns
         for node, room in rooms.items():
             turns.set_spare(node, room.above(_SHORT) * self._parts.site.roster.share)
@@ -71,8 +73,6 @@ class Pressure:
         level = _FLOOR if self._parking.is_under_way else _OUT
         if _below(level, rooms) and (self._ending is None or self._ending.done()):
             self._ending = self._parts.work.start(self._end_in_turn(level))
-        if self._parts.site.roster.me == MAIN and (self._braking is None or self._braking.done()):
-            self._braking = self._parts.work.start(asyncio.to_thread(self._brake, rooms))
 
     def _brake(self, rooms: Mapping[int, Room]) -> None:
         """Blocks while the kernel drops page cache."""

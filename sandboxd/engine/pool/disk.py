@@ -76,8 +76,7 @@ class Disk:
     def room_for(self, size: int) -> Iterator[None]:
         usage = shutil.disk_usage(self._store)
         kept = max(2 * _FULL, min(usage.total * _SHARE_KEPT_FREE, _MOST_KEPT_FREE))
-        # Each of the daemon's processes may promise its share, and one save of any size that fits.
-        if self._promised + size > (usage.free - kept) * (self._share if self._promised else 1):
+        if self._promised + size > (usage.free - kept) * self._share:
             raise HostOverloaded(
                 f"the disk of {self._store} is too full to save a sandbox of {format_size(size)}",
                 "remove checkpoints or paused sandboxes, and try again",

@@ -42,6 +42,12 @@ def kept_until(keep_for: float | None) -> float | None:
     return None if keep_for is None else time.time() + keep_for
 
 
+def _inode(path: Path) -> int | None:
+    with suppress(OSError):
+        return path.lstat().st_ino
+    return None
+
+
 class Saved(msgspec.Struct, kw_only=True):
     version: int
     info: SandboxInfo
@@ -95,7 +101,8 @@ class SavedStore:
         self._folder, self._scratch, self._backend = folder, scratch, backend
         self._watch, self._work = watch, work
         self._readers: Counter[str] = Counter()
-        self._discarded: set[str] = set()
+        #: With each folder's inode, since another process may remove it, and publish under its name.
+        self._discarded: dict[str, int | None] = {}
         for name in filter(is_ours, sorted(names_in(own_folder(folder)))):
             self.read(name)
 
@@ -106,7 +113,7 @@ class SavedStore:
             self.entries.pop(name, None)
             return
         if os.path.lexists(path / _DISCARDED):
-            self._discarded.add(name)
+            self._discarded[name] = _inode(path)
             return
         try:
             saved = msgspec.json.decode((path / _MANIFEST).read_bytes(), type=Saved)
@@ -213,19 +220,22 @@ class SavedStore:
             self._work.start(self._scratch.delete(self._scratch.take(self.path(name))))
         self.entries.pop(name, None)
         self.unreadable.pop(name, None)
-        self._discarded.discard(name)
+        self._discarded.pop(name, None)
 
     def discard(self, name: str) -> None:
         """Cannot fail. A folder that is being read, or will not move, goes in a later `sweep`."""
         self.entries.pop(name, None)
-        self._discarded.add(name)
+        self._discarded[name] = _inode(self.path(name))
         self.sweep()
         if name in self._discarded:
             with suppress(OSError):
                 (self.path(name) / _DISCARDED).touch()
 
     def sweep(self) -> None:
-        for name in list(self._discarded):
+        for name, inode in list(self._discarded.items()):
+            if _inode(self.path(name)) not in (inode, None):
+                del self._discarded[name]
+                continue
             with suppress(Conflict, OSError):
                 self.remove(name)
 
