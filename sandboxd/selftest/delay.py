@@ -33,7 +33,9 @@ def fair_timeout(trial: Trial) -> str:
         expect(result.ok, f"a command that the host delayed was not let finish in its {allowed}")
         expect(result.duration > timeout, f"the hog did not delay the command past {allowed}: it took {took}")
         expect(box.exec("while :; do :; done", timeout=0.5).timed_out, "an endless loop did not time out")
-    return f"a command that the host stretched to {took} passed its time-out of {allowed}; a loop timed out"
+    return (
+        f"the host stretched a command to {took}, and its time-out of {allowed} spared it; a loop timed out"
+    )
 
 
 def named_by_probes(trial: Trial) -> str:

@@ -1,6 +1,7 @@
 """Export and import, between the hosts of a fleet on the in-memory backend."""
 
 import json
+import re
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -91,7 +92,7 @@ def test_a_drained_host_loses_nothing(hosts, clients, registry):
     box.exec("echo early >log")
     box.checkpoint("early", keep_for=1000)
     box.exec("echo late >>log")
-    box.pause()
+    box.pause(keep_for=7000)
     first.drain()
 
     exported = sandboxctl(hosts[0], "export", "--all", "--remove", f"{registry.address}/saved")
@@ -108,6 +109,8 @@ def test_a_drained_host_loses_nothing(hosts, clients, registry):
     assert "saved:none" in imported.stderr
 
     assert second.saved_here().paused == [box.id]
+    assert re.search(r"\(in 11\dmin\)", hosts[1].sandboxctl("inspect", box.id))
+    assert re.search(r"paused,11\dmin", hosts[1].sandboxctl("ls"))
     with hosts[0].client() as entry:
         (moved := entry.get(box.id)).resume()
         assert (moved.exec("cat log").stdout, moved.labels) == (b"early\nlate\n", {"run": "moved"})

@@ -61,7 +61,8 @@ def export(
 def import_saved(references: tuple[str, ...], name: str | None, keep_for: float | None) -> None:
     """Bring exported checkpoints and paused sandboxes to this host.
 
-    Their names and ids are printed.
+    A REFERENCE is one that `export` printed, or REGISTRY/NAME:TAG with a checkpoint's name or a sandbox's
+    id as the tag. Their names and ids are printed.
     """
     if name and len(references) > 1:
         raise click.UsageError("--name is for one reference")

@@ -14,6 +14,7 @@ from sandboxd.cli.sandboxctl import shared
 from sandboxd.cli.sandboxctl.progress import showing_build
 from sandboxd.cli.sandboxctl.shared import Pairs, connect
 from sandboxd.errors import InvalidRequest, NotFound, SandboxPaused
+from sandboxd.model.sandbox import SandboxInfo
 from sandboxd.model.units import format_duration, format_size
 
 
@@ -103,7 +104,7 @@ def ls(labels: Pairs, quiet: bool, as_json: bool) -> None:
                     i.template,
                     i.node,
                     _span(now - i.created_at),
-                    "paused" if i.state == "paused" else _span(i.expires_at - now),
+                    _time_left(i, now),
                     _pairs(i.labels),
                 )
                 for i in infos
@@ -130,21 +131,25 @@ def inspect(sandbox_id: str, as_json: bool) -> None:
         commands = box.commands()
     if as_json:
         return output.print_json({**asdict(info), "memory_use": used, "commands": commands})
-    running = [f"{it.program} for {format_duration(it.running_for)} (id {it.id})" for it in commands or ()]
-    stages = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in info.stages.items())
-    return output.print_fields(
-        [
-            ("Id", info.id),
-            ("Template", info.template),
-            ("Backend", info.backend),
-            ("State", info.state),
-            ("Network", info.network if isinstance(info.network, str) else ",".join(info.network)),
-            ("Forked from", info.parent),
-            ("Labels", _pairs(info.labels)),
-            ("Created", _moment(info.created_at)),
-            ("Expires", f"{_moment(info.expires_at)} (in {_span(info.expires_at - time.time())})"),
-            ("vCPUs", info.vcpus),
-            ("Memory", format_size(info.memory)),
+    end = info.kept_until if info.state == "paused" else info.expires_at
+    fields: list[tuple[str, object]] = [
+        ("Id", info.id),
+        ("Template", info.template),
+        ("Backend", info.backend),
+        ("State", info.state),
+        ("Network", info.network if isinstance(info.network, str) else ",".join(info.network)),
+        ("Forked from", info.parent),
+        ("Labels", _pairs(info.labels)),
+        ("Created", _moment(info.created_at)),
+        ("Expires", f"{_moment(end)} (in {_span(end - time.time())})" if end else "never"),
+        ("vCPUs", info.vcpus),
+        ("Memory", format_size(info.memory)),
+    ]
+    if info.state != "paused":
+        running = [
+            f"{it.program} for {format_duration(it.running_for)} (id {it.id})" for it in commands or ()
+        ]
+        fields += [
             (
                 "Memory used",
                 used and f"{format_size(used.pss)} of the host's, {format_size(used.private)} private",
@@ -155,10 +160,16 @@ def inspect(sandbox_id: str, as_json: bool) -> None:
             ("Process", f"{info.pid}, uid {info.uid}"),
             ("Cgroup", info.cgroup),
             ("Pool", "hit" if info.pool_hit else "miss"),
-            ("Stages", stages),
+            ("Stages", ", ".join(f"{name} {format_duration(took)}" for name, took in info.stages.items())),
             *(("Running", line) for line in running or ["unknown" if commands is None else "nothing"]),
         ]
-    )
+    return output.print_fields(fields)
+
+
+def _time_left(info: SandboxInfo, now: float) -> str:
+    if info.state != "paused":
+        return _span(info.expires_at - now)
+    return f"paused,{_span(info.kept_until - now)}" if info.kept_until else "paused"
 
 
 @output.command(
