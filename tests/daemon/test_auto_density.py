@@ -27,9 +27,13 @@ def test_the_floor_admits_a_group_and_every_change_is_shown(start_daemon):
         group = client.create_group("python", 5, timeout=60)
         with pytest.raises(HostOverloaded, match=r"auto_density\.slowdown"):
             client.create(timeout=0.01)
-        shown = daemon.sandboxctl("status")
+        shown = daemon.sandboxctl("status", check=True).stdout
         assert "5 leased of 5 (auto)" in shown
-        for text in (shown, daemon.sandboxctl("top", "-i", "10ms"), daemon.log.read_text()):
+        for text in (
+            shown,
+            daemon.sandboxctl("top", "-i", "10ms", check=True).stdout,
+            daemon.log.read_text(),
+        ):
             assert "a group of 5 must fit" in text
         request = urllib.request.Request(
             f"{daemon.tcp_url}/metrics", None, {"Authorization": f"Bearer {ADMIN_TOKEN}"}

@@ -131,7 +131,8 @@ def test_a_workers_death_loses_no_lease_no_key_and_no_room(daemon):
             assert [client._send(it).id for it in creates] == [box.id for box in boxes]
             with pytest.raises(HostOverloaded):
                 client.create("python", timeout=0)
-        assert "2 worker_restarts" in daemon.sandboxctl("status")
+        assert clients[0].status().counters["worker_restarts"] == 2
+        assert "2 worker_restarts" in daemon.sandboxctl("status", check=True).stdout
         wait_for_full_pool(clients[0])
 
 

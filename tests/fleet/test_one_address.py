@@ -5,7 +5,6 @@ import json
 import random
 import shutil
 import signal
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -32,7 +31,7 @@ from tests.support.docker import Docker
 from tests.support.fleet import Balancer, Fleet, tiny_root
 from tests.support.fronts import point_clients_at
 from tests.support.images import Image, marked, write_layout
-from tests.support.local import ADMIN_TOKEN, BIN, RUN_CODE_TOKEN, SANDBOXES_TOKEN
+from tests.support.local import ADMIN_TOKEN, RUN_CODE_TOKEN, SANDBOXES_TOKEN
 from tests.support.ports import check_http, check_websocket, start_web_server
 from tests.support.registry import Registry
 from tests.support.waiting import wait_for
@@ -70,10 +69,6 @@ def on(node, client, **options):
 def http(node, method, path, token=SANDBOXES_TOKEN, headers=None, **options):
     headers = {"Authorization": f"Bearer {token}", **(headers or {})}
     return requests.request(method, node.tcp_url + path, headers=headers, **options)
-
-
-def sandboxctl(node, *words):
-    return subprocess.run([BIN / "sandboxctl", *words], env=node.env, capture_output=True, text=True)
 
 
 def test_one_address_fills_every_node_and_a_waiter_takes_room_anywhere(fleet, client):
@@ -382,14 +377,14 @@ def test_a_one_shot_runs_anywhere_and_again_if_its_node_dies(fleet, client):
 
 def test_status_and_why_cover_the_fleet(fleet, client):
     on(fleet.nodes[2], client, labels={"step": "7"}).exec(["true"])
-    rows = [line.split() for line in sandboxctl(fleet.nodes[0], "status", "--fleet").stdout.splitlines()]
+    rows = [line.split() for line in fleet.nodes[0].sandboxctl("status", "--fleet").stdout.splitlines()]
     assert ["Sandboxes", "1", "leased", "of", "9,", "0", "queued"] in rows
     assert [row[:4] for row in rows[-3:]] == [
         ["node-0", "up", "0", "2"],
         ["node-1", "up", "0", "3"],
         ["node-2", "up", "1", "4"],
     ]
-    said = sandboxctl(fleet.nodes[0], "why", "--fleet", "--label", "step=7").stdout
+    said = fleet.nodes[0].sandboxctl("why", "--fleet", "--label", "step=7").stdout
     assert said.splitlines()[1].split()[:2] == ["node-2", "2"] and "On node-2:" in said
 
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -20,7 +19,7 @@ from sandboxd import (
 )
 from sandboxd.errors import Forbidden, HostOverloaded
 from tests.support.images import digest, tiny
-from tests.support.local import BIN, SANDBOXES_TOKEN, free_port
+from tests.support.local import SANDBOXES_TOKEN, free_port
 from tests.support.memory.daemon import MemoryDaemon
 from tests.support.registry import Registry
 from tests.support.waiting import wait_for
@@ -82,10 +81,6 @@ def clients(hosts):
             second.remove_checkpoint(info.name)
 
 
-def sandboxctl(host, *arguments):
-    return subprocess.run([BIN / "sandboxctl", *arguments], env=host.env, capture_output=True, text=True)
-
-
 def test_a_drained_host_loses_nothing(hosts, clients, registry):
     first, second = clients
     box = first.create("python", labels={"run": "moved"}, env={"A": "b"})
@@ -95,7 +90,7 @@ def test_a_drained_host_loses_nothing(hosts, clients, registry):
     box.pause(keep_for=7000)
     first.drain()
 
-    exported = sandboxctl(hosts[0], "export", "--all", "--remove", f"{registry.address}/saved")
+    exported = hosts[0].sandboxctl("export", "--all", "--remove", f"{registry.address}/saved")
     assert exported.returncode == 0, exported.stderr
     assert not any((hosts[0].store / "checkpoints").iterdir()) and not any(
         (hosts[0].store / "paused").iterdir()
@@ -104,13 +99,13 @@ def test_a_drained_host_loses_nothing(hosts, clients, registry):
         box.resume()
     with pytest.raises(HostOverloaded, match="draining"):
         first.import_saved(exported.stdout.split()[0])
-    imported = sandboxctl(hosts[1], "import", f"{registry.address}/saved:none", *exported.stdout.split())
+    imported = hosts[1].sandboxctl("import", f"{registry.address}/saved:none", *exported.stdout.split())
     assert (imported.returncode, imported.stdout.split()) == (1, ["early", box.id]), imported.stderr
     assert "saved:none" in imported.stderr
 
     assert second.saved_here().paused == [box.id]
-    assert re.search(r"\(in 11\dmin\)", hosts[1].sandboxctl("inspect", box.id))
-    assert re.search(r"paused,11\dmin", hosts[1].sandboxctl("ls"))
+    assert re.search(r"\(in 11\dmin\)", hosts[1].sandboxctl("inspect", box.id, check=True).stdout)
+    assert re.search(r"paused,11\dmin", hosts[1].sandboxctl("ls", check=True).stdout)
     with hosts[0].client() as entry:
         (moved := entry.get(box.id)).resume()
         assert (moved.exec("cat log").stdout, moved.labels) == (b"early\nlate\n", {"run": "moved"})

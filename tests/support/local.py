@@ -82,8 +82,9 @@ class LocalDaemon:
     def run(self, script):
         return subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True).stdout
 
-    def sandboxctl(self, *arguments):
-        return subprocess.check_output([BIN / "sandboxctl", *arguments], env=self.env, text=True)
+    def sandboxctl(self, *arguments, check=False):
+        argv = [BIN / "sandboxctl", *arguments]
+        return subprocess.run(argv, env=self.env, capture_output=True, text=True, check=check)
 
     def pids(self):
         """Of the daemon and the holder."""

@@ -1,7 +1,6 @@
 """`why`, `top`, `trace` and /metrics, against a bubblewrap daemon, which has no probes."""
 
 import json
-import subprocess
 import urllib.request
 from datetime import datetime
 
@@ -13,14 +12,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from sandboxd.cli.sandboxctl.trace import draw
 from sandboxd.cli.sandboxctl.trace_timeline import timeline
 from sandboxd.cli.sandboxctl.why import parse_moment
-from tests.support.local import BIN, SANDBOXES_TOKEN
+from tests.support.local import SANDBOXES_TOKEN
 from tests.support.operations import operation
 
 NOW = datetime(2030, 1, 31, 9, 0)
-
-
-def sandboxctl(daemon, *arguments):
-    return subprocess.run([BIN / "sandboxctl", *arguments], env=daemon.env, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(
@@ -77,11 +72,11 @@ def test_the_past_is_explained_after_a_restart(start_daemon, tmp_path):
     assert sum(result.timing.values()) == pytest.approx(result.duration)
     daemon.restart()
 
-    found = json.loads(sandboxctl(daemon, "why", "--label", "step=\x1b[7", "--json").stdout)
+    found = json.loads(daemon.sandboxctl("why", "--label", "step=\x1b[7", "--json").stdout)
     assert found["count"] == 9
     assert found["p99"] >= result.duration
-    assert "8 of 9 operations have only partial timing" in sandboxctl(daemon, "why", box.id).stdout
-    assert sandboxctl(daemon, "trace", "--out", tmp_path / "t.json").returncode == 0
+    assert "8 of 9 operations have only partial timing" in daemon.sandboxctl("why", box.id).stdout
+    assert daemon.sandboxctl("trace", "--out", tmp_path / "t.json").returncode == 0
     names = [event["name"] for event in json.loads((tmp_path / "t.json").read_text())["traceEvents"]]
     assert names.count("sleep") == 8
 
@@ -97,7 +92,7 @@ def test_commands_that_overlap_are_flagged(local_daemon):
 
 def test_top_shows_no_unknown_as_zero(local_daemon):
     with local_daemon.client() as client, client.create(labels={"top": "1"}) as box:
-        shown = sandboxctl(local_daemon, "top", "--interval", "10ms", "--label", "top=1").stdout
+        shown = local_daemon.sandboxctl("top", "--interval", "10ms", "--label", "top=1").stdout
     assert "probes off" in shown
     assert shown.splitlines()[-1].split()[:5] == [box.id, "python", str(box.info.node), "0", "-"]
 
@@ -115,7 +110,7 @@ def test_top_shows_no_unknown_as_zero(local_daemon):
     ],
 )
 def test_mistakes_get_one_line(local_daemon, arguments, words):
-    done = sandboxctl(local_daemon, *arguments.split())
+    done = local_daemon.sandboxctl(*arguments.split())
     assert done.returncode
     assert words in done.stderr
     assert done.stderr.count("\n") == 1

@@ -127,7 +127,9 @@ class Parking:
         if cut_short or self._idle.rest_of(lease) is not rest:
             return
         now = time.monotonic()
-        rest.since, rest.parks, self._failure = rest.since and now, min(rest.parks + 1, 16), ""
+        if rest.since is not None:  # else its guest has set to work meanwhile
+            rest.since = now
+        rest.parks, self._failure = min(rest.parks + 1, 16), ""
         given = f"gave {format_size(held - rest.resident)} back in {format_duration(now - began)}"
         if rest.resident >= _LEAST:
             self._counters["park_failures"] += 1
