@@ -118,15 +118,22 @@ async def test_a_guest_that_reads_its_memory_back_by_itself_is_parked_ever_more_
     assert memory.counters["parks"] == 4  # after 30, 60, 120 and 240 s
 
 
-async def test_a_guest_that_stirs_as_its_last_pages_go_counts_as_parked(memory, kernel):
+@pytest.mark.parametrize("left", [168 * MIB, 8 * MIB, 0])
+async def test_a_parking_that_was_disturbed_is_finished_however_little_is_left(memory, kernel, left):
     def push_out(cgroup, size):
-        if not (freed := Kernel.push_out(kernel, cgroup, size)):
-            memory.engine.leases.live[box.id].ballooning = SimpleNamespace(locked=lambda: True)
+        freed = Kernel.push_out(kernel, cgroup, size)
+        if kernel.held[cgroup.pid] == left:
+            del kernel.push_out
+            lease.ballooning = SimpleNamespace(locked=lambda: True)
         return freed
 
     box, kernel.push_out = await kernel.create(), push_out
+    lease = memory.engine.leases.live[box.id]
     await asyncio.sleep(35)
-    assert memory.counters["parks"] == 1
+    assert (kernel.held.total(), memory.counters["parks"]) == (left, 0)
+    lease.ballooning = asyncio.Lock()
+    await asyncio.sleep(35)
+    assert (kernel.held.total(), memory.counters["parks"]) == (0, 1)
 
 
 async def test_pressure_parks_at_once(memory, kernel):

@@ -33,6 +33,8 @@ class Rest:
     since: float | None = None
     resident: int = 0
     parks: int = 0
+    #: What it held before a parking that has not come to its end.
+    parking_from: int = 0
     #: What admission has been told that it does not use.
     unused: int = 0
 

@@ -16,7 +16,7 @@ from sandboxd.errors import SandboxdError
 from sandboxd.host import journal
 from sandboxd.host.memory import HostMemory
 from sandboxd.host.swap import SwapFiles
-from sandboxd.model.units import MIB, format_duration, format_size
+from sandboxd.model.units import MIB, format_size
 
 # Less is not worth a slower wake.
 _LEAST = 16 * MIB
@@ -75,7 +75,9 @@ class Parking:
         due = [
             (rest.since, lease, rest)
             for lease, rest in self._idle.rests.items()
-            if rest.since is not None and rest.resident >= _LEAST and lease not in self._under_way
+            if rest.since is not None and lease not in self._under_way
+            # Losing its pages can itself make a guest look busy, so a parking that stopped is taken up again.
+            if max(rest.resident, rest.parking_from) >= _LEAST
             # A guest that reads its memory back by itself waits twice as long each time.
             if now - rest.since >= (1 if lease.info.node in self._pressed else after) * 2**rest.parks
             if self._is_undisturbed(lease, rest)
@@ -111,11 +113,12 @@ class Parking:
     async def _park(self, lease: Lease, rest: Rest) -> None:
         self._memory.check_swap()
         await self._swap.require(sum(self._under_way.values()), self._site.config.leases.park_space)
-        slot, began, held, stalled = lease.clone.slot, time.monotonic(), rest.resident, 0
+        slot, stalled = lease.clone.slot, 0
+        rest.parking_from = max(rest.parking_from, rest.resident)
         while slot.cgroup and stalled < _STEPS_WITHOUT_PROGRESS:
             async with slot.wiring:  # keeps the slot from its next sandbox
                 if not self._is_undisturbed(lease, rest):
-                    break
+                    return
                 lease.clone.watch.swapped = partial(self._memory.swapped, slot.cgroup)
                 freed = await to_its_end(self._memory.push_out, slot.cgroup, _STEP)
             if self._idle.rest_of(lease) is not rest:  # a call has come
@@ -123,14 +126,13 @@ class Parking:
             lease.parked = self._memory.swapped(slot.cgroup) > 0
             self._idle.note_size(lease, rest, self._memory.resident(lease.info.pid))
             stalled = stalled + 1 if freed < MIB else 0
-        cut_short = rest.resident >= _LEAST and stalled < _STEPS_WITHOUT_PROGRESS
-        if cut_short or self._idle.rest_of(lease) is not rest:
-            return
-        now = time.monotonic()
+        self._finish(lease, rest)
+
+    def _finish(self, lease: Lease, rest: Rest) -> None:
+        given = f"gave {format_size(max(0, rest.parking_from - rest.resident))} back"
+        rest.parking_from, rest.parks, self._failure = 0, min(rest.parks + 1, 16), ""
         if rest.since is not None:  # else its guest has set to work meanwhile
-            rest.since = now
-        rest.parks, self._failure = min(rest.parks + 1, 16), ""
-        given = f"gave {format_size(held - rest.resident)} back in {format_duration(now - began)}"
+            rest.since = time.monotonic()
         if rest.resident >= _LEAST:
             self._counters["park_failures"] += 1
             message = f"{given}, but the kernel would not swap out {format_size(rest.resident)}"
