@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, 
 from typing import TypeVar, TypeVarTuple, cast
 
 from sandboxd.engine import tools
-from sandboxd.engine.admission.memory_turns import LEAST_WAKE, Turn
+from sandboxd.engine.admission.memory_turns import Turn
 from sandboxd.engine.commands.command import crashed_result
 from sandboxd.engine.leases.files import GuestFiles
 from sandboxd.engine.leases.lease import Lease
@@ -183,12 +183,11 @@ class LocalSandbox:
 
     async def _take_turn(self, lease: Lease) -> Turn | None:
         """A sandbox that is at work already goes on, since its commands may wait for each other."""
-        turns, node, turn = self._leases.turns, lease.info.node, None
+        turns, node, watch, turn = self._leases.turns, lease.info.node, lease.clone.watch, None
         # A call reads back only what it touches, so any later one may be the large wake.
-        on_disk = swapped() if (swapped := lease.clone.watch.swapped) else 0
-        if (on_disk >= LEAST_WAKE or turns.is_short(node)) and not lease.commands.timed():
-            turn = await turns.enter(node, on_disk, self._leases.longest_wait)
-            lease.clone.watch.waited_for_memory = turn.waited
+        if turns.is_needed(node, watch.on_disk()) and not lease.commands.timed():
+            turn = await turns.enter(node, watch.on_disk, self._leases.longest_wait)
+            watch.waited_for_memory = turn.waited
         lease.note_call()
         return turn
 

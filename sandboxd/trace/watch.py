@@ -55,6 +55,9 @@ class Watch:
         self._tree, self._tree_until = Tree(), 0.0
         self.follow(counters)
 
+    def on_disk(self) -> int:
+        return self.swapped() if self.swapped else 0
+
     def follow(self, counters: Counters | None) -> None:
         """Take rows in the probes' maps, or give them up where `counters` is None."""
         if self.tracked:
@@ -132,7 +135,7 @@ class Span:
         self._start = time.monotonic_ns()
         self._reading = self._tracked.read(self._start) if self._tracked else []
         self.start = self._start / 1e9
-        self._swapped, self._shortage = watch.swapped() if watch.swapped else 0, watch.shortage
+        self._swapped, self._shortage = watch.on_disk(), watch.shortage
 
     @property
     def tracked(self) -> Tracked | None:
@@ -143,7 +146,7 @@ class Span:
         """The seconds so far, and their parts."""
         now, watch = time.monotonic_ns(), self._watch
         window = (now - self._start) / 1e9
-        read_back = max(0, self._swapped - watch.swapped()) if watch.swapped else 0
+        read_back = max(0, self._swapped - watch.on_disk())
         if tracked := self.tracked:
             reading = [a - b if a > b else 0 for a, b in zip(tracked.read(now), self._reading, strict=True)]
             before, after = self.stats.throttled, watch.stats.throttled()

@@ -211,6 +211,19 @@ async def test_wakes_that_would_not_fit_together_take_turns(memory, kernel, smal
     assert [result.duration for result in results] == pytest.approx([40, 40, 80], abs=0.2)
 
 
+async def test_a_slow_wake_keeps_its_turn_for_as_long_as_it_reads_back(memory, kernel):
+    slow, other = [await kernel.create(held=2 * GIB) for _ in range(4)][::3]
+    await asyncio.sleep(40)
+    kernel.free = 0.15  # three GiB above the level at which all wait
+    await asyncio.sleep(1)
+    await slow.start(StartRequest(command="sleep 1000"))
+    waiter = asyncio.create_task(memory.exec(other.id, "true"))
+    for _ in range(17):
+        await asyncio.sleep(10)
+        kernel.on_disk[slow.info.pid] -= 2 * MIB
+    assert (await waiter).timing["memory_pressure"] == pytest.approx(240, abs=0.2)
+
+
 async def test_out_of_memory_the_largest_is_lost_and_no_result_says_oom(memory, kernel):
     small, large = await kernel.create(held=GIB), await kernel.create(held=2 * GIB)
     runs = [asyncio.create_task(memory.exec(box.id, "sleep 10")) for box in (small, large)]

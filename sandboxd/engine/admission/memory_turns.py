@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from sandboxd.model.units import MIB
@@ -12,14 +13,17 @@ from sandboxd.model.units import MIB
 # back from a slow disk. By then what it needs shows in the node's real use.
 _SHORTEST_TURN, _LONGEST_TURN = 5.0, 60.0
 _SLOWEST_WAKE = 4 * MIB
-#: A smaller one takes no turn, unless its node is short.
-LEAST_WAKE = 16 * MIB
+# A command that reads less than this back in a whole turn is not waiting for its memory.
+_LEAST_PROGRESS = 8 * MIB
+# A smaller one takes no turn, unless its node is short.
+_LEAST_WAKE = 16 * MIB
 
 
 @dataclass(eq=False)
 class Turn:
     node: int
-    #: What its sandbox may read back from disk.
+    on_disk: Callable[[], int]
+    #: What its sandbox may still read back from disk.
     size: int
     waited: float = 0.0
     come: asyncio.Event = field(default_factory=asyncio.Event)
@@ -41,15 +45,15 @@ class MemoryTurns:
         self._lines[node].spare = spare
         self._serve(self._lines[node])
 
-    def is_short(self, node: int) -> bool:
-        return self._lines[node].spare < 0
+    def is_needed(self, node: int, on_disk: int) -> bool:
+        return on_disk >= _LEAST_WAKE or self._lines[node].spare < 0
 
     def has_waiters(self, node: int) -> bool:
         return bool(self._lines[node].waiting)
 
-    async def enter(self, node: int, size: int, longest_wait: float) -> Turn:
+    async def enter(self, node: int, on_disk: Callable[[], int], longest_wait: float) -> Turn:
         """The turn ends with `leave`, or by itself."""
-        line, turn, asked = self._lines[node], Turn(node, size), time.monotonic()
+        line, turn, asked = self._lines[node], Turn(node, on_disk, on_disk()), time.monotonic()
         line.waiting[turn] = None
         self._serve(line)
         if not turn.come.is_set():
@@ -86,5 +90,18 @@ class MemoryTurns:
             line.running.add(turn)
             line.promised += turn.size
             turn.come.set()
-            seconds = min(_SHORTEST_TURN + turn.size / _SLOWEST_WAKE, _LONGEST_TURN)
-            asyncio.get_running_loop().call_later(seconds, self.leave, turn)
+            self._time(line, turn)
+
+    def _time(self, line: _Line, turn: Turn) -> None:
+        seconds = min(_SHORTEST_TURN + turn.size / _SLOWEST_WAKE, _LONGEST_TURN)
+        asyncio.get_running_loop().call_later(seconds, self._extend_or_end, line, turn)
+
+    def _extend_or_end(self, line: _Line, turn: Turn) -> None:
+        """On a busy host a wake is slower than any disk, and what it has yet to read is still owed to it."""
+        if turn in line.running and _LEAST_WAKE <= (left := turn.on_disk()) <= turn.size - _LEAST_PROGRESS:
+            line.promised -= turn.size - left
+            turn.size = left
+            self._time(line, turn)
+            self._serve(line)
+        else:
+            self.leave(turn)
