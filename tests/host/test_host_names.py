@@ -12,7 +12,7 @@ from sandboxd.host.net.firewall import PROXY_UID
 from sandboxd.model.units import MIB
 from tests.support import images
 from tests.support.fronts import point_clients_at
-from tests.support.local import BIN, CHECKOUT
+from tests.support.local import CHECKOUT
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.usefixtures("world")
@@ -104,9 +104,8 @@ def test_a_policy_holds_through_restarts(testhost, client):
         kill_proxy()
         assert visit("https", "secret.test", at=SHARED) == "closed"
         assert holds()
-        argv = [BIN / "sandboxctl", "network-log", box.id]
-        rows = [line.split()[:4] for line in subprocess.check_output(argv, env=testhost.env).splitlines()]
-        assert [b"secret.test", b"443", b"tls", b"no"] in rows
+        rows = [line.split()[:4] for line in testhost.sandboxctl("network-log", box.id).splitlines()]
+        assert ["secret.test", "443", "tls", "no"] in rows
 
         assert visit("https", "name.test", on="last") == "name.test"
         box.set_network("none")

@@ -1,7 +1,6 @@
 """The probes in a real kernel. The emulator is noisy, so each bound holds however slowly it runs."""
 
 import json
-import subprocess
 from dataclasses import replace
 from functools import partial
 
@@ -10,7 +9,6 @@ import pytest
 from benchmarks import blind_trial, injections, timing_accuracy
 from benchmarks.frame import Bench
 from sandboxd.model.command import CAUSES
-from tests.support.local import BIN
 from tests.support.waiting import wait_for
 
 SPIN = "while :; do :; done"
@@ -76,13 +74,10 @@ def test_a_hog_makes_a_command_late_but_not_wrong(testhost, client, bench):
 
 
 def test_top_trace_and_metrics_show_a_busy_sandbox(testhost, client, bench):
-    def sandboxctl(*arguments):
-        return subprocess.check_output([BIN / "sandboxctl", *arguments], env=testhost.env, text=True)
-
     with client.create("python") as box:
         box.start(SPIN)
-        (activity,) = json.loads(sandboxctl("top", "--json"))["sandboxes"]
-        trace = sandboxctl("trace", "--interval", "1", box.id)
+        (activity,) = json.loads(testhost.sandboxctl("top", "--json"))["sandboxes"]
+        trace = testhost.sandboxctl("trace", "--interval", "1", box.id)
     assert (activity["id"], activity["commands"]) == (box.id, 1)
     assert activity["shares"]["guest"] > activity["shares"]["guest_idle"]
     assert f"{box.id}: run queue" in trace

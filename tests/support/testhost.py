@@ -4,7 +4,7 @@ import os
 import subprocess
 
 from sandboxd import Client
-from tests.support.local import CHECKOUT
+from tests.support.local import BIN, CHECKOUT
 from tests.support.waiting import wait_for
 
 HOLDER = "/sys/fs/cgroup/sandboxd.slice/sandboxd-holder.service"
@@ -40,6 +40,10 @@ class Host:
         done = subprocess.run(argv, input=stdin, capture_output=True, text=True)
         assert not (check and done.returncode), f"{script}: status {done.returncode}: {done.stderr}"
         return done.stdout
+
+    def sandboxctl(self, *arguments):
+        """From out here, as a client."""
+        return subprocess.check_output([BIN / "sandboxctl", *arguments], env=self.env, text=True)
 
     def figures(self, script):
         """From lines of `NAME NUMBER`."""
