@@ -224,6 +224,12 @@ def test_the_report_stands_alone_and_keeps_names_as_text(analyzed):
     assert page.index("Recommended: density 64 with B") < page.index(">cliff<") < page.index("Side by side")
 
 
+def test_hosts_that_a_step_cannot_use_are_named(analyzed):
+    step = {"batch_size": 2, "group_size": 4}
+    assert "leaves 3 hosts idle" in render([analyzed({"B": FLAT}, hosts=11, **step)])
+    assert "more hosts than rollouts" not in render([analyzed({"B": FLAT}, hosts=8, **step)])
+
+
 def test_a_drop_in_is_written_only_if_it_will_hold(analyzed, tmp_path):
     config = tmp_path / "sandboxd.toml"
     config.write_text('placement = "shared"\n[templates."a.b"]\nrootfs = "/a.tar"\n')

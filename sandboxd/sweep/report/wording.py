@@ -139,6 +139,8 @@ def explanation(findings: Findings) -> list[str]:
         f"{plural(cell.hosts, 'host')}{in_waves}, {cell.amplification:.1f} times the mean rollout: "
         f"{number(cell.steps_per_hour)} steps an hour{cost}.",
     ]
+    if (idle := cell.hosts - training.rollouts) > 0:
+        lines.append(f"There are more hosts than rollouts, so the step leaves {plural(idle, 'host')} idle.")
     other = min(cell.on_other_hosts, key=lambda other: other.outlay, default=cell)
     if training.aim == "cost" and training.priced and other.outlay < 0.9 * cell.outlay:
         lines.append(
