@@ -16,18 +16,14 @@ demo: ## Boot the test host, grade HumanEval in microVMs and find the cheapest d
 	@tools/testhost up
 	@$(AT_TESTHOST) tools/demo
 
-# Only the tests in virtual time are traced for coverage here, since tracing slows Python by two thirds.
 check: deps agent guest-assets ## Lint, types and the tests that need no test host
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict sandboxd tools/devtools bpf/loader.py
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist loadfile --durations=10 -m "not host and not long" --ignore tests/engine
-	rm -rf $(COVERAGE_DATA)
-	$(COVERAGE) run -m pytest -m "not long" tests/engine
-	$(COVERAGE) combine --quiet
-	$(COVERAGE) report --include='sandboxd/engine/*'
+	$(BIN)/pytest -n 2 --dist loadfile --durations=10 -m "not host and not long"
 
+# Apart from `check`, since tracing slows Python by two thirds.
 coverage: deps agent guest-assets ## The tests of `check`, with the lines that their daemons and tools run too, by file; TESTS="..." picks a part
 	rm -rf $(COVERAGE_DATA)
 	COVERAGE_PROCESS_START=$(CURDIR)/pyproject.toml $(COVERAGE) run -m pytest -m "not host and not long" $(TESTS)
@@ -45,8 +41,8 @@ test-placements: ## Read every placement back in a test host of eight CPUs, then
 	trap 'tools/testhost up --cpus 2 --threads 1' EXIT; \
 	tools/testhost up --cpus 8 --threads 2 && $(AT_TESTHOST) $(BIN)/pytest -s tests/host/test_placement.py
 
-test-host: deps agent ## The long tests of tests/host and tests/contract, on Firecracker
-	tools/testhost watch -- $(BIN)/pytest -x -m "host and long" tests/host tests/contract
+test-host: deps agent ## The tests on Firecracker that are too long for `test`
+	tools/testhost watch -- $(BIN)/pytest -x -m "host and long" tests/host tests/contract tests/soak/test_bad_neighbours.py
 
 test-network: deps agent ## Host names in policies through forks, pauses, restarts, set-up and E2B; and the example episode
 	tools/testhost watch -- $(BIN)/pytest -x tests/host/test_host_names.py

@@ -32,6 +32,7 @@ def names(layer):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="umoci keeps owners only as root")
 @pytest.mark.parametrize("seed", range(SCALE))
+@pytest.mark.long_in_host
 def test_the_image_and_the_layer_give_the_sandboxs_tree(client, tmp_path, seed):
     with client.create("python") as box:
         roots = box.exec(FOLDERS).stdout.decode().split()

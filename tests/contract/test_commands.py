@@ -126,6 +126,7 @@ def test_running_out_of_memory_is_a_result(box):
     assert box.exec(["echo", "alive"]).stdout == b"alive\n"
 
 
+@pytest.mark.long_in_host
 def test_peak_memory_is_the_commands_own(box):
     grow = "python3 -c 'kept = b\"x\" * (40 << 20)'; true"
     assert 40 * MIB < box.exec(grow).peak_memory < 60 * MIB

@@ -215,6 +215,7 @@ async def test_the_async_sdk_hears_of_changes(sandbox):
     await watcher.stop()
 
 
+@pytest.mark.long_in_host
 def test_metrics_follow_what_the_sandbox_uses(sandbox):
     before = sandbox.get_metrics()[-1]
     script = (

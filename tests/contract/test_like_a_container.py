@@ -94,6 +94,7 @@ def test_root_has_the_home_and_groups_that_the_image_gives_it(box, in_a_microvm)
     assert groups == [b"0", b"10"] or (os.geteuid() and not in_a_microvm)
 
 
+@pytest.mark.long_in_host
 def test_deep_recursion_runs_under_a_raised_stack_limit(box):
     assert box.exec(["python3", "-c", DEEP], stack_limit=128 * MIB).stdout == b"50000\n"
 

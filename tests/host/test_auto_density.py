@@ -9,7 +9,9 @@ from benchmarks.frame import Bench
 from tests.support.waiting import wait_for
 
 
-@pytest.mark.parametrize("probes", [True, False], ids=["probes", "schedstat"])
+@pytest.mark.parametrize(
+    "probes", [True, pytest.param(False, marks=pytest.mark.long)], ids=["probes", "schedstat"]
+)
 def test_sleepers_pass_the_gate_and_a_crowd_lowers_the_limit(client, probes):
     settings = {"density": "auto", "auto_density.start": 40, "trace.probes": probes, "pool.size": 0}
     with Bench(client) as bench, ThreadPoolExecutor(8) as pool:

@@ -62,6 +62,7 @@ def test_children_go_on_from_the_parent_and_then_apart(testhost, client):
         timed.kill()
 
 
+@pytest.mark.long
 def test_paused_sandboxes_and_checkpoints_outlive_a_stop_and_an_upgrade(testhost, client):
     box = client.create("python", labels={"run": "pause"})
     counter = box.start(COUNTER, keep_stdin=True)
@@ -113,12 +114,19 @@ def test_paused_sandboxes_and_checkpoints_outlive_a_stop_and_an_upgrade(testhost
     assert testhost.run("cd /var/lib/sandboxd; find paused checkpoints -mindepth 1") == ""
 
 
-def test_freed_memory_goes_back_to_the_host(client):
+@pytest.fixture
+def reclaims_soon(testhost):
+    testhost.configure('leases.reclaim_after = "2s"')
+    yield
+    testhost.configure("")
+
+
+def test_freed_memory_goes_back_to_the_host(client, reclaims_soon):
     with client.create("python") as box:
-        assert box.exec("dd if=/dev/zero of=/dev/null bs=160M count=1").ok
-        assert client.memory(box.id).private > 160 * MIB
-        wait_for(lambda: client.memory(box.id).private < 60 * MIB, step=1)
-        assert box.exec("dd if=/dev/zero of=/dev/null bs=160M count=1").ok, "and the guest can have it again"
+        assert box.exec("dd if=/dev/zero of=/dev/null bs=100M count=1").ok
+        assert client.memory(box.id).private > 100 * MIB
+        wait_for(lambda: client.memory(box.id).private < 50 * MIB, step=1)
+        assert box.exec("dd if=/dev/zero of=/dev/null bs=100M count=1").ok, "and the guest can have it again"
 
 
 @pytest.mark.long

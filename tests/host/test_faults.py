@@ -44,6 +44,7 @@ def test_a_hung_vmm_is_an_error_within_the_deadline(testhost, client, impatient)
         assert caught.value.origin == "host"
 
 
+@pytest.mark.long
 def test_code_that_stops_or_kills_the_agent_is_blamed_for_it(client, impatient):
     # PTRACE_ATTACH stops it. With no address space, it cannot keep any output.
     stop = "import ctypes, time; ctypes.CDLL(None).ptrace(16, 1, 0, 0); time.sleep(600)"
@@ -100,6 +101,7 @@ def test_each_node_has_a_restorer_whose_death_costs_no_sandbox(testhost, client)
     wait_for(lambda: len(set(restorers()) - set(before)) == len(before))
 
 
+@pytest.mark.long
 def test_what_a_restart_must_keep_and_what_the_audit_must_clear(testhost, client):
     """A full disk's mark, a capture's memory limit, a jail that nobody owns, and the store's own programs."""
     filler = f"{testhost.store}/filler"

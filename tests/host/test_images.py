@@ -37,6 +37,7 @@ def push(testhost):
         yield push
 
 
+@pytest.mark.long
 def test_an_image_and_its_set_up_are_in_every_microvm(testhost, client, listener, push):
     files = client.upload_root([images.tar(images.entry("copied", b"copied\n"))])
     setup = [

@@ -25,7 +25,10 @@ def wait_until_parked(client, box):
     wait_for(lambda: (use := client.memory(box.id)).parked > 8 * use.private, "it to be parked", step=0.5)
 
 
-def test_a_parked_sandbox_keeps_everything_and_its_wake_is_not_held_against_it(testhost, client, parks_soon):
+@pytest.mark.parametrize("crash", [False, pytest.param(True, marks=pytest.mark.long)], ids=["quiet", "crash"])
+def test_a_parked_sandbox_keeps_everything_and_its_wake_is_not_held_against_it(
+    testhost, client, parks_soon, crash
+):
     with client.create("python") as box:
         heap = Heap(box, 32, seed=1)
         terminal = box.start("exec 3<>f; rm f; echo kept >&3; read x; cat /dev/fd/3", terminal=(24, 80))
@@ -35,7 +38,8 @@ def test_a_parked_sandbox_keeps_everything_and_its_wake_is_not_held_against_it(t
         assert int(testhost.run(f"cat {box.info.cgroup}/memory.current")) < 8 * MIB
         assert testhost.run(f"stat -c '%U %a' {PARKED} {PARKED}/*").split() == ["root", "700", "root", "600"]
 
-        testhost.crash()
+        if crash:
+            testhost.crash()
         wait_for(lambda: client.status().probes.state == "on", step=0.5)
         woken = heap.check(timeout=4 * usual)
         assert woken.timing["wake"] > 0 and not woken.timed_out

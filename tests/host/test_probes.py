@@ -39,7 +39,10 @@ def test_waiting_agrees_with_schedstat(bench):
 
 @pytest.mark.parametrize(
     "measure",
-    [timing_accuracy.slow_disk, partial(timing_accuracy.slow_faults, rate=8 << 20)],
+    [
+        timing_accuracy.slow_disk,
+        pytest.param(partial(timing_accuracy.slow_faults, rate=8 << 20), marks=pytest.mark.long),
+    ],
     ids=["device", "faults"],
 )
 def test_a_wait_for_the_disk_is_not_idleness(bench, measure):
@@ -48,7 +51,13 @@ def test_a_wait_for_the_disk_is_not_idleness(bench, measure):
     assert shown > max(0.5, 2 * result.timing["guest_idle"])
 
 
-@pytest.mark.parametrize("name", ["host hog", "tight quota", "rate limit", "guest sleeps"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tight quota",
+        *(pytest.param(it, marks=pytest.mark.long) for it in ("host hog", "rate limit", "guest sleeps")),
+    ],
+)
 def test_why_names_what_was_injected(bench, name):
     injection = injections.INJECTIONS[name]
     if injection.code:
@@ -87,6 +96,7 @@ def test_top_trace_and_metrics_show_a_busy_sandbox(testhost, client, bench):
     assert 'sandboxd_memory_bytes{of="sandboxes"}' in metrics
 
 
+@pytest.mark.long
 def test_sandboxes_outlive_the_probes_which_come_back(client, bench):
     with client.create("python") as box:
         command = box.start(["cat"], keep_stdin=True)

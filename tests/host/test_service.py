@@ -40,6 +40,7 @@ def test_sandboxes_and_their_commands_survive_a_kill_and_a_restart(testhost, cli
         assert box.read("count") == b"run\n"
 
 
+@pytest.mark.long
 def test_a_stop_leaves_nothing(testhost, client):
     box = client.create("python")
     left = f"""

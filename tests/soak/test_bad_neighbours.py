@@ -106,6 +106,7 @@ def good_neighbours(client):
             worker.result()
 
 
+@pytest.mark.long
 def test_a_bad_guest_harms_only_itself(client):
     with good_neighbours(client):
         for misbehave in QUICK + (SLOW if SCALE > 1 else ()):
@@ -135,6 +136,7 @@ def test_a_full_disk_fails_loudly_and_damages_nothing(testhost, client):
         rollout(box)
 
 
+@pytest.mark.long
 def test_the_holders_memory_limit_costs_a_sandbox_and_not_the_holder(testhost, client):
     limit = "systemctl set-property --runtime sandboxd-holder MemoryMax="
     assert int(testhost.run(f"cat {HOLDER}/memory.max")) < client.status().host.memory

@@ -42,6 +42,8 @@ class HostRuns:
                 item.add_marker(pytest.mark.host)
             if item.get_closest_marker("host"):
                 item.add_marker(pytest.mark.flaky(reruns=1, only_rerun=_LOST))
+                if item.get_closest_marker("long_in_host"):
+                    item.add_marker(pytest.mark.long)
 
     def pytest_runtest_logreport(self, report):
         test = report.nodeid
