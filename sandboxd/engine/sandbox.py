@@ -138,7 +138,12 @@ class LocalSandbox:
 
     async def start(self, request: StartRequest) -> str:
         turn = await self._take_turn(lease := self._lease)
-        command_id = await lease.commands.start(request)
+        try:
+            command_id = await lease.commands.start(request)
+        except BaseException:
+            if turn:
+                self._leases.turns.leave(turn)
+            raise
         if turn:
             lease.commands.at_end(command_id, lambda: self._leases.turns.leave(turn))
         return command_id
@@ -185,8 +190,8 @@ class LocalSandbox:
         """A sandbox that is at work already goes on, since its commands may wait for each other."""
         turns, node, watch, turn = self._leases.turns, lease.info.node, lease.clone.watch, None
         # A call reads back only what it touches, so any later one may be the large wake.
-        if turns.is_needed(node, watch.on_disk()) and not lease.commands.timed():
-            turn = await turns.enter(node, watch.on_disk, self._leases.longest_wait)
+        if turns.is_needed(node, lease.id, watch.on_disk()) and not lease.commands.timed():
+            turn = await turns.enter(node, lease.id, watch.on_disk, self._leases.longest_wait)
             watch.waited_for_memory = turn.waited
         lease.note_call()
         return turn

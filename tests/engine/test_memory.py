@@ -211,17 +211,50 @@ async def test_wakes_that_would_not_fit_together_take_turns(memory, kernel, smal
     assert [result.duration for result in results] == pytest.approx([40, 40, 80], abs=0.2)
 
 
-async def test_a_slow_wake_keeps_its_turn_for_as_long_as_it_reads_back(memory, kernel):
-    slow, other = [await kernel.create(held=2 * GIB) for _ in range(4)][::3]
+@pytest.fixture
+async def parked_pair(kernel):
+    """On one NUMA node, which has room to wake either but not both."""
+    pair = [await kernel.create(held=2 * GIB) for _ in range(4)][::3]
     await asyncio.sleep(40)
     kernel.free = 0.15  # three GiB above the level at which all wait
     await asyncio.sleep(1)
-    await slow.start(StartRequest(command="sleep 1000"))
-    waiter = asyncio.create_task(memory.exec(other.id, "true"))
-    for _ in range(17):
+    return pair
+
+
+async def read_back(kernel, box, each, times):
+    for _ in range(times):
         await asyncio.sleep(10)
-        kernel.on_disk[slow.info.pid] -= 2 * MIB
-    assert (await waiter).timing["memory_pressure"] == pytest.approx(240, abs=0.2)
+        kernel.on_disk[box.info.pid] -= each
+
+
+async def wait_of(memory, box):
+    return (await memory.exec(box.id, "true")).timing.get("memory_pressure", 0)
+
+
+@pytest.mark.parametrize(("each", "waited"), [(MIB, 60), (2 * MIB, 240), (110 * MIB, 120)])
+async def test_a_slow_wake_keeps_room_for_what_it_has_yet_to_read(memory, kernel, parked_pair, each, waited):
+    slow, other = parked_pair
+    await slow.start(StartRequest(command="sleep 1000"))
+    waits = await asyncio.gather(
+        wait_of(memory, slow), wait_of(memory, other), read_back(kernel, slow, each, 17)
+    )
+    assert waits[:2] == pytest.approx([0, waited], abs=0.2)
+
+
+async def test_a_trickle_does_not_keep_a_turn_for_ever(memory, kernel, parked_pair):
+    slow, other = parked_pair
+    await slow.start(StartRequest(command="sleep 1000"))
+    await read_back(kernel, slow, 2 * MIB, 31)
+    assert await wait_of(memory, other) == 0
+
+
+async def test_a_start_that_fails_gives_its_turn_up(memory, parked_pair):
+    first, other = parked_pair
+    starting = asyncio.create_task(first.start(StartRequest(command="sleep 1000")))
+    await asyncio.sleep(0)
+    starting.cancel()
+    await asyncio.wait([starting])
+    assert starting.cancelled() and await wait_of(memory, other) == 0
 
 
 async def test_out_of_memory_the_largest_is_lost_and_no_result_says_oom(memory, kernel):

@@ -114,18 +114,15 @@ def test_paused_sandboxes_and_checkpoints_outlive_a_stop_and_an_upgrade(testhost
     assert testhost.run("cd /var/lib/sandboxd; find paused checkpoints -mindepth 1") == ""
 
 
-@pytest.fixture
-def reclaims_soon(testhost):
-    testhost.configure('leases.reclaim_after = "2s"')
-    yield
-    testhost.configure("")
-
-
-def test_freed_memory_goes_back_to_the_host(client, reclaims_soon):
+def test_freed_memory_goes_back_to_the_host(testhost, client):
     with client.create("python") as box:
         assert box.exec("dd if=/dev/zero of=/dev/null bs=100M count=1").ok
         assert client.memory(box.id).private > 100 * MIB
-        wait_for(lambda: client.memory(box.id).private < 50 * MIB, step=1)
+        testhost.configure('leases.reclaim_after = "2s"')
+        try:
+            wait_for(lambda: client.memory(box.id).private < 50 * MIB, step=1)
+        finally:
+            testhost.configure("")
         assert box.exec("dd if=/dev/zero of=/dev/null bs=100M count=1").ok, "and the guest can have it again"
 
 

@@ -35,7 +35,8 @@ def test_a_parked_sandbox_keeps_everything_and_its_wake_is_not_held_against_it(
         usual = max(heap.check().duration for _ in range(2))
         uptime, asked = float(box.exec("cut -d' ' -f1 /proc/uptime").stdout), time.monotonic()
         wait_until_parked(client, box)
-        assert int(testhost.run(f"cat {box.info.cgroup}/memory.current")) < 8 * MIB
+        charged = f"cat {box.info.cgroup}/memory.current"
+        wait_for(lambda: int(testhost.run(charged)) < 8 * MIB, "its page cache to go too", step=0.5)
         assert testhost.run(f"stat -c '%U %a' {PARKED} {PARKED}/*").split() == ["root", "700", "root", "600"]
 
         if crash:

@@ -22,9 +22,12 @@ _LEAST_WAKE = 16 * MIB
 @dataclass(eq=False)
 class Turn:
     node: int
+    sandbox_id: str
     on_disk: Callable[[], int]
-    #: What its sandbox may still read back from disk.
-    size: int
+    #: For how much longer it may be extended.
+    spare_seconds: float
+    #: What its sandbox may still read back from disk, once it has been let in.
+    size: int = 0
     waited: float = 0.0
     come: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -45,15 +48,20 @@ class MemoryTurns:
         self._lines[node].spare = spare
         self._serve(self._lines[node])
 
-    def is_needed(self, node: int, on_disk: int) -> bool:
-        return on_disk >= _LEAST_WAKE or self._lines[node].spare < 0
+    def is_needed(self, node: int, sandbox_id: str, on_disk: int) -> bool:
+        line = self._lines[node]
+        if on_disk < _LEAST_WAKE and line.spare >= 0:
+            return False
+        return all(turn.sandbox_id != sandbox_id for turn in line.running)
 
     def has_waiters(self, node: int) -> bool:
         return bool(self._lines[node].waiting)
 
-    async def enter(self, node: int, on_disk: Callable[[], int], longest_wait: float) -> Turn:
+    async def enter(
+        self, node: int, sandbox_id: str, on_disk: Callable[[], int], longest_wait: float
+    ) -> Turn:
         """The turn ends with `leave`, or by itself."""
-        line, turn, asked = self._lines[node], Turn(node, on_disk, on_disk()), time.monotonic()
+        line, turn, asked = self._lines[node], Turn(node, sandbox_id, on_disk, longest_wait), time.monotonic()
         line.waiting[turn] = None
         self._serve(line)
         if not turn.come.is_set():
@@ -80,7 +88,7 @@ class MemoryTurns:
     def _serve(self, line: _Line) -> None:
         """One always runs: its end may be what lets a caller destroy a sandbox."""
         while (first := next(iter(line.waiting), None)) and (
-            not line.running or line.promised + first.size <= line.spare
+            not line.running or line.promised + first.on_disk() <= line.spare
         ):
             self._let_in(line, first)
 
@@ -88,17 +96,20 @@ class MemoryTurns:
         if turn in line.waiting:
             del line.waiting[turn]
             line.running.add(turn)
+            turn.size = turn.on_disk()  # it may have been parked while it waited
             line.promised += turn.size
             turn.come.set()
             self._time(line, turn)
 
     def _time(self, line: _Line, turn: Turn) -> None:
         seconds = min(_SHORTEST_TURN + turn.size / _SLOWEST_WAKE, _LONGEST_TURN)
+        turn.spare_seconds -= seconds
         asyncio.get_running_loop().call_later(seconds, self._extend_or_end, line, turn)
 
     def _extend_or_end(self, line: _Line, turn: Turn) -> None:
         """On a busy host a wake is slower than any disk, and what it has yet to read is still owed to it."""
-        if turn in line.running and _LEAST_WAKE <= (left := turn.on_disk()) <= turn.size - _LEAST_PROGRESS:
+        left = turn.on_disk() if turn in line.running and turn.spare_seconds > 0 else 0
+        if _LEAST_WAKE <= left <= turn.size - _LEAST_PROGRESS:
             line.promised -= turn.size - left
             turn.size = left
             self._time(line, turn)
