@@ -47,7 +47,8 @@ def census(daemon):
 
     def at_rest():
         wait_for_full_pool(client)
-        status = client.status()
+        if (status := client.status()).probes.state == "starting":  # their maps are descriptors too
+            return None
         seen = {name: int(value) for name, value in map(str.split, daemon.run(script).splitlines())}
         if hasattr(daemon, "count_guests"):  # they are not processes
             seen["processes"] = daemon.count_guests()
