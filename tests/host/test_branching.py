@@ -116,14 +116,14 @@ def test_paused_sandboxes_and_checkpoints_outlive_a_stop_and_an_upgrade(testhost
 
 def test_freed_memory_goes_back_to_the_host(testhost, client):
     with client.create("python") as box:
-        assert box.exec("dd if=/dev/zero of=/dev/null bs=100M count=1").ok
-        assert client.memory(box.id).private > 100 * MIB
-        testhost.configure('leases.reclaim_after = "2s"')
+        assert box.exec("dd if=/dev/zero of=/dev/null bs=160M count=1").ok
+        assert client.memory(box.id).private > 160 * MIB
+        testhost.configure('leases = { reclaim_after = "2s", park_after = "never" }')
         try:
-            wait_for(lambda: client.memory(box.id).private < 50 * MIB, step=1)
+            wait_for(lambda: client.memory(box.id).private < 60 * MIB, step=1)
         finally:
             testhost.configure("")
-        assert box.exec("dd if=/dev/zero of=/dev/null bs=100M count=1").ok, "and the guest can have it again"
+        assert box.exec("dd if=/dev/zero of=/dev/null bs=160M count=1").ok, "and the guest can have it again"
 
 
 @pytest.mark.long
