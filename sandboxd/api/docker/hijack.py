@@ -16,7 +16,7 @@ from sandboxd.api.docker.peers import refusal
 from sandboxd.api.siblings import Sibling
 from sandboxd.api.upgrades import take_connection
 from sandboxd.background import as_error
-from sandboxd.errors import SandboxdError
+from sandboxd.errors import DaemonUnavailable, SandboxdError
 from sandboxd.model.fleet import NODE_HEADER
 from sandboxd.model.text import sendable
 from sandboxd.service import OtherHost
@@ -94,7 +94,7 @@ async def relay(
 
     async def sent() -> AsyncIterator[bytes]:
         yield body + b"\n"
-        client = await taken
+        client = await asyncio.shield(taken)  # aiohttp cancels this once the whole reply is in
         while data := await client.read():
             yield data
 
@@ -103,10 +103,12 @@ async def relay(
             raise await refusal(reply)
         async with _Taken.open(request, tty) as client:
             taken.set_result(client)
-            # A reply that breaks off leaves the stream short, and the call that follows it fails.
-            with suppress(Exception):
+            try:
                 async for piece in reply.content.iter_any():
                     await client.write(piece)
+            except Exception:  # the other host may have sent all of it, and would then give the exit code
+                cut = DaemonUnavailable("the output was cut off between two hosts", "run it again")
+                await _quietly(client.write(failure_frame(cut, tty=tty)))
     return web.StreamResponse()
 
 
