@@ -13,6 +13,7 @@ import e2b
 import msgspec
 import pytest
 import requests
+from docker.errors import APIError
 
 from sandboxd import (
     CheckpointNotFound,
@@ -26,6 +27,7 @@ from sandboxd import (
     TemplateError,
     TemplateNotFound,
 )
+from sandboxd.api.docker.record import sandbox_id_in
 from sandboxd.model.ids import new_sandbox_id, node_tag
 from tests.support.docker import Docker
 from tests.support.fleet import Balancer, Fleet, tiny_root
@@ -221,6 +223,25 @@ def test_containers_are_spread_and_reached_from_any_host(fleet):
             done = clients.run("run", "--rm", "-i", "python", "sh", "-c", "cat; exit 4", stdin=data)
             assert (done.returncode, done.stdout == data) == (4, True)
         assert first("ps", "--all", "--quiet") == ""
+
+
+@LONG
+def test_an_exec_whose_output_is_cut_between_hosts_has_no_result(fleet):
+    with Docker(fleet.nodes[0].docker_host) as first:
+        ids = [first("run", "-d", "python", "sleep", "600") for _ in range(3)]
+        try:
+            far, owner = next(
+                (it, node) for it in ids if (node := fleet.owner(sandbox_id_in(it))) != fleet.nodes[0]
+            )
+            exec_id = first.py.api.exec_create(far, "sh -c 'echo begun; sleep 600'")
+            stream = first.py.api.exec_start(exec_id, stream=True)
+            assert next(stream) == b"begun\n"
+            owner.crash()
+            assert b"cut off" in b"".join(stream)
+            with pytest.raises(APIError, match="cut off between two hosts"):
+                first.py.api.exec_inspect(exec_id)
+        finally:
+            first("rm", "--force", *ids)
 
 
 def test_an_image_that_one_host_built_is_every_hosts(fleet, admins):

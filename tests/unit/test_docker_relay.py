@@ -4,6 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 import aiohttp
+import pytest
 from aiohttp.test_utils import RawTestServer
 
 from sandboxd.api.docker import hijack
@@ -44,5 +45,8 @@ async def test_output_that_comes_whole_with_the_head_is_passed_on():
     assert await relayed(BEGUN + b"0\r\n\r\n") == OUTPUT
 
 
-async def test_output_that_breaks_off_ends_in_a_failure():
-    assert b"output was cut off" in await relayed(BEGUN)
+@pytest.mark.parametrize("part", [0, 3, 10])
+async def test_output_that_breaks_off_ends_in_a_failure_of_its_own_frame(part, caplog):
+    rest = (await relayed(BEGUN + b"ff\r\n" + OUTPUT[:part])).removeprefix(OUTPUT)
+    assert (rest[0], int.from_bytes(rest[4:8])) == (3, len(rest) - 8) and b"output was cut off" in rest
+    assert "Traceback" not in caplog.text

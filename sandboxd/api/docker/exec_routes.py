@@ -1,5 +1,6 @@
 """The calls about execs."""
 
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -31,7 +32,10 @@ class _Start(Struct, rename="pascal"):
 
 
 async def _at_exec(sandboxes: Sandboxes, request: web.Request) -> OtherHost | None:
-    return await sandboxes.owner(sandbox_id_in(request.match_info["exec"]) or "")
+    exec_id = request.match_info["exec"]
+    if cut := request.app[CONTAINERS].cut_execs.get(exec_id):
+        raise cut.about(f"exec {exec_id[:12]} has no result")
+    return await sandboxes.owner(sandbox_id_in(exec_id) or "")
 
 
 def _exec_of(request: web.Request) -> tuple[Container, Exec]:
@@ -68,7 +72,8 @@ async def start(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespons
     if other := await _at_exec(sandboxes, request):
         target, body = f"/exec/{request.match_info['exec']}/start", msgspec.json.encode(how)
         if not how.detach:
-            return await hijack.relay(request, other, PREFIX + target, body, tty=how.tty)
+            note = partial(request.app[CONTAINERS].cut_execs.put, request.match_info["exec"])
+            return await hijack.relay(request, other, PREFIX + target, body, tty=how.tty, on_cut=note)
         await ask(other, "POST", target, body)
         return web.Response()
     container, it = _exec_of(request)

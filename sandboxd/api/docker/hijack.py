@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from typing import Protocol
 
-from aiohttp import web
+from aiohttp import ClientResponse, web
 
 from sandboxd.api.docker.calls import unsupported
 from sandboxd.api.docker.peers import refusal
@@ -87,7 +87,13 @@ async def serve(
 
 
 async def relay(
-    request: web.Request, host: OtherHost, target: str, body: bytes, *, tty: bool
+    request: web.Request,
+    host: OtherHost,
+    target: str,
+    body: bytes,
+    *,
+    tty: bool,
+    on_cut: Callable[[SandboxdError], object] = lambda _: None,
 ) -> web.StreamResponse:
     """Between hosts it is one plain request, whose body is a line of JSON and then stdin."""
     taken: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
@@ -103,13 +109,27 @@ async def relay(
             raise await refusal(reply)
         async with _Taken.open(request, tty) as client:
             taken.set_result(client)
-            try:
-                async for piece in reply.content.iter_any():
+            with suppress(OSError):  # the caller has hung up
+                async for piece in _frames(reply, tty, on_cut):
                     await client.write(piece)
-            except Exception:  # the other host may have sent all of it, and would then give the exit code
-                cut = DaemonUnavailable("the output was cut off between two hosts", "run it again")
-                await _quietly(client.write(failure_frame(cut, tty=tty)))
     return web.StreamResponse()
+
+
+async def _frames(
+    reply: ClientResponse, tty: bool, on_cut: Callable[[SandboxdError], object]
+) -> AsyncIterator[bytes]:
+    """Only whole ones, since a client would take a failure that follows half a frame for its other half."""
+    content = reply.content
+    try:
+        while piece := await (content.readany() if tty else content.read(1)):
+            if not tty:
+                piece += await content.readexactly(7)
+                piece += await content.readexactly(int.from_bytes(piece[4:]))
+            yield piece
+    except Exception:
+        reply.close()  # which stops the reading of stdin
+        on_cut(cut := DaemonUnavailable("the output was cut off between two hosts", "run it again"))
+        yield failure_frame(cut, tty=tty)
 
 
 async def tunnel(request: web.Request, body: bytes, sibling: Sibling) -> web.StreamResponse:

@@ -19,6 +19,7 @@ from sandboxd.background import Background
 from sandboxd.errors import Conflict, InvalidRequest, NotFound, SandboxCrashed, SandboxdError
 from sandboxd.host import journal
 from sandboxd.host.files import names_in, own_folder, remove_tree
+from sandboxd.recent import Recent
 from sandboxd.service import OtherHost, Sandboxes
 
 _SWEEP_SECONDS = 10.0
@@ -47,6 +48,8 @@ class Containers:
         self._reserved: set[str] = set()
         #: Why those that nobody removed are gone, by name and by short id.
         self._failures: OrderedDict[str, str] = OrderedDict()
+        #: Execs on other hosts whose output broke off on its way here. Those hosts may have seen no fault.
+        self.cut_execs: Recent[str, SandboxdError] = Recent(_FAILURES_KEPT)
 
     def __iter__(self) -> Iterator[Container]:
         return iter([it for it in self._by_sandbox.values() if self._lives(it)])
