@@ -36,7 +36,9 @@ def census(daemon):
     ours=$(echo {own} $({list_workers(own)}) $launchers)
     echo processes $(pgrep -a -P $(echo $launchers | tr ' ' ,) | grep -c -v {helpers})
     echo jails $(ls -d {daemon.store}/jails/*/* {daemon.store}/jails/.worker*/*/* 2>/dev/null | wc -l)
-    echo descriptors $(for pid in $ours; do ls /proc/$pid/fd; done | wc -l)
+    # A slot's cgroup files are opened once, at its first use, which for an inherited slot may come late.
+    echo descriptors $(for pid in $ours; do ls -l /proc/$pid/fd; done |
+        awk '$NF !~ "/slot[0-9]+/" || seen[$NF]++' | wc -l)
     echo namespaces $(for pid in $launchers; do ls -l /proc/$pid/fd; done | grep -c net:)
     echo mounts $(cat /proc/{holder}/mountinfo | wc -l)
     echo disk_kib $(du -sk --exclude=history --exclude=jails {daemon.store} | cut -f1)
