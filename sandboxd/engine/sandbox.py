@@ -138,14 +138,14 @@ class LocalSandbox:
 
     async def start(self, request: StartRequest) -> str:
         turn = await self._take_turn(lease := self._lease)
+        if not turn:
+            return await lease.commands.start(request)
         try:
             command_id = await lease.commands.start(request)
         except BaseException:
-            if turn:
-                self._leases.turns.leave(turn)
+            self._leases.turns.leave(turn)
             raise
-        if turn:
-            lease.commands.at_end(command_id, lambda: self._leases.turns.leave(turn))
+        lease.commands.at_end(command_id, lambda: self._leases.turns.leave(turn))
         return command_id
 
     async def wait(self, command_id: str, sink: Sink | None = None) -> ExecResult:
