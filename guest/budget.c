@@ -148,8 +148,7 @@ static void enforce(uint64_t mark, uint64_t limit_kib)
 		census = take_census(true, mark);
 	if (census.kib > limit_kib) {
 		victim = census.largest;
-		commands_note_oom_kill(mark_of(victim));
-		kill(victim, SIGKILL);
+		commands_kill_for_memory(victim);
 	}
 }
 

@@ -4,22 +4,23 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "fatal.h"
 #include "fs.h"
+#include "processes.h"
 
 #define ROOT "/sys/fs/cgroup"
 #define CONTROLLERS "+cpu +memory +pids"
 /* For the agent's buffers, vsock's, and the kernel's own free-page watermarks. */
 #define RESERVE_KIB (12 << 10)
 
-static int workload = -1;
-static uint64_t workload_kib;
+static struct cgroup workload = {.directory = -1};
 static char command_pids[24];
-static struct cgroup *spares, *retired;
+static struct cgroup *spares, *retired, *limited;
 
 static uint64_t read_field(int fd, const char *key)
 {
@@ -57,35 +58,47 @@ void cgroups_init(void)
 	must_set(ROOT "/cgroup.subtree_control", CONTROLLERS);
 	mkdir(ROOT "/workload", 0755);
 	must_set(ROOT "/workload/cgroup.subtree_control", CONTROLLERS);
-	workload_kib = available_kib - reserve_kib;
-	snprintf(value, sizeof value, "%luK", workload_kib);
+	workload.limit = (available_kib - reserve_kib) << 10;
+	snprintf(value, sizeof value, "%lu", workload.limit);
 	must_set(ROOT "/workload/memory.max", value);
 	snprintf(value, sizeof value, "%lu", tasks * 3 / 4);
 	must_set(ROOT "/workload/pids.max", value);
 	/* Less than the workload's, so that other commands start beside a fork bomb. */
 	snprintf(command_pids, sizeof command_pids, "%lu", tasks / 2);
-	workload = open(ROOT "/workload", O_PATH | O_CLOEXEC);
-	if (workload < 0)
+	workload.directory = open(ROOT "/workload", O_PATH | O_CLOEXEC);
+	if (workload.directory < 0)
 		fatal("cannot open " ROOT "/workload");
 }
 
 bool cgroups_enabled(void)
 {
-	return workload >= 0;
+	return workload.directory >= 0;
 }
 
-uint64_t cgroups_memory(void)
+struct cgroup *cgroups_workload(void)
 {
-	return workload_kib << 10;
+	return &workload;
+}
+
+struct cgroup *cgroups_first_limited(void)
+{
+	return limited;
 }
 
 static void destroy(struct cgroup *g)
 {
+	if (g->limit) {
+		struct cgroup **link = &limited;
+
+		while (*link != g)
+			link = &(*link)->next_limited;
+		*link = g->next_limited;
+	}
 	close(g->events);
 	close(g->memory_events);
 	close(g->cpu_stat);
 	close(g->directory);
-	unlinkat(workload, g->name, AT_REMOVEDIR);
+	unlinkat(workload.directory, g->name, AT_REMOVEDIR);
 	free(g);
 }
 
@@ -96,11 +109,11 @@ static struct cgroup *create(void)
 
 	*g = (struct cgroup){0};
 	snprintf(g->name, sizeof g->name, "%u", ++count);
-	if (mkdirat(workload, g->name, 0755) < 0) {
+	if (mkdirat(workload.directory, g->name, 0755) < 0) {
 		free(g);
 		return NULL;
 	}
-	g->directory = openat(workload, g->name, O_PATH | O_CLOEXEC);
+	g->directory = openat(workload.directory, g->name, O_PATH | O_CLOEXEC);
 	g->events = openat(g->directory, "cgroup.events", O_RDONLY | O_CLOEXEC);
 	g->memory_events = openat(g->directory, "memory.events", O_RDONLY | O_CLOEXEC);
 	g->cpu_stat = openat(g->directory, "cpu.stat", O_RDONLY | O_CLOEXEC);
@@ -128,19 +141,54 @@ bool cgroup_limit_memory(struct cgroup *g, uint64_t bytes)
 	char value[24];
 
 	g->spoiled = true;
+	g->limit = bytes;
+	g->next_limited = limited;
+	limited = g;
 	snprintf(value, sizeof value, "%lu", bytes);
 	return write_text(g->directory, "memory.max", value);
 }
 
-void cgroup_measure(struct cgroup *g, bool *oom_killed, uint64_t *cpu_us)
+static void read_file(const struct cgroup *g, const char *name, char *text, size_t capacity)
+{
+	int fd = openat(g->directory, name, O_RDONLY | O_CLOEXEC);
+
+	read_start(fd, text, capacity);
+	close(fd);
+}
+
+struct memory cgroup_memory(const struct cgroup *g)
+{
+	char current[24], stat[4096];
+
+	read_file(g, "memory.current", current, sizeof current);
+	read_file(g, "memory.stat", stat, sizeof stat);
+	return (struct memory){
+		.used = number_after(current, ""),
+		.cache = number_after(stat, "\nactive_file ") + number_after(stat, "\ninactive_file "),
+		.faults = number_after(stat, "\npgmajfault "),
+		.refaults = number_after(stat, "\nworkingset_refault_file "),
+	};
+}
+
+bool cgroup_holds(const struct cgroup *g, pid_t pid)
+{
+	static const char parent[] = "0::/workload/";
+	char text[256];
+
+	process_read(pid, "cgroup", text, sizeof text);
+	return g == &workload ? strstr(text, parent) != NULL : number_after(text, parent) == number_after(g->name, "");
+}
+
+bool cgroup_measure(struct cgroup *g, uint64_t *cpu_us)
 {
 	uint64_t kills = read_field(g->memory_events, "oom_kill ");
 	uint64_t usage = read_field(g->cpu_stat, "usage_usec ");
+	bool oom_killed = kills > g->oom_kills;
 
-	*oom_killed = kills > g->oom_kills;
 	*cpu_us = usage - MIN(usage, g->cpu_us);
 	g->oom_kills = kills;
 	g->cpu_us = usage;
+	return oom_killed;
 }
 
 uint64_t cgroup_cpu_us(const struct cgroup *g)

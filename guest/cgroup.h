@@ -2,24 +2,42 @@
 #pragma once
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/types.h>
+
+struct memory {
+	uint64_t used, cache; /* bytes in all, and of files that can be read again */
+	uint64_t faults, refaults; /* page faults that waited for a disk; pages read again after an eviction */
+};
+
+/* A time without room for a cgroup's code, from the first sample of it to the last. See thrash.h. */
+struct shortage {
+	uint64_t first_ns, last_ns;
+	struct memory first, last;
+};
 
 struct cgroup {
-	struct cgroup *next;
+	struct cgroup *next, *next_limited;
 	char name[16];
 	int directory, events, memory_events, cpu_stat;
 	bool spoiled; /* never to be used again */
 	uint64_t oom_kills, cpu_us; /* the counters when it was last measured */
+	uint64_t limit; /* on its memory; zero is none */
+	struct shortage shortage;
 };
 
 void cgroups_init(void);
 bool cgroups_enabled(void);
-/* The bytes that all commands together may use. */
-uint64_t cgroups_memory(void);
+/* The parent of all commands' cgroups. Its limit is what they may use together. */
+struct cgroup *cgroups_workload(void);
+/* Of those below it that have a limit. The others follow through `next_limited`. */
+struct cgroup *cgroups_first_limited(void);
 /* An empty cgroup, or NULL with errno set. */
 struct cgroup *cgroup_take(void);
 bool cgroup_limit_memory(struct cgroup *g, uint64_t bytes);
-/* What happened in it since it was taken. */
-void cgroup_measure(struct cgroup *g, bool *oom_killed, uint64_t *cpu_us);
+struct memory cgroup_memory(const struct cgroup *g);
+bool cgroup_holds(const struct cgroup *g, pid_t pid);
+/* What happened in it since it was taken. Says whether Linux killed a process for its memory. */
+bool cgroup_measure(struct cgroup *g, uint64_t *cpu_us);
 /* Since the last `cgroup_measure`. */
 uint64_t cgroup_cpu_us(const struct cgroup *g);
 bool cgroup_is_empty(const struct cgroup *g);

@@ -12,7 +12,6 @@
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "budget.h"
@@ -44,14 +43,6 @@ static struct command *commands;
 static struct command *unused; /* musl's free() would hand the pages back after every command */
 static int null_device;
 static bool untidy = true;
-
-static uint64_t now_ns(void)
-{
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return now.tv_sec * 1000000000ULL + now.tv_nsec;
-}
 
 static uint64_t own_peak_kib(void)
 {
@@ -134,7 +125,7 @@ static void finish(struct command *c, int status, const struct rusage *usage)
 {
 	c->pid = 0;
 	c->just_exited = untidy = true;
-	c->wall_ns = now_ns() - c->started_ns;
+	c->wall_ns = loop_now_ns() - c->started_ns;
 	c->signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
 	c->exit_code = c->signal ? 128 + c->signal : (uint32_t)WEXITSTATUS(status);
 	c->cpu_us = (usage->ru_utime.tv_sec + usage->ru_stime.tv_sec) * 1000000ULL +
@@ -143,7 +134,7 @@ static void finish(struct command *c, int status, const struct rusage *usage)
 	if (c->borrowed_kib <= SMALL_AGENT_KIB || (uint64_t)usage->ru_maxrss > c->borrowed_kib + SMALL_AGENT_KIB)
 		c->peak_kib = usage->ru_maxrss;
 	if (c->cgroup)
-		cgroup_measure(c->cgroup, &c->oom_killed, &c->cpu_us);
+		c->oom_killed |= cgroup_measure(c->cgroup, &c->cpu_us);
 	input_close(&c->in);
 	if (!c->lingers)
 		finish_output(c);
@@ -250,7 +241,7 @@ static void start(struct command *c, struct launch *l)
 	struct spawn *s = &l->spawn;
 
 	user_find(l->user, &s->user);
-	if (l->memory_limit > (cgroups_enabled() ? cgroups_memory() : budget_memory())) {
+	if (l->memory_limit > (cgroups_enabled() ? cgroups_workload()->limit : budget_memory())) {
 		c->verdict.refusal = TOO_MUCH_MEMORY;
 		return;
 	}
@@ -258,7 +249,7 @@ static void start(struct command *c, struct launch *l)
 	c->lingers = l->flags & LINGER && l->flags & LOSSLESS;
 	if (own_peak_kib() > SMALL_AGENT_KIB) /* forget the peak, which may be of output that has gone */
 		write_text(AT_FDCWD, "/proc/self/clear_refs", "5");
-	c->started_ns = now_ns();
+	c->started_ns = loop_now_ns();
 	c->backstop_ns = l->backstop_ns ? c->started_ns + l->backstop_ns : 0;
 	s->verdict = (struct verdict){0};
 	s->terminal = l->rows;
@@ -381,9 +372,9 @@ void handle_describe(struct request *r)
 
 	if (!c)
 		return;
-	struct hold hold = hold_until(c, now_ns());
+	struct hold hold = hold_until(c, loop_now_ns());
 	uint64_t facts[] = {c->first_pid, c->out[0].terminal, c->out[0].acknowledged, c->out[1].acknowledged,
-			    c->pid ? MAX(now_ns() - c->started_ns, 1) : 0,
+			    c->pid ? MAX(loop_now_ns() - c->started_ns, 1) : 0,
 			    hold.total_ns, hold.longest_ns, hold.total_ns ? cpu_so_far_us(c) : 0};
 
 	reply_begin(r->serial);
@@ -407,7 +398,7 @@ void handle_read(struct request *r)
 
 	if (!c)
 		return;
-	c->hold = hold_until(c, now_ns());
+	c->hold = hold_until(c, loop_now_ns());
 	output_acknowledge(&c->out[0], stdout_offset);
 	output_acknowledge(&c->out[1], stderr_offset);
 	waiters_add(r->serial, c, FOR_OUTPUT, stdout_offset, stderr_offset);
@@ -424,7 +415,7 @@ void handle_stdin(struct request *r)
 
 	if (!c)
 		return;
-	c->hold = hold_until(c, now_ns());
+	c->hold = hold_until(c, loop_now_ns());
 	if (!r->repeated)
 		input_feed(&c->in, offset == APPEND ? c->in.received : offset, data, size, last);
 	waiters_add(r->serial, c, FOR_STDIN, 0, 0);
@@ -470,10 +461,11 @@ void commands_release_all(void)
 	}
 }
 
-void commands_note_oom_kill(uint64_t mark)
+void commands_kill_for_memory(pid_t pid)
 {
 	for (struct command *c = commands; c; c = c->next)
-		c->oom_killed |= c->pid && c->mark == mark;
+		c->oom_killed |= c->pid && (c->cgroup ? cgroup_holds(c->cgroup, pid) : c->mark == mark_of(pid));
+	kill(pid, SIGKILL);
 }
 
 const struct command *commands_first(void)
@@ -519,13 +511,13 @@ int commands_enforce_backstops(void)
 
 	for (struct command *c = commands; c; c = c->next) {
 		if (!c->pid && c->lingers && (c->out[0].fd >= 0 || c->out[1].fd >= 0)) {
-			uint64_t left = linger(c, now_ns());
+			uint64_t left = linger(c, loop_now_ns());
 
 			nearest = MIN(nearest, left);
 		}
 		if (!c->pid || !c->backstop_ns)
 			continue;
-		now = now ?: now_ns();
+		now = now ?: loop_now_ns();
 		hold_start(c, now);
 		if (c->backstop_ns <= now)
 			kill_tree(c);

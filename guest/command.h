@@ -28,8 +28,8 @@ struct command {
 
 void commands_init(void);
 void commands_release_all(void);
-/* A process with this mark was killed for its memory. */
-void commands_note_oom_kill(uint64_t mark);
+/* Kills a process, and has its command say that it ran out of memory. */
+void commands_kill_for_memory(pid_t pid);
 /* The newest command. The others follow it through `next`. */
 const struct command *commands_first(void);
 /* Housekeeping that no reply waits for. */

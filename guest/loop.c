@@ -1,6 +1,7 @@
 #include "loop.h"
 
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "fatal.h"
@@ -21,6 +22,14 @@ void loop_init(void)
 	epoll = epoll_create1(EPOLL_CLOEXEC);
 	if (epoll < 0)
 		fatal("cannot create an epoll instance");
+}
+
+uint64_t loop_now_ns(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * 1000000000ULL + now.tv_nsec;
 }
 
 void loop_watch(int fd, uint32_t events, loop_handler *handler, void *context)

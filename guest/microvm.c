@@ -15,6 +15,8 @@
 #include "fatal.h"
 #include "fs.h"
 #include "machine.h"
+#include "processes.h"
+#include "thrash.h"
 
 #define PORT 1024
 #define KERNEL_FS (MS_NOSUID | MS_NODEV | MS_NOEXEC)
@@ -115,6 +117,8 @@ int boot_microvm(void)
 	drives_init();
 	tune_kernel();
 	cgroups_init();
+	processes_init();
+	thrash_init();
 	int listener = socket(AF_VSOCK, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 
 	if (listener < 0 || bind(listener, (struct sockaddr *)&address, sizeof address) < 0 ||

@@ -121,7 +121,7 @@ def test_a_kill_that_overtakes_its_command_stops_it(client, box):
 
 def test_running_out_of_memory_is_a_result(box):
     hog = "import time; x = [b'x' * (8 << 20) for _ in range(50)]; time.sleep(600)"
-    result = box.exec(["python3", "-c", hog])
+    result = box.exec(["python3", "-c", hog], timeout=200, wall_clock=True)
     assert result.oom_killed and not result.ok and not result.timed_out
     assert box.exec(["echo", "alive"]).stdout == b"alive\n"
 

@@ -23,6 +23,8 @@ BOOT_ARGS = (
     " nowatchdog sysctl.vm.compaction_proactiveness=0"
     # A huge page takes 2 MiB of the host's memory for one touched byte. A program can still ask for them.
     " transparent_hugepage=madvise"
+    # The agent learns from this that a command thrashes. Firecracker's kernels have it off.
+    " psi=1"
 )
 _GUEST_MAC = "06:00:00:00:00:02"
 _GUEST_CID = 3
