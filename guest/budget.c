@@ -43,15 +43,6 @@ static struct buffer sampled;
 static uint64_t interval_ns, quiet_ns; /* the interval is zero while no sample is due */
 static pid_t victim;
 
-/* Cheap, but counts a page once for each fork that shares it. */
-static uint64_t resident_kib(pid_t pid)
-{
-	char text[4096];
-
-	process_read(pid, "status", text, sizeof text);
-	return number_after(text, "\nRssAnon:") + number_after(text, "\nRssShmem:");
-}
-
 static uint64_t proportional_kib(pid_t pid)
 {
 	char text[4096];
@@ -102,7 +93,7 @@ static bool sample(void)
 			p = *old;
 		} else {
 			p.mark = mark_of(pid);
-			p.resident_kib = resident_kib(pid);
+			p.resident_kib = process_resident_kib(pid);
 			ran = true;
 		}
 		buffer_append(&found, &p, sizeof p);

@@ -163,7 +163,7 @@ struct memory cgroup_memory(const struct cgroup *g)
 	read_file(g, "memory.current", current, sizeof current);
 	read_file(g, "memory.stat", stat, sizeof stat);
 	return (struct memory){
-		.used = number_after(current, ""),
+		.free = g->limit - MIN(number_after(current, ""), g->limit),
 		.cache = number_after(stat, "\nactive_file ") + number_after(stat, "\ninactive_file "),
 		.faults = number_after(stat, "\npgmajfault "),
 		.refaults = number_after(stat, "\nworkingset_refault_file "),

@@ -5,7 +5,7 @@
 #include <sys/types.h>
 
 struct memory {
-	uint64_t used, cache; /* bytes in all, and of files that can be read again */
+	uint64_t free, cache; /* bytes left under the limit, and bytes of files that can be read again */
 	uint64_t faults, refaults; /* page faults that waited for a disk; pages read again after an eviction */
 };
 
@@ -29,12 +29,13 @@ void cgroups_init(void);
 bool cgroups_enabled(void);
 /* The parent of all commands' cgroups. Its limit is what they may use together. */
 struct cgroup *cgroups_workload(void);
-/* Of those below it that have a limit. The others follow through `next_limited`. */
+/* A command's cgroup with a limit of its own. The other such follow through `next_limited`. */
 struct cgroup *cgroups_first_limited(void);
 /* An empty cgroup, or NULL with errno set. */
 struct cgroup *cgroup_take(void);
 bool cgroup_limit_memory(struct cgroup *g, uint64_t bytes);
 struct memory cgroup_memory(const struct cgroup *g);
+/* Whether the process is in it, or in one below. */
 bool cgroup_holds(const struct cgroup *g, pid_t pid);
 /* What happened in it since it was taken. Says whether Linux killed a process for its memory. */
 bool cgroup_measure(struct cgroup *g, uint64_t *cpu_us);

@@ -44,3 +44,11 @@ void process_read(pid_t pid, const char *file, char *text, size_t capacity)
 	read_start(fd, text, capacity);
 	close(fd);
 }
+
+uint64_t process_resident_kib(pid_t pid)
+{
+	char text[4096];
+
+	process_read(pid, "status", text, sizeof text);
+	return number_after(text, "\nRssAnon:") + number_after(text, "\nRssShmem:");
+}

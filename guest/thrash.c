@@ -9,7 +9,7 @@
 #include "loop.h"
 #include "processes.h"
 
-/* Linux reports each half second of which processes waited a fifth for memory. Until then nothing wakes. */
+/* Linux reports each half second in which processes waited 100 ms for memory. Until then nothing wakes. */
 #define TRIGGER "some 100000 500000"
 /* Reports further apart than this are of separate shortages. */
 #define GAP_NS 2000000000ULL
@@ -20,20 +20,21 @@
 #define PAGE 4096
 #define READ_BY_A_FAULT (128 << 10)
 
-/* The one that Linux would choose. */
+static int meminfo = -1;
+
 static void kill_largest(const struct cgroup *g)
 {
-	uint64_t highest = 0;
+	uint64_t most_kib = 0;
 	pid_t victim = 0;
 
 	for (pid_t pid = processes_first(); pid; pid = processes_next()) {
-		char text[24];
+		char score[24];
+		uint64_t kib = process_resident_kib(pid);
 
-		process_read(pid, "oom_score", text, sizeof text);
-		uint64_t score = number_after(text, "");
-
-		if (score > highest && cgroup_holds(g, pid)) {
-			highest = score;
+		/* Zero is for one that has asked to be spared. Otherwise the score is too coarse to choose by. */
+		process_read(pid, "oom_score", score, sizeof score);
+		if (kib > most_kib && number_after(score, "") && cgroup_holds(g, pid)) {
+			most_kib = kib;
 			victim = pid;
 		}
 	}
@@ -47,30 +48,37 @@ static uint64_t least_room(const struct cgroup *g)
 	return (2 << 20) + g->limit / 32;
 }
 
-/* The bytes that faults have read, as opposed to read(2), and not for the first time. */
+/* At most this many bytes were read by faults, as opposed to read(2), and not for the first time. */
 static uint64_t reread(struct memory from, struct memory to)
 {
 	return MIN((to.refaults - from.refaults) * PAGE, (to.faults - from.faults) * READ_BY_A_FAULT);
 }
 
-/* Says whether it is short of room, and has faulted since the last report. */
-static bool judge(struct cgroup *g, struct memory memory, uint64_t room)
+/* `room` is what its page cache can take. */
+static void kill_if_thrashing(struct cgroup *g, struct memory memory, uint64_t room)
 {
 	struct shortage *s = &g->shortage;
 	uint64_t now = loop_now_ns();
-	bool starved = room < least_room(g) && memory.faults > s->last.faults;
+	bool goes_on = room < least_room(g) && memory.faults > s->last.faults && now - s->last_ns <= GAP_NS;
+	bool due = now - s->first_ns >= PATIENCE_NS;
 
-	if (!starved || now - s->last_ns > GAP_NS) {
+	if (goes_on && due && reread(s->first, memory) > TURNOVERS * room)
+		kill_largest(g);
+	if (!goes_on || due) {
 		s->first_ns = now;
 		s->first = memory;
 	}
 	s->last_ns = now;
 	s->last = memory;
-	if (now - s->first_ns >= PATIENCE_NS && reread(s->first, memory) > TURNOVERS * room) {
-		kill_largest(g);
-		s->last_ns = 0;
-	}
-	return starved;
+}
+
+/* The agent or the kernel may have taken what is free under the commands' limit. */
+static uint64_t room_for_all(struct memory all)
+{
+	char text[256];
+
+	read_start(meminfo, text, sizeof text);
+	return MIN(all.cache + all.free, MAX(all.cache, number_after(text, "MemAvailable:") << 10));
 }
 
 static void on_pressure(int fd, uint32_t events, void *context)
@@ -81,22 +89,21 @@ static void on_pressure(int fd, uint32_t events, void *context)
 	for (struct cgroup *g = cgroups_first_limited(); g; g = g->next_limited) {
 		struct memory own = cgroup_memory(g);
 
-		explained |= judge(g, own, own.cache + g->limit - MIN(own.used, g->limit));
+		/* Faults at a command's own limit count for all commands too, but say nothing about the others. */
+		explained |= own.free < least_room(g) && own.faults > g->shortage.last.faults;
+		kill_if_thrashing(g, own, own.cache + own.free);
 	}
 	struct memory all = cgroup_memory(cgroups_workload());
 
-	/*
-	 * A command that thrashes under its own limit says nothing about the others. What is free under
-	 * this limit is no room, since the agent or the kernel may have taken it.
-	 */
-	judge(cgroups_workload(), all, explained ? UINT64_MAX : all.cache);
+	kill_if_thrashing(cgroups_workload(), all, explained ? UINT64_MAX : room_for_all(all));
 }
 
 void thrash_init(void)
 {
-	int fd = open("/proc/pressure/memory", O_RDWR | O_NONBLOCK | O_CLOEXEC);
+	int pressure = open("/proc/pressure/memory", O_RDWR | O_NONBLOCK | O_CLOEXEC);
 
+	meminfo = open("/proc/meminfo", O_RDONLY | O_CLOEXEC);
 	/* A kernel without CONFIG_PSI runs sandboxes all the same. The NUL is part of the trigger. */
-	if (write_all(fd, TRIGGER, sizeof TRIGGER))
-		loop_watch(fd, EPOLLPRI, on_pressure, NULL);
+	if (write_all(pressure, TRIGGER, sizeof TRIGGER))
+		loop_watch(pressure, EPOLLPRI, on_pressure, NULL);
 }

@@ -1,8 +1,8 @@
-"""A process that leaves no room for its own code has run out of memory, though Linux would let it crawl on."""
+"""A process that leaves no room for its own code is out of memory, though Linux would let it crawl on."""
 
 import pytest
 
-from sandboxd.model.units import MIB
+from sandboxd.model.units import GIB, MIB
 
 pytestmark = pytest.mark.host
 
@@ -17,9 +17,9 @@ while True:
 REREAD = """
 import mmap, time
 with open("big", "rb") as file:
-    data, end = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), time.monotonic() + 5
+    data, end = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), time.monotonic() + 8
     while time.monotonic() < end:
-        data[::4096]
+        data[:: -128 << 10]  # backwards, so that nothing is read ahead
 """
 # No Python, whose code would then be cached for this command.
 HOLD = "dd if=/dev/zero bs=12M count=1 | { head -c 1; sleep 600; }"
@@ -62,7 +62,10 @@ def test_with_no_limit_of_its_own_it_is_ended(client, output_mib):
 
 @pytest.mark.long
 def test_a_file_larger_than_the_limit_may_be_read_over_and_over(client):
-    with client.create("python") as box:
+    # So large that all of its page cache is less than the room that the commands together must have.
+    with client.create("python", memory=GIB) as box:
+        next(box.start(HOLD).output())
         assert box.exec(f"head -c 24M /dev/zero >big; {FORGET}").ok
         assert box.exec(["python3", "-c", REREAD], memory_limit=12 * MIB).ok
         assert count(box, "max") > 100
+        assert box.exec(["pgrep", "-x", "dd"]).ok
