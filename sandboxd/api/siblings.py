@@ -1,11 +1,15 @@
 """Pass a request to the daemon's process that must serve it. It arrives there as it arrived here."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+import os
+import socket
+import struct
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 import aiohttp
+from aiohttp import web
 from yarl import URL
 
 from sandboxd.config import Config
@@ -14,6 +18,12 @@ from sandboxd.model.ports import LONGEST_HEADER
 from sandboxd.model.roster import MAIN, Roster
 from sandboxd.service import Body
 from sandboxd.streams import SocketStream, Stream
+
+#: On a request whose connection goes on byte for byte, so that a caller cannot tell its end from a cut.
+TUNNEL_HEADER = "Sandboxd-Tunnel"
+_CREDENTIALS = struct.Struct("iII")
+# A dying process closes its sockets before it is known to be dead.
+_WATCH_AFTER_SECONDS = 0.1
 
 
 def inner_socket(config: Config, process: int, name: str) -> Path:
@@ -85,6 +95,31 @@ class Siblings:
     async def aclose(self) -> None:
         for sibling in self._all.values():
             await sibling.close()
+
+
+@contextmanager
+def watching_tunnel(request: web.Request, on_death: Callable[[], object]) -> Iterator[None]:
+    """If the request came through a tunnel. To its handler, that process's death looks like a hang-up."""
+    sock = request.get_extra_info("socket")
+    if TUNNEL_HEADER not in request.headers or sock is None or sock.family != socket.AF_UNIX:
+        yield
+        return
+    pid = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[0]
+    loop, pidfd = asyncio.get_running_loop(), os.pidfd_open(pid)
+
+    def died() -> None:
+        loop.remove_reader(pidfd)
+        on_death()
+
+    def stop() -> None:
+        loop.remove_reader(pidfd)
+        os.close(pidfd)
+
+    loop.add_reader(pidfd, died)
+    try:
+        yield
+    finally:
+        loop.call_later(_WATCH_AFTER_SECONDS, stop)
 
 
 def _restarting() -> DaemonUnavailable:

@@ -21,6 +21,7 @@ from tests.support.docker import DOCKER_TOKEN, Docker, over_tcp
 from tests.support.images import Image, docker_archive, shell_layer
 from tests.support.local import ADMIN_TOKEN, free_port
 from tests.support.waiting import wait_for
+from tests.support.workers import worker_processes
 
 
 def test_both_clients_agree_on_a_version(docker):
@@ -260,6 +261,27 @@ def test_a_lost_sandbox_is_an_error_and_no_exit_code(docker, local_daemon):
     for call in (lambda: api.exec_inspect(made), lambda: api.inspect_container("doomed")):
         with pytest.raises(NotFound, match=r"\(.*killed"):
             call()
+
+
+def test_an_exec_whose_worker_dies_has_no_result(start_daemon):
+    daemon = start_daemon(f'workers = 2\napi.tokens.docker = "{DOCKER_TOKEN}"')
+    with Docker(over_tcp(daemon)) as far, Docker(daemon.docker_host) as near:
+        api, names = far.py.api, ["asked", "unasked"]
+        for name in names:
+            near("run", "-d", "--name", name, "python", "sleep", "600")
+        execs = [api.exec_create(name, "sh -c 'echo begun; sleep 600'") for name in names]
+        streams = [api.exec_start(it, stream=True) for it in execs]
+        assert [next(it) for it in streams] == [b"begun\n"] * 2
+        workers = worker_processes(daemon)
+        for process in workers:
+            process.kill()
+        assert [list(it) for it in streams] == [[], []]
+        wait_for(lambda: not any(it.is_running() for it in workers))
+        with pytest.raises(APIError, match="cut off when one of the daemon's workers ended"):
+            near.py.api.exec_inspect(execs[0])
+        assert "was cut off" in near.fails("exec", "unasked", "true")
+        assert [far("exec", name, "echo", "on") for name in names] == ["on", "on"]
+        near("rm", "--force", *names)
 
 
 def test_containers_outlive_the_daemon_but_not_their_longest_life(start_daemon):

@@ -19,6 +19,7 @@ from sandboxd.api.docker.peers import PREFIX, ask
 from sandboxd.api.docker.record import container_id, sandbox_id_in
 from sandboxd.api.docker.table import CONTAINERS, at_container, container_of
 from sandboxd.api.intake import decode
+from sandboxd.api.siblings import watching_tunnel
 from sandboxd.errors import Conflict, DaemonUnavailable, InvalidRequest, NotFound, SandboxdError
 from sandboxd.service import OtherHost, Sandboxes
 
@@ -44,7 +45,7 @@ def _exec_of(request: web.Request) -> tuple[Container, Exec]:
     if container and exec_id in container.execs.by_id:
         return container, container.execs.by_id[exec_id]
     if container:
-        container.execs.note_missed(exec_id)
+        container.execs.note_told(exec_id)
     why = " (it is an old one, or the daemon has restarted)" if container else containers.why_gone(exec_id)
     raise NotFound(f"No such exec instance: {exec_id}{why}")
 
@@ -73,7 +74,8 @@ async def start(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespons
         target, body = f"/exec/{request.match_info['exec']}/start", msgspec.json.encode(how)
         if not how.detach:
             note = partial(request.app[CONTAINERS].cut_execs.put, request.match_info["exec"])
-            return await hijack.relay(request, other, PREFIX + target, body, tty=how.tty, on_cut=note)
+            with watching_tunnel(request, lambda: note(_cut_at_worker())):
+                return await hijack.relay(request, other, PREFIX + target, body, tty=how.tty, on_cut=note)
         await ask(other, "POST", target, body)
         return web.Response()
     container, it = _exec_of(request)
@@ -84,7 +86,12 @@ async def start(sandboxes: Sandboxes, request: web.Request) -> web.StreamRespons
     if how.detach:
         await it.start(attached=False)
         return json_response({}) if hijack.is_relayed(request) else web.Response()
-    return await _attached(request, it, how.tty)
+    with watching_tunnel(request, lambda: container.execs.note_cut(it, _cut_at_worker())):
+        return await _attached(request, it, how.tty)
+
+
+def _cut_at_worker() -> DaemonUnavailable:
+    return DaemonUnavailable("its output was cut off when one of the daemon's workers ended", "run it again")
 
 
 async def _attached(request: web.Request, it: Exec, tty: bool) -> web.StreamResponse:
@@ -133,6 +140,7 @@ async def inspect(_: Sandboxes, request: web.Request) -> web.StreamResponse:
     container, it = _exec_of(request)
     pid = (await container.box.progress(it.command_id)).pid if await it.is_live() else 0
     if it.failure:
+        container.execs.note_told(it.id)
         raise it.failure.about(f"exec {it.id[:12]} has no result")
     config, (program, *arguments) = it.config, words(it.config.cmd)
     process = {"entrypoint": program, "arguments": arguments, "tty": config.tty, "user": config.user}

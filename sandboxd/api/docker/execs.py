@@ -157,11 +157,17 @@ class Execs:
         self._box, self._work = box, work
         self.by_id: dict[str, Exec] = {}
         self._size = 0
-        #: The commands of execs whose output ended with an earlier daemon, until a caller has been told.
+        #: The commands of execs whose output ended with a daemon or a worker, until a caller is told.
         self._cut: set[str] = set()
 
-    def note_missed(self, exec_id: str) -> None:
-        """A caller has been told that this exec is unknown."""
+    def note_cut(self, it: Exec, error: SandboxdError) -> None:
+        """Its caller saw the output end early, with no error."""
+        it.failure = error
+        if it.command_id.endswith(_TRUSTING):
+            self._cut.add(it.command_id)
+
+    def note_told(self, exec_id: str) -> None:
+        """A caller has been told that this exec is unknown, or has no result."""
         self._cut.discard(_command_id(exec_id) + _TRUSTING)
 
     def add(self, config: ExecConfig, *, from_cli: bool) -> Exec:

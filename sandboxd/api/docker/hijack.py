@@ -13,7 +13,7 @@ from aiohttp import ClientResponse, web
 
 from sandboxd.api.docker.calls import unsupported
 from sandboxd.api.docker.peers import refusal
-from sandboxd.api.siblings import Sibling
+from sandboxd.api.siblings import TUNNEL_HEADER, Sibling
 from sandboxd.api.upgrades import take_connection
 from sandboxd.background import as_error
 from sandboxd.errors import DaemonUnavailable, SandboxdError
@@ -137,6 +137,7 @@ async def tunnel(request: web.Request, body: bytes, sibling: Sibling) -> web.Str
     require_half_close(request)
     framing = (b"content-length", b"transfer-encoding")
     lines = [f"POST {request.rel_url.raw_path_qs} HTTP/1.1".encode(), b"Content-Length: %d" % len(body)]
+    lines += [f"{TUNNEL_HEADER}: 1".encode()]
     lines += [name + b": " + value for name, value in request.raw_headers if name.lower() not in framing]
     with closing(await sibling.connect()) as far:
         await far.write(b"\r\n".join([*lines, b"", body]))
