@@ -272,6 +272,9 @@ def test_an_exec_whose_worker_dies_has_no_result(start_daemon):
         execs = [api.exec_create(name, "sh -c 'echo begun; sleep 600'") for name in names]
         streams = [api.exec_start(it, stream=True) for it in execs]
         assert [next(it) for it in streams] == [b"begun\n"] * 2
+        piped = far.spawn("exec", "-i", "asked", "cat", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        os.write(piped.stdin.fileno(), b"in\n")
+        assert piped.stdout.readline() == b"in\n"
         workers = worker_processes(daemon)
         for process in workers:
             process.kill()
@@ -281,6 +284,8 @@ def test_an_exec_whose_worker_dies_has_no_result(start_daemon):
             near.py.api.exec_inspect(execs[0])
         assert "was cut off" in near.fails("exec", "unasked", "true")
         assert [far("exec", name, "echo", "on") for name in names] == ["on", "on"]
+        assert not piped.communicate()[0]
+        wait_for(lambda: near.run("exec", "asked", "pgrep", "cat").returncode == 1, "the end of its stdin")
         near("rm", "--force", *names)
 
 

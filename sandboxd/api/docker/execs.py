@@ -92,13 +92,18 @@ class Exec:
         return self.running and not self.failure
 
     async def write_stdin(self, data: bytes) -> None:
-        """Empty is the end."""
         if await self.is_live():
-            await self._box.write_stdin(self.command_id, data, not data)
+            await self._box.write_stdin(self.command_id, data, False)
 
     def close_stdin(self) -> None:
         if self.running and self.config.attach_stdin:
-            self._work.start(self.write_stdin(b""))
+            self._work.start(self._end_stdin())
+
+    async def _end_stdin(self) -> None:
+        """Also after a failure, or the command would wait for more for as long as its container lives."""
+        await self._started.wait()
+        with suppress(SandboxdError):
+            await self._box.write_stdin(self.command_id, b"", True)
 
     async def _run(self, attached: bool) -> None:
         try:
@@ -162,7 +167,7 @@ class Execs:
 
     def note_cut(self, it: Exec, error: SandboxdError) -> None:
         """Its caller saw the output end early, with no error."""
-        it.failure = error
+        it.failure = it.failure or error
         if it.command_id.endswith(_TRUSTING):
             self._cut.add(it.command_id)
 
@@ -175,7 +180,8 @@ class Execs:
             # Or a harness would grade the part that it got.
             self._cut.clear()
             raise DaemonUnavailable(
-                "an earlier exec's output was cut off by a restart of the daemon", "run that one again"
+                "an earlier exec's output was cut off by a restart of the daemon or a worker",
+                "run that one again",
             )
         while self._size > _KEPT_BYTES and (
             old := next((it for it in self.by_id.values() if it.failure or not it.running), None)
