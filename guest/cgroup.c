@@ -136,16 +136,27 @@ struct cgroup *cgroup_take(void)
 	return g;
 }
 
-bool cgroup_limit_memory(struct cgroup *g, uint64_t bytes)
+static bool write_limit(const struct cgroup *g)
 {
 	char value[24];
 
+	snprintf(value, sizeof value, "%lu", g->limit + g->loan);
+	return write_text(g->directory, "memory.max", value);
+}
+
+bool cgroup_limit_memory(struct cgroup *g, uint64_t bytes)
+{
 	g->spoiled = true;
 	g->limit = bytes;
 	g->next_limited = limited;
 	limited = g;
-	snprintf(value, sizeof value, "%lu", bytes);
-	return write_text(g->directory, "memory.max", value);
+	return write_limit(g);
+}
+
+void cgroup_lend(struct cgroup *g, uint64_t bytes)
+{
+	g->loan = bytes;
+	write_limit(g);
 }
 
 static void read_file(const struct cgroup *g, const char *name, char *text, size_t capacity)
@@ -162,8 +173,12 @@ struct memory cgroup_memory(const struct cgroup *g)
 
 	read_file(g, "memory.current", current, sizeof current);
 	read_file(g, "memory.stat", stat, sizeof stat);
+	uint64_t most = g->limit + g->loan, kernel = number_after(stat, "\nkernel ");
+
 	return (struct memory){
-		.free = g->limit - MIN(number_after(current, ""), g->limit),
+		.free = most - MIN(number_after(current, ""), most),
+		.data = number_after(stat, "anon ") + number_after(stat, "\nshmem ") + kernel -
+			MIN(number_after(stat, "\nslab_reclaimable "), kernel),
 		.cache = number_after(stat, "\nactive_file ") + number_after(stat, "\ninactive_file "),
 		.faults = number_after(stat, "\npgmajfault "),
 		.refaults = number_after(stat, "\nworkingset_refault_file "),

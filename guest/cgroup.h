@@ -6,13 +6,8 @@
 
 struct memory {
 	uint64_t free, cache; /* bytes left under the limit, and bytes of files that can be read again */
+	uint64_t data; /* bytes that cannot be dropped */
 	uint64_t faults, refaults; /* page faults that waited for a disk; pages read again after an eviction */
-};
-
-/* A time without room for a cgroup's code, from the first sample of it to the last. See thrash.h. */
-struct shortage {
-	uint64_t first_ns, last_ns;
-	struct memory first, last;
 };
 
 struct cgroup {
@@ -21,8 +16,8 @@ struct cgroup {
 	int directory, events, memory_events, cpu_stat;
 	bool spoiled; /* never to be used again */
 	uint64_t oom_kills, cpu_us; /* the counters when it was last measured */
-	uint64_t limit; /* on its memory; zero is none */
-	struct shortage shortage;
+	uint64_t limit, loan; /* on its memory, where zero is none; what it has beyond that, for code */
+	uint64_t faults; /* at the last report of pressure */
 };
 
 void cgroups_init(void);
@@ -34,6 +29,7 @@ struct cgroup *cgroups_first_limited(void);
 /* An empty cgroup, or NULL with errno set. */
 struct cgroup *cgroup_take(void);
 bool cgroup_limit_memory(struct cgroup *g, uint64_t bytes);
+void cgroup_lend(struct cgroup *g, uint64_t bytes);
 struct memory cgroup_memory(const struct cgroup *g);
 /* Whether the process is in it, or in one below. */
 bool cgroup_holds(const struct cgroup *g, pid_t pid);

@@ -1,5 +1,5 @@
 /*
- * Ends a process whose memory leaves no room for its own code. Each page of code that it reads then evicts
+ * Helps or ends a process whose data leaves no room for its code. Each page of code that it reads then evicts
  * another, which Linux takes for progress, so the OOM killer never comes and the process never ends.
  */
 #pragma once

@@ -1,4 +1,4 @@
-"""A process that leaves no room for its own code is out of memory, though Linux would let it crawl on."""
+"""Linux lets a process that leaves no room for its own code crawl on for ever."""
 
 import pytest
 
@@ -13,6 +13,20 @@ kept = [b"x" * (int(sys.argv[1]) << 20)]
 while True:
     kept.append(b"x" * (128 << 10))
     eval(compile("sorted({str(n / 3).upper() for n in range(3)})", "", "eval"))
+"""
+# Fills its data up to so many KiB, and runs code from all over Python until it is lent room for that.
+FILL = """
+import sys, time
+def grow(kib):
+    held = int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0])
+    return b"x" * ((kib - held) << 10)
+limit = f"/sys/fs/cgroup{open('/proc/self/cgroup').read()[3:-1]}/memory.max"
+first, kept = open(limit).read(), [grow(int(sys.argv[1]))]
+while open(limit).read() == first:
+    eval(compile("sorted({str(n / 3).upper() for n in range(3)})", "", "eval"))
+if sys.argv[2:]:
+    kept.append(grow(int(sys.argv[2])))
+    time.sleep(600)
 """
 REREAD = """
 import mmap, time
@@ -32,17 +46,21 @@ def count(box, event):
     return int(dict(map(str.split, events.splitlines()))[event])
 
 
-def creep(box, first_mib, **options):
+def run(box, code, *sizes, **options):
     assert box.exec(FORGET).ok
-    result = box.exec(["python3", "-c", CREEP, str(first_mib)], timeout=120, wall_clock=True, **options)
+    return box.exec(["python3", "-c", code, *map(str, sizes)], timeout=120, wall_clock=True, **options)
+
+
+def assert_ended_by_agent(box, result):
     assert (result.oom_killed, result.signal, result.timed_out) == (True, 9, False)
     assert count(box, "oom_kill") == 0, "Linux came first, so this did not thrash"
 
 
-def test_under_its_own_limit_it_alone_is_ended(client):
+def test_its_own_limit_holds_for_its_data_and_for_it_alone(client):
     with client.create("python") as box:
         next(box.start(HOLD).output())
-        creep(box, 3, memory_limit=8 * MIB)
+        assert run(box, FILL, 9400, memory_limit=10 * MIB).ok
+        assert_ended_by_agent(box, run(box, FILL, 9400, 10400, memory_limit=10 * MIB))
         assert box.exec(["pgrep", "-x", "dd"]).ok
 
 
@@ -56,7 +74,7 @@ def test_with_no_limit_of_its_own_it_is_ended(client, output_mib):
         box.start(flood, max_output=output_mib * MIB or None)
         assert box.exec("until test -e flooded; do sleep 1; done").ok
         limit = int(box.read("/sys/fs/cgroup/workload/memory.max"))
-        creep(box, limit // MIB - output_mib - 8)
+        assert_ended_by_agent(box, run(box, CREEP, limit // MIB - output_mib - 8))
         assert box.exec(["pgrep", "-f", "^sleep 7004"]).ok
 
 
