@@ -169,16 +169,20 @@ static void read_file(const struct cgroup *g, const char *name, char *text, size
 
 struct memory cgroup_memory(const struct cgroup *g)
 {
+	/* Unlike `anon`, the first two have tmpfs, and leave out what MADV_FREE has given back. */
+	static const char *const kept[] = {"\nactive_anon ", "\ninactive_anon ", "\nunevictable ", "\nsock "};
 	char current[24], stat[4096];
 
 	read_file(g, "memory.current", current, sizeof current);
 	read_file(g, "memory.stat", stat, sizeof stat);
-	uint64_t most = g->limit + g->loan, kernel = number_after(stat, "\nkernel ");
+	uint64_t most = g->limit + g->loan, data = number_after(stat, "\nkernel ");
 
+	data -= MIN(number_after(stat, "\nslab_reclaimable "), data);
+	for (size_t i = 0; i < sizeof kept / sizeof *kept; i++)
+		data += number_after(stat, kept[i]);
 	return (struct memory){
 		.free = most - MIN(number_after(current, ""), most),
-		.data = number_after(stat, "anon ") + number_after(stat, "\nshmem ") + kernel -
-			MIN(number_after(stat, "\nslab_reclaimable "), kernel),
+		.data = data,
 		.cache = number_after(stat, "\nactive_file ") + number_after(stat, "\ninactive_file "),
 		.faults = number_after(stat, "\npgmajfault "),
 		.refaults = number_after(stat, "\nworkingset_refault_file "),

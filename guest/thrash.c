@@ -27,7 +27,7 @@
 
 static int meminfo = -1, timer = -1;
 
-/* Zero while one is exiting, since what that held is about to be free. */
+/* Zero while one is exiting, or its first thread has. Its size is then unknown, and may be about to be free. */
 static pid_t largest_in(const struct cgroup *g)
 {
 	uint64_t most_kib = 0;
@@ -39,7 +39,9 @@ static pid_t largest_in(const struct cgroup *g)
 		if (!cgroup_holds(g, pid))
 			continue;
 		process_read(pid, "status", text, sizeof text);
-		if (!strstr(text, "\nRssAnon:") && !strstr(text, "\nState:\tZ"))
+		bool ended = strstr(text, "\nState:\tZ") && number_after(text, "\nThreads:") == 1;
+
+		if (!ended && !strstr(text, "\nRssAnon:"))
 			return 0;
 		uint64_t kib = process_resident_kib(pid);
 

@@ -31,7 +31,7 @@ if sys.argv[2:]:
 REREAD = """
 import mmap, time
 with open("big", "rb") as file:
-    data, end = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), time.monotonic() + 8
+    data, end = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), time.monotonic() + 13
     while time.monotonic() < end:
         data[:: -128 << 10]  # backwards, so that nothing is read ahead
 """
